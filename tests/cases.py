@@ -199,11 +199,11 @@ def poisoned(buffer):
     return np.full(buffer.nbytes, 0xFF, np.uint8).view(numpy_type(buffer.dtype)).reshape(buffer.shape)
 
 
-def run_on_cpu(case, kernel, target, decisions, folder):
+def run_on_cpu(case, kernel, target, decisions, folder, threads=0):
     from tvmpatch.runtime.library import Library
 
     function = Library(compiler.build(kernel, target, decisions, folder)).function()
     for at_end in (True, False):
         buffers = [guarded(x, at_end) for x in (*case.inputs, poisoned(case.workload.output))]
-        function(*(x.ctypes.data for x in buffers), *case.workload.free_sizes(kernel), 0)
+        function(*(x.ctypes.data for x in buffers), *case.workload.free_sizes(kernel), threads)
         case.check(buffers[-1])

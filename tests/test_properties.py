@@ -36,6 +36,27 @@ def test_windows_one_column_wide(seed, tmp_path):
     cases.run_on_cpu(case, w.generic if seed % 3 == 0 else w._replace(batch=None), targets.host(), {}, tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("shifts", "window", "rows", "threads"),
+    [
+        (range(-4, 5), {}, 3, 1),
+        (range(-4, 5), {}, 4, 5),
+        (range(-1, 2), {}, 3, 2),
+        (range(-6, 7, 2), {}, 2, 3),
+        (range(0, 16, 4), {"stride": 2}, 3, 7),
+        (range(3, -4, -1), {"kernel_size": 3}, 4, 40),
+    ],
+)
+def test_rows_that_share_loads_and_a_ring(shifts, window, rows, threads, tmp_path):
+    """Few random calls are large enough to be shared out among threads."""
+    a, b = (cases.values(random.Random(seed), (2, 6, 47, 150), "float32") for seed in range(2))
+    options = {"shifts": [shifts, range(-2, 3)], "groups": 2, **window}
+    w = cases.planned("cost_volume", options, a=a, b=b)
+    case, decisions = cases.Case(w.key, w, [a, b], oracle.cost_volume(a, b, **options)), {"rows": rows}
+    kernel = w.generic if threads % 2 else w._replace(batch=None)
+    cases.run_on_cpu(case, kernel, targets.host(), decisions | {"task_columns": 64}, tmp_path, threads)
+
+
 def test_a_wrong_or_unwritten_element_is_caught():
     case = cases.draw(1, "combine", "float32")
     case.check(case.expected.astype(np.float32))

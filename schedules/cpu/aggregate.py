@@ -16,8 +16,8 @@ def aggregate(space: Space) -> None:
 
     tiles = pixel_tiles(space, loops, "x", rows, lanes)
     blocks, inner = sch.split(loops["c"], [None, even_tile(w.channels // w.groups, channels)])
-    middle = [blocks, tiles.columns] if space.choose("channels_outside", 0, [1]) else [tiles.columns, blocks]
-    sch.reorder(*tiles.tasks, *tiles.rows, *middle, tiles.lanes, inner, *tiles.registers)
+    middle = [blocks, tiles.columns] if space.choose("channels_outside", 1, [0]) else [tiles.columns, blocks]
+    sch.reorder(*tiles.tasks, *middle, tiles.lanes, inner, *tiles.registers)
     space.parallel(*tiles.tasks)
     vectorize(space, [tiles.lanes], lanes)
     if space.choose("aligned", 0, [1]):
@@ -28,7 +28,7 @@ def aggregate(space: Space) -> None:
     pack_inputs(space, tiles, lanes)
 
     # The weights are read once per block of channels, so they are worth a dense copy too.
-    near = [*tiles.tasks, *tiles.rows][-1] if middle[0] is blocks else tiles.columns
+    near = tiles.tasks[-1] if middle[0] is blocks else tiles.columns
     if all(axis.kernel == axis.stride == 1 for axis in w.axes):
         pack(space, "spread", near, lanes, lanes * space.choose("vectors_ahead", 1, [0, 2]))
     else:

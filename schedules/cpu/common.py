@@ -56,10 +56,11 @@ def volume(space: Space, loops: Sequence[Loop]) -> int:
     return math.prod(sized(space.extent(loop)) for loop in loops)
 
 
-def pack(space: Space, stage: str, loop: Loop, lanes: int, ahead: int = 0) -> None:
+def pack(space: Space, stage: str, loop: Loop, lanes: int, ahead: int = 0) -> Loops:
     """Keep a copy of what one iteration of `loop` reads of a padded stage, so that its readers test no bounds.
     The copy prefetches `ahead` elements past its reads."""
     loops = space.place(stage, loop)
     inner = lane_loops(space, loops, lanes // 2, lanes)
     vectorize(space, [loops[name] for name in inner], lanes)
     space.sch.annotate(loops[inner[0]], "load_ahead", ahead)
+    return loops

@@ -1,51 +1,45 @@
-"""A tile of rows by shifts stays in registers while the channels stream past. Neighbouring rows need the same rows
-of the second image at neighbouring shifts, so each load feeds several multiply-adds."""
+"""A tile of rows by horizontal shifts stays in registers while the channels stream past. Each row is at another
+vertical shift, so that they all need the same row of the second image, and each load feeds several multiply-adds."""
 
-from ..space import Loop, Space, even_tile
-from .common import TILE_BYTES, real_lanes, vectorize
+from ..space import Space, even_tile
+from .common import real_lanes, vectorize
 from .tiles import pack_inputs, pixel_tiles
 
 
 def cost_volume(space: Space) -> None:
     w, sch, lanes = space.workload, space.sch, real_lanes(space)
     loops, rank = space.loops("out"), len(w.axes)
-    # Rows share loads at neighbouring shifts, and share whole terms if their windows overlap.
-    overlapping = rank > 1 and w.axes[-2].kernel > w.axes[-2].stride
-    rows, down, across = _register_tile(space, overlapping)
+    overlapping = rank > 1 and w.axes[-2].kernel > w.axes[-2].stride  # then neighbouring rows share whole terms
+    gap = 0 if overlapping else _sharing_gap(space)
+    sharing = 4 if overlapping else (3 if space.target.registers > 16 else 2) if gap else 1
+    rows = space.choose("rows", sharing, [1, 2, 3, 4]) if rank > 1 else 1
+    skewed = gap and 1 < rows <= w.axes[-2].shifts
+    room = (space.target.registers - 4) // rows // space.choose("narrower", 1 + overlapping, [1, 2])
 
-    tiles = pixel_tiles(space, loops, "o", rows, lanes)
-    shifts = [loops[f"s{i}"] for i in range(rank)]
-    inner: list[Loop] = []
-    for i, size in zip(range(rank - 1, -1, -1), (across, down)):
-        shifts[i], part = sch.split(shifts[i], [None, size])
-        inner.insert(0, part)
-    middle = (
-        [*shifts, tiles.columns]
-        if space.choose("shifts_outside", int(tiles.nbytes > 2 * TILE_BYTES), [0, 1])
-        else [tiles.columns, *shifts]
-    )
-    sch.reorder(*tiles.tasks, *tiles.rows, *middle, tiles.lanes, *inner, *tiles.registers)
+    tiles = pixel_tiles(space, loops, "o", rows * gap if skewed else rows, lanes)
+    shifts = [loops[f"s{i}"] for i in range(rank - 1)]
+    blocks, across = sch.split(loops[f"s{rank - 1}"], [None, even_tile(w.axes[-1].shifts, room)])
+    outside = space.choose("shifts_outside", 1, [0])  # so that each plane of the result is written in long runs
+    middle = [*shifts, blocks, tiles.columns] if outside else [tiles.columns, *shifts, blocks]
+    sch.reorder(*tiles.tasks, *middle, tiles.lanes, across, *tiles.registers)
     space.parallel(*tiles.tasks)
     vectorize(space, [tiles.lanes], lanes)
-    if space.choose("aligned", int(down == 1 and w.axes[-1].kernel == 1 and lanes > 8), [0, 1]):
+    if space.choose("aligned", int(not skewed and w.axes[-1].kernel == 1 and lanes > 8), [0, 1]):
         sch.annotate(tiles.lanes, "aligned", 1)
     sch.annotate(tiles.lanes, "store_ahead", lanes * space.choose("vectors_ahead", 1, [0, 2]))
-    space.unroll(*inner, *tiles.registers)
-    space.accumulate("sums", tiles.lanes, [f"k{rank - 2}"] if overlapping else [], 16)
+    space.unroll(across, *tiles.registers)
+    sums = space.accumulate("sums", tiles.lanes, [f"k{rank - 2}"] if overlapping else [], 16)
+    if skewed:
+        sch.annotate(shifts[-1], "skewed", gap)
+        for loop in (*tiles.registers, sums[f"o{rank - 2}"]):
+            sch.annotate(loop, "rows", 1)
     pack_inputs(space, tiles, lanes)
 
 
-def _register_tile(space: Space, overlapping: bool) -> tuple[int, int, int]:
-    """Rows, vertical shifts and horizontal shifts."""
-    axes, budget, rows, down = space.workload.axes, space.target.registers - 4, 1, 1
-    if len(axes) > 1:
-        square = not overlapping and abs(axes[-2].step) == axes[-2].stride and axes[-2].shifts % 3 == 0
-        rows = space.choose("rows", 4 if overlapping else (3 if budget > 16 else 2) if square else 1, [1, 2, 3, 4])
-        down = even_tile(
-            axes[-2].shifts, min(space.choose("shifts_down", 3 if square else 1, [1, 2, 3]), budget // rows)
-        )
-    return (
-        rows,
-        down,
-        even_tile(axes[-1].shifts, budget // (rows * down) // space.choose("narrower", 1 + overlapping, [1, 2])),
-    )
+def _sharing_gap(space: Space) -> int:
+    """How many rows apart two windows are that meet the same row at neighbouring shifts; 0 if none are near."""
+    axes = space.workload.axes
+    if len(axes) < 2 or axes[-2].shifts < 3 or axes[-2].step % axes[-2].stride:
+        return 0
+    gap = axes[-2].step // axes[-2].stride
+    return gap if 0 < gap <= 4 else 0

@@ -11,7 +11,11 @@ from ..core.targets import Target
 from ..core.workload import Workload
 from .entry import Signature
 from .lower import flatten, run, schedule
+from .nests import find_loop, integer, merge, sequence
+from .overshoot import skip_overshoot
+from .rolling import in_runs, wrap_rows
 from .simd import vectorize
+from .skewing import skew
 
 SMALL = 128 * 1024  # bytes moved; below this, waking other threads costs more than it saves
 
@@ -52,8 +56,8 @@ def listing(kernel: Workload, target: Target, decisions: Mapping[str, Any]) -> s
 def generate(function: tirx.PrimFunc, target: Target, symbol: str) -> tvm.runtime.Module:
     """An LLVM module with `int symbol(pointers..., free sizes...)`, which assumes no alignment beyond an element's."""
     llvm = tvm.target.Target(target.tvm)
-    function = flatten(function)
-    body = vectorize(function.body, target.vector_bytes)
+    function = flatten(function, skip_overshoot, wrap_rows, skew)
+    body = vectorize(sequence(*map(_tasks, function.body.seq)), target.vector_bytes)
     for key, value in (("device_id", 0), ("device_type", 1)):  # where scratch memory comes from
         body = tirx.AttrStmt("default", key, value, body)
     body = tirx.stmt_seq(body, tirx.Return(tirx.const(0, "int32")))
@@ -62,3 +66,14 @@ def generate(function: tirx.PrimFunc, target: Target, symbol: str) -> tvm.runtim
     passes = tirx.transform
     function = run(function, passes.ConvertSSA(), passes.LowerTVMBuiltin(), passes.LowerIntrin())
     return tvm.get_global_func("target.build.llvm")(tvm.IRModule({symbol: function}), llvm)
+
+
+def _tasks(node: tirx.Stmt) -> tirx.Stmt:
+    """A nest of parallel loops as one."""
+    if not isinstance(node, tirx.For) or node.kind != tirx.ForKind.PARALLEL:
+        return node
+    if find_loop(node, "rolls") is not None:
+        return in_runs(node)
+    task = tirx.Var("task", "int64")
+    tasks, bindings, body = merge(node, task)
+    return tirx.For(task, integer(0), tasks, node.kind, sequence(*bindings, body))

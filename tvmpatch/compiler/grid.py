@@ -11,7 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from .nests import merge
+from .nests import merge, substitute
 
 
 class Launch(NamedTuple):
@@ -54,7 +54,7 @@ def gather_then_store(function: tirx.PrimFunc) -> tirx.PrimFunc:
         store = loop.body if guard is None else guard.then_case
 
         def at_first_lane(expr: Any) -> Any:
-            return tvm_ffi.structural_map(expr, (tirx.Var, lambda each: loop.min if each.same_as(lane) else each))
+            return substitute(expr, {lane: loop.min})
 
         # The schedule made the lanes dense and aligned, but TVM cannot always see that through a fused loop.
         start = at_first_lane(store.indices[0]) // loop.extent * loop.extent

@@ -1,6 +1,6 @@
 """From a workload to scheduled loops, and from those to flat statements on plain pointers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tvm
@@ -28,9 +28,12 @@ def run(function: tirx.PrimFunc, *passes: tvm.transform.Pass) -> tirx.PrimFunc:
     return tvm.transform.Sequential(list(passes))(tvm.IRModule({"main": function}))["main"]
 
 
-def flatten(function: tirx.PrimFunc) -> tirx.PrimFunc:
+def flatten(function: tirx.PrimFunc, *rewrites: Callable[[tirx.Stmt], tirx.Stmt]) -> tirx.PrimFunc:
     """The part of TVM's pipeline that both targets share. Its packed calling convention is left out: callers
-    have checked their arguments, and a library that takes plain pointers needs nothing of TVM to run."""
+    have checked their arguments, and a library that takes plain pointers needs nothing of TVM to run.
+
+    The `rewrites` see plain loops, and buffers that still have their axes.
+    """
     passes = s_tir.transform
     function = run(
         function,
@@ -42,9 +45,10 @@ def flatten(function: tirx.PrimFunc) -> tirx.PrimFunc:
         passes.CompactBufferAllocation(),
         passes.UnifyThreadBinding(),
         passes.LowerOpaqueBlock(),
-        tirx.transform.FlattenBuffer(),
-        tirx.transform.StmtSimplify(),
     )
+    for rewrite in rewrites:
+        function = function.with_body(rewrite(function.body))
+    function = run(function, tirx.transform.ConvertSSA(), tirx.transform.FlattenBuffer(), tirx.transform.StmtSimplify())
     pointers = {
         param: tirx.Var(param.name, tirx.buffer_data_pointer_type(param))
         for param in function.params

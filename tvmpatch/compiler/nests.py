@@ -1,9 +1,48 @@
 """Nests of loops, and sequences of statements."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
+import tvm
+import tvm_ffi
 from tvm import tirx
+
+
+@functools.lru_cache(4096)
+def integer(value: int, dtype: str = "int64") -> Any:
+    return tirx.IntImm(dtype, value)
+
+
+def substitute(node: Any, values: dict[tirx.Var, Any]) -> Any:
+    by_handle = {variable.__chandle__(): value for variable, value in values.items()}
+    return tvm_ffi.structural_map(node, (tirx.Var, lambda each: by_handle.get(each.__chandle__(), each)))
+
+
+def reindex(node: tirx.Stmt, chosen: Callable[[Any], bool], change: Callable[[list[Any]], list[Any]]) -> tirx.Stmt:
+    """Change the indices of every access to the `chosen` buffers."""
+
+    def load(old: Any) -> Any:
+        return tirx.BufferLoad(old.source, change([*old.indices])) if chosen(old.source) else old
+
+    def store(old: Any) -> Any:
+        return tirx.BufferStore(old.buffer, old.value, change([*old.indices])) if chosen(old.buffer) else old
+
+    return tvm_ffi.structural_map(node, [(tvm.ir.TensorLoad, load), (tirx.BufferStore, store)])
+
+
+def serial(counter: tirx.Var, extent: Any, body: tirx.Stmt) -> tirx.For:
+    return tirx.For(
+        counter, integer(0), integer(extent) if isinstance(extent, int) else extent, tirx.ForKind.SERIAL, body
+    )
+
+
+def find_loop(node: tirx.Stmt, annotation: str) -> Any:
+    """A loop that has it, or None."""
+    loops: list[tirx.For] = []
+    tvm_ffi.structural_walk(node, (tirx.For, loops.append))
+    return next((loop for loop in loops if annotation in loop.annotations), None)
 
 
 def nest(loop: tirx.For) -> tuple[list[tirx.For], tirx.Stmt]:

@@ -35,10 +35,13 @@ __attribute__((constructor)) static void watch_forks(void) {
   pthread_atfork(NULL, NULL, note_fork);
 }
 
+/* How many threads the running call has. */
+HIDDEN int64_t tvmpatch_team(void) { return forked ? 1 : tvmpatch_threads ? tvmpatch_threads : omp_get_max_threads(); }
+
 /* Each thread starts on its own share, which its cache may still hold from the last call, and then helps the others. */
 static int launch(Task run, void* data, int unused) {
   (void)unused;
-  int threads = forked ? 1 : tvmpatch_threads ? tvmpatch_threads : omp_get_max_threads();
+  int threads = tvmpatch_team();
   Group group = {NULL, threads == 1 ? 1 : threads * TASKS_PER_THREAD};
   if (threads == 1) return run(0, &group, data);
   struct { _Alignas(64) int taken; } shares[threads];

@@ -10,10 +10,10 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from ..nests import nest, sequence
+from ..nests import nest, sequence, serial
 from . import masks, memory
 from .columns import Columns
-from .lanes import OPERATIONS, Algebra, Expr, Lanes, constant, integer, stretch
+from .lanes import OPERATIONS, Algebra, Expr, Lanes, constant, stretch
 from .masks import Mask
 
 
@@ -92,7 +92,7 @@ class Chunk:
         counter = tirx.Var(node.loop_var.name, "int64")
         (extent,) = self.index(node.extent)
         body = body_at(self.algebra.symbol(counter))
-        return tirx.For(counter, integer(0), self.algebra.scalar(extent), tirx.ForKind.SERIAL, body)
+        return serial(counter, self.algebra.scalar(extent), body)
 
     def _store(self, node: tirx.BufferStore) -> tirx.Stmt:
         buffer, addresses = self._locate(node.buffer, node.indices[0])

@@ -2,7 +2,8 @@
 
 from tvm import tirx
 
-from .lanes import Expr, Lanes, integer, shuffle
+from ..nests import integer
+from .lanes import Expr, Lanes, shuffle
 
 
 class Columns:

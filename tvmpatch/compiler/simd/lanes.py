@@ -1,12 +1,13 @@
 """Index arithmetic on all the lanes of a vector at once, keeping the distances between lanes as constants."""
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvm import tirx
+
+from ..nests import integer
 
 Expr = Any
 # A lane's index is a symbolic base, by its number in an `Algebra` (0 for none), plus a constant.
@@ -23,11 +24,6 @@ OPERATIONS: dict[type, Callable[[Any, Any], Any]] = {
     tirx.Min: min,
     tirx.Max: max,
 }
-
-
-@functools.lru_cache(4096)
-def integer(value: int, dtype: str = "int64") -> Expr:
-    return tirx.IntImm(dtype, value)
 
 
 def constant(*values: int) -> Lanes:

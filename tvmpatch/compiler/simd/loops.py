@@ -7,9 +7,9 @@ from typing import Any
 
 from tvm import tirx
 
-from ..nests import merge, nest, sequence
+from ..nests import integer, nest, sequence, serial
 from .chunk import Chunk
-from .lanes import Algebra, Expr, constant, integer
+from .lanes import Algebra, Expr, constant
 from .memory import on_stack
 
 MOST_VECTORS = 12  # in one step of a loop; more would only lengthen the compilation
@@ -33,10 +33,6 @@ def vectorize(node: Any, vector_bytes: int) -> tirx.Stmt:
         options = (int(node.annotations.get(key, 0)) for key in ("lanes", "aligned", "store_ahead", "load_ahead"))
         lanes, aligned, store_ahead, load_ahead = options
         return _strips(node, Chunk(Algebra(), 8 * vector_bytes, lanes, bool(aligned), store_ahead, load_ahead))
-    if node.kind == tirx.ForKind.PARALLEL:
-        task = tirx.Var("task", "int64")
-        tasks, bindings, body = merge(node, task)
-        return tirx.For(task, integer(0), tasks, node.kind, sequence(*bindings, vectorize(body, vector_bytes)))
     return tirx.For(node.loop_var, node.min, node.extent, node.kind, vectorize(node.body, vector_bytes))
 
 
@@ -52,7 +48,7 @@ def _strips(loop: tirx.For, whole: Chunk) -> tirx.Stmt:
 
     def repeated(times: Expr, count: int, first: Callable[[Expr], Expr]) -> tirx.Stmt:
         counter = tirx.Var("step", "int64")
-        return tirx.For(counter, integer(0), times, tirx.ForKind.SERIAL, strip(first(counter * count), count))
+        return serial(counter, times, strip(first(counter * count), count))
 
     if isinstance(extent, tirx.IntImm):
         times, left = divmod(extent.value, step)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from .lanes import Algebra, Expr, Lanes, by_base, constants, integer
+from ..nests import integer
+from .lanes import Algebra, Expr, Lanes, by_base, constants
 
 
 class Mask(NamedTuple):

@@ -4,7 +4,8 @@ import math
 
 from tvm import tirx
 
-from .lanes import Algebra, Expr, Lane, Lanes, by_base, integer, shuffle
+from ..nests import integer
+from .lanes import Algebra, Expr, Lane, Lanes, by_base, shuffle
 from .masks import Mask
 
 

@@ -1,0 +1,26 @@
+"""Skipping the vectors of a tile that lie wholly past the result's edge."""
+
+import tvm_ffi
+from tvm import tirx
+
+from .nests import integer, substitute
+
+
+def skip_overshoot(body: tirx.Stmt) -> tirx.Stmt:
+    """A loop with the annotation "overshoots" sums with no test, and ends by storing under the tests of its splits.
+    Those are upper bounds, so if they fail for its first element, it stores nothing."""
+
+    def guarded(loop: tirx.For) -> tirx.Stmt:
+        if "overshoots" not in loop.annotations:
+            return loop
+        node, first = loop, {}
+        while isinstance(node, tirx.For):
+            first[node.loop_var] = integer(0)
+            node = tirx.stmt_list(node.body)[-1]
+        return (
+            tirx.IfThenElse(substitute(node.condition, first), loop, None)
+            if isinstance(node, tirx.IfThenElse)
+            else loop
+        )
+
+    return tvm_ffi.structural_map(body, (tirx.For, guarded))

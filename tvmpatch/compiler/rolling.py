@@ -1,0 +1,60 @@
+"""Keeping a tile's rows in a ring, so that the next task down the image adds only the rows that are new.
+
+TVM's `rolling_buffer` needs a serial loop. Here the loop is parallel, and each thread takes a run of its tasks, whose
+length is chosen when the number of threads is known.
+
+The innermost loop over tasks has the annotation "rolls", the rows that a task advances by. The loop that fills the
+tile's rows has "ring".
+"""
+
+from typing import Any
+
+import tvm_ffi
+from tvm import sym, tirx
+
+from .nests import find_loop, integer, merge, nest, reindex, sequence
+
+RUN = 4  # a run advances by at least this many tiles' heights, as its first task fills a whole one
+MOST_RUNS = 8  # for each thread
+
+
+def wrap_rows(body: tirx.Stmt) -> tirx.Stmt:
+    """Turn the tile's rows by those that the tasks above have advanced. Its indices must not be flat yet."""
+    if (tasks := find_loop(body, "rolls")) is None:
+        return body
+    rows, stores = find_loop(body, "ring"), []
+    tvm_ffi.structural_walk(rows.body, (tirx.BufferStore, stores.append))
+    tile = stores[0].buffer
+    axis = [sym.Analyzer().simplify(index).same_as(rows.loop_var) for index in stores[0].indices].index(True)
+
+    def turned(indices: list[Any]) -> list[Any]:
+        row = (indices[axis] + tasks.loop_var * int(tasks.annotations["rolls"])) % rows.extent
+        return [*indices[:axis], row, *indices[axis + 1 :]]
+
+    return reindex(body, tile.same_as, turned)
+
+
+def in_runs(loop: tirx.For) -> tirx.Stmt:
+    """A nest of tasks that rolls, as a parallel loop over runs of them, each with one ring."""
+    run, task, begin, runs = (tirx.Var(name, "int64") for name in ("run", "task", "begin", "runs"))
+    down, (tasks, bindings, body) = nest(loop)[0][-1], merge(loop, task)
+    advance, height = int(down.annotations["rolls"]), int(find_loop(body, "ring").extent)
+
+    def new_rows(rows: tirx.For) -> tirx.Stmt:
+        if "ring" not in rows.annotations:
+            return rows
+        kept = tirx.Select(tirx.all(task > begin, down.loop_var > 0), integer(height - advance), integer(0))
+        return tirx.For(rows.loop_var, kept, rows.extent - kept, rows.kind, rows.body)
+
+    statements = tirx.stmt_list(tvm_ffi.structural_map(body, (tirx.For, new_rows)))
+    tiles = [each for each in statements if isinstance(each, tirx.AllocBuffer)]
+    work = sequence(*bindings, *(each for each in statements if not isinstance(each, tirx.AllocBuffer)))
+    serial = tirx.For(task, begin, tirx.truncdiv(tasks * (run + 1), runs) - begin, tirx.ForKind.SERIAL, work)
+    one_run = sequence(tirx.Bind(begin, tirx.truncdiv(tasks * run, runs)), *tiles, serial)
+
+    threads = tirx.call_extern("int64", "tvmpatch_team")
+    shortest = tirx.min(down.extent, integer(RUN * height // advance))
+    each = tirx.max(tirx.min(tirx.truncdiv(tasks, threads * shortest), integer(MOST_RUNS)), integer(1))
+    return sequence(
+        tirx.Bind(runs, tirx.min(threads * each, tasks)), tirx.For(run, integer(0), runs, loop.kind, one_run)
+    )

@@ -1,0 +1,44 @@
+"""Skewing a loop over shifts against a tile's rows. TVM's schedules have no such primitive.
+
+Row `i` at shift `s` reads row `i + s` of the shifted image. If each row runs through its shifts `i` steps late, and
+wraps around, then all the rows read the same one at the same time. Where a shift moves by several rows, that holds for
+rows that far apart, so each phase of that gap takes its turn.
+
+The loop over shifts has the annotation "skewed", the gap. The loops over the tile's rows have "rows".
+"""
+
+from typing import Any
+
+import tvm_ffi
+from tvm import tirx
+
+from .nests import find_loop, integer, reindex, sequence, serial, substitute
+
+
+def skew(body: tirx.Stmt) -> tirx.Stmt:
+    return tvm_ffi.structural_map(
+        body, (tirx.For, lambda loop: _skewed(loop) if "skewed" in loop.annotations else loop)
+    )
+
+
+def _skewed(shifts: tirx.For) -> tirx.Stmt:
+    gap, count = int(shifts.annotations["skewed"]), int(shifts.extent)
+    rows = int(find_loop(shifts, "rows").extent) // gap
+    phase, step = tirx.Var("phase", "int64"), tirx.Var("step", "int64")
+
+    def row(loop: tirx.For, i: int, shift: Any) -> tirx.Stmt:
+        def in_registers(indices: list[Any]) -> list[Any]:  # the phases share them
+            return [substitute(index, {loop.loop_var: integer(i)}) for index in indices]
+
+        body = reindex(loop.body, lambda buffer: buffer.scope() == "local", in_registers)
+        return substitute(body, {loop.loop_var: phase + i * gap, shifts.loop_var: shift})
+
+    def at(taken: list[Any]) -> tirx.Stmt:
+        def unrolled(loop: tirx.For) -> tirx.Stmt:
+            return sequence(*(row(loop, *each) for each in enumerate(taken))) if "rows" in loop.annotations else loop
+
+        return tvm_ffi.structural_map(shifts.body, (tirx.For, unrolled))
+
+    wrapping = [at([integer((first - i) % count) for i in range(rows)]) for first in range(rows - 1)]
+    steady = serial(step, count - len(wrapping), at([step + len(wrapping) - i for i in range(rows)]))
+    return serial(phase, gap, sequence(*wrapping, steady))
