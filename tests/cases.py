@@ -5,6 +5,7 @@ import math
 import mmap
 import random
 from dataclasses import dataclass
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -202,7 +203,8 @@ def poisoned(buffer):
 def run_on_cpu(case, kernel, target, decisions, folder, threads=0):
     from tvmpatch.runtime.library import Library
 
-    function = Library(compiler.build(kernel, target, decisions, folder)).function()
+    with mock.patch("tvmpatch.compiler.simd.streaming.MIB", 0):  # so that a small result is streamed too
+        function = Library(compiler.build(kernel, target, decisions, folder)).function()
     for at_end in (True, False):
         buffers = [guarded(x, at_end) for x in (*case.inputs, poisoned(case.workload.output))]
         function(*(x.ctypes.data for x in buffers), *case.workload.free_sizes(kernel), threads)

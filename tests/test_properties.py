@@ -57,6 +57,32 @@ def test_rows_that_share_loads_and_a_ring(shifts, window, rows, threads, tmp_pat
     cases.run_on_cpu(case, kernel, targets.host(), decisions | {"task_columns": 64}, tmp_path, threads)
 
 
+@pytest.mark.skipif(targets.host().machine != "x86_64", reason="only x86-64 streams")
+@pytest.mark.parametrize(
+    ("dtype", "width", "order"),
+    [
+        ("float32", 112, "ncko"),
+        ("float32", 36, "ncko"),
+        ("float32", 56, "ncok"),
+        ("float32", 301, "ncko"),
+        ("float64", 129, "ckno"),
+        ("uint8", 1031, "ncko"),
+        ("complex64", 34, "ncko"),
+    ],
+)
+@pytest.mark.parametrize("level", range(2))
+def test_streamed_results(dtype, width, order, level, tmp_path):
+    """In whole vectors, in pieces of them, and between the ends of odd rows. A misaligned one would crash."""
+    from tvmpatch import compiler
+
+    x = cases.values(random.Random(width), (2, 3, 9, width), dtype, full_range=True)
+    options = {"kernel_size": 3, "padding": 1, "order": order, "pad_value": 1}
+    w, target = cases.planned("extract", options, x=x), [targets.host(), targets.X86_LEVELS[-1]][level]
+    kernel, decisions = w._replace(batch=None), {"stream_mib": 32}
+    assert "movnt" in compiler.listing(kernel, target, decisions)
+    cases.run_on_cpu(cases.Case(w.key, w, [x], oracle.extract(x, **options)), kernel, target, decisions, tmp_path)
+
+
 def test_a_wrong_or_unwritten_element_is_caught():
     case = cases.draw(1, "combine", "float32")
     case.check(case.expected.astype(np.float32))

@@ -1,5 +1,7 @@
 """The kernel cache, the limits, and being a good guest in someone else's program."""
 
+import ctypes
+import mmap
 import os
 import resource
 import stat
@@ -262,3 +264,17 @@ def test_no_nvcc_and_no_gpu_are_explained(monkeypatch, cli):
     jit.gpu.target.cache_clear()
     monkeypatch.setattr(ctypes, "CDLL", missing)
     assert "no GPU" in cli("bench", "--target", "cuda", fails=True)
+
+
+def test_only_large_aligned_results_with_their_pages_are_streamed(tmp_path):
+    (tmp_path / "probe.c").write_text(
+        '#include "launcher.c"\nint probe(char* result, long bytes) { return tvmpatch_streams(result, bytes, 4096); }'
+    )
+    toolchain.execute("gcc", "-shared", "-fPIC", "-fopenmp", f"-I{toolchain.RUNTIME}", "probe.c", cwd=tmp_path)
+    probe, pages = ctypes.CDLL(tmp_path / "a.out").probe, np.frombuffer(mmap.mmap(-1, 2**16), np.uint8)
+    probe.argtypes = ctypes.c_void_p, ctypes.c_long
+    assert not probe(pages.ctypes.data, 2**15)
+    pages[:] = 1
+    assert probe(pages.ctypes.data, 2**15)
+    assert not probe(pages.ctypes.data + 4, 2**15)
+    assert not probe(pages.ctypes.data, 1024)

@@ -43,6 +43,8 @@ def combine(space: Space) -> None:
     else:
         element = vector[-1]
     vectorize(space, [*vector, *inside], lanes)
+    sch.annotate(vector[0], "store_ahead", lanes * space.choose("stores_ahead", 16, [0]))
+    sch.annotate(vector[0], "load_ahead", lanes * space.choose("loads_ahead", 0, [4, 8, 16]))
     unroll = [f"m{rank - 1}", *(f"j{i}" for i in range(rank))]
     most = space.choose("unroll", 27, [1, 4, 9]) if w.pad_mode == "zeros" and stride <= 4 else 9
     for stage in space.stages("sums", "high", "overlap"):

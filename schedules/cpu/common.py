@@ -8,6 +8,7 @@ from tvmpatch.core.dtypes import DTYPES, real_type
 from ..space import Loop, Loops, Space, even_tile, sized
 
 ENOUGH_TASKS = 16
+LONG_ROW = 1024  # bytes; the ends of a shorter row cost more than streaming its middle saves
 TILE_BYTES = 768 * 1024  # a thread's padded tiles should stay in its L2 cache
 
 
@@ -25,6 +26,20 @@ def vectorize(space: Space, loops: Sequence[Loop], lanes: int) -> None:
     for loop in loops:
         space.sch.vectorize(loop)
     space.sch.annotate(loops[0], "lanes", lanes)
+
+
+def stream(space: Space, loops: Sequence[Loop]) -> None:
+    """Let a large result bypass the cache. The vectorized `loops` write runs of it, each after the one before."""
+    w, dtype = space.workload, DTYPES[space.workload.dtype]
+    run = math.prod(space.extent(loop) or 1 for loop in loops) * dtype.size // dtype.parts
+    peel = len(loops) == 1 and run >= LONG_ROW and run % 64 != 0
+    if space.target.machine != "x86_64" or not (peel or run % 16 == 0):
+        return
+    # It doubles the code, so it is left out where only a huge batch would use it.
+    image = math.prod(sized(extent) for name, extent in w.output.axes.items() if name != "n") * dtype.size
+    if least := space.choose("stream_mib", 32 if image >= 2**17 else 0, [0, 20, 32, 64]):
+        space.sch.annotate(loops[0], "stream", least)
+        space.sch.annotate(loops[0], "peel", int(peel))
 
 
 def lane_loops(space: Space, loops: Loops, enough: int, most: int) -> list[str]:

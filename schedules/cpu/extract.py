@@ -5,10 +5,8 @@ import math
 from tvmpatch.core.dtypes import DTYPES
 
 from ..space import Loop, Loops, Space, sized
-from .common import TILE_BYTES, lane_loops, lanes_of, pack, real_lanes, shares, tile, vectorize
+from .common import TILE_BYTES, lane_loops, lanes_of, pack, real_lanes, shares, stream, tile, vectorize
 from .transpose import block_of_channels, transposing
-
-LARGE = 2 * 2**20  # bytes of one image's result, past which a batch of them is unlikely to be in cache
 
 
 def extract(space: Space) -> None:
@@ -30,15 +28,16 @@ def extract(space: Space) -> None:
     if across_planes and (block := space.choose("planes", 8, [0, 4, 16, 32])):  # few enough that their rows stay in L1
         *outer, loops[merged[0]] = tile(space, loops[merged[0]], block, exact=True)
     last = len(w.axes) - 1
-    if merged == [f"o{last}"] and w.axes[-1].windows is None:
+    if free_rows := merged == [f"o{last}"] and w.axes[-1].windows is None:
         loops[f"k{last}"] = loops.pop(f"k{last}")  # a row may be short, so its taps share the cost of stepping along it
     sch.reorder(*tasks, *outer, *loops.values())
     tasks = tasks or [sch.add_unit_loop([*outer, *loops.values()][0])]
     space.parallel(*tasks)
     vectorize(space, [loops[name] for name in merged], lanes)
-    large = math.prod(sized(extent, 1) for extent in w.output.shape) * DTYPES[w.dtype].size > LARGE * sized(w.batch, 1)
-    ahead = space.choose("prefetch", 4096 * large, [0, 2048, 8192]) // DTYPES[w.dtype].size
+    ahead = space.choose("prefetch", 2048, [0, 4096, 8192]) // DTYPES[w.dtype].size
     sch.annotate(loops[merged[0]], "store_ahead", ahead)
+    if not (outer or free_rows):  # those write short pieces, far apart
+        stream(space, [loops[name] for name in merged])
 
     # Masks make zero padding almost free. Other padding is worth a copy of the task's rows, if that is small.
     spans = [(count[f"o{i}"] - 1) * axis.stride + axis.extent for i, axis in enumerate(w.axes)]

@@ -24,4 +24,5 @@ def transposing(space: Space, block: int, lanes: int) -> None:
     sch.reorder(loops["n"], *rows, blocks, columns, channels)
     space.parallel(loops["n"], *rows, blocks)
     vectorize(space, [columns, channels, *(loops[name] for name in w.along("k"))], lanes)
+    sch.annotate(columns, "store_ahead", block * w.volume("k") * space.choose("blocks_ahead", 1, [0, 2]))
     space.unroll(*space.place("padded", columns, "local").values())

@@ -45,6 +45,12 @@ def find_loop(node: tirx.Stmt, annotation: str) -> Any:
     return next((loop for loop in loops if annotation in loop.annotations), None)
 
 
+def last_store(node: tirx.Stmt) -> tirx.BufferStore:
+    stores: list[tirx.BufferStore] = []
+    tvm_ffi.structural_walk(node, (tirx.BufferStore, stores.append))
+    return stores[-1]
+
+
 def nest(loop: tirx.For) -> tuple[list[tirx.For], tirx.Stmt]:
     """The loops of one kind that start at `loop`, and their body."""
     loops = [loop]

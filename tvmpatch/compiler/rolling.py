@@ -12,7 +12,7 @@ from typing import Any
 import tvm_ffi
 from tvm import sym, tirx
 
-from .nests import find_loop, integer, merge, nest, reindex, sequence
+from .nests import find_loop, integer, last_store, merge, nest, reindex, sequence
 
 RUN = 4  # a run advances by at least this many tiles' heights, as its first task fills a whole one
 MOST_RUNS = 8  # for each thread
@@ -22,16 +22,15 @@ def wrap_rows(body: tirx.Stmt) -> tirx.Stmt:
     """Turn the tile's rows by those that the tasks above have advanced. Its indices must not be flat yet."""
     if (tasks := find_loop(body, "rolls")) is None:
         return body
-    rows, stores = find_loop(body, "ring"), []
-    tvm_ffi.structural_walk(rows.body, (tirx.BufferStore, stores.append))
-    tile = stores[0].buffer
-    axis = [sym.Analyzer().simplify(index).same_as(rows.loop_var) for index in stores[0].indices].index(True)
+    rows = find_loop(body, "ring")
+    fill = last_store(rows)
+    axis = [sym.Analyzer().simplify(index).same_as(rows.loop_var) for index in fill.indices].index(True)
 
     def turned(indices: list[Any]) -> list[Any]:
         row = (indices[axis] + tasks.loop_var * int(tasks.annotations["rolls"])) % rows.extent
         return [*indices[:axis], row, *indices[axis + 1 :]]
 
-    return reindex(body, tile.same_as, turned)
+    return reindex(body, fill.buffer.same_as, turned)
 
 
 def in_runs(loop: tirx.For) -> tirx.Stmt:

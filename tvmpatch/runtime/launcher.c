@@ -7,6 +7,7 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/resource.h>
 
 #include "support.h"
 
@@ -38,12 +39,29 @@ __attribute__((constructor)) static void watch_forks(void) {
 /* How many threads the running call has. */
 HIDDEN int64_t tvmpatch_team(void) { return forked ? 1 : tvmpatch_threads ? tvmpatch_threads : omp_get_max_threads(); }
 
+/* Whether a result should bypass the cache. Not if its pages are fresh, since the system clears them through the cache:
+ * a write to one tells, and the kernel then overwrites it. */
+HIDDEN int tvmpatch_streams(volatile char* result, int64_t bytes, int64_t least) {
+  struct rusage before, after;
+  if (bytes <= least || (uintptr_t)result % 64 || getrusage(RUSAGE_THREAD, &before)) return 0;
+  result[bytes / 2] = 0;
+  return !getrusage(RUSAGE_THREAD, &after) && after.ru_minflt + after.ru_majflt == before.ru_minflt + before.ru_majflt;
+}
+
+/* Streaming stores are not ordered with the others. */
+static int fenced(int status) {
+#ifdef __x86_64__
+  __builtin_ia32_sfence();
+#endif
+  return status;
+}
+
 /* Each thread starts on its own share, which its cache may still hold from the last call, and then helps the others. */
 static int launch(Task run, void* data, int unused) {
   (void)unused;
   int threads = tvmpatch_team();
   Group group = {NULL, threads == 1 ? 1 : threads * TASKS_PER_THREAD};
-  if (threads == 1) return run(0, &group, data);
+  if (threads == 1) return fenced(run(0, &group, data));
   struct { _Alignas(64) int taken; } shares[threads];
   memset(shares, 0, sizeof shares);
   int status = 0;
@@ -51,7 +69,7 @@ static int launch(Task run, void* data, int unused) {
   for (int i = 0; i < threads; i++) {
     int share = (omp_get_thread_num() + i) % threads, task;
     while ((task = __atomic_fetch_add(&shares[share].taken, 1, __ATOMIC_RELAXED)) < TASKS_PER_THREAD)
-      status |= run(share * TASKS_PER_THREAD + task, &group, data);
+      status |= fenced(run(share * TASKS_PER_THREAD + task, &group, data));
   }
   return status;
 }

@@ -11,7 +11,7 @@ import tvm_ffi
 from tvm import tirx
 
 from ..nests import nest, sequence, serial
-from . import masks, memory
+from . import masks, memory, streaming
 from .columns import Columns
 from .lanes import OPERATIONS, Algebra, Expr, Lanes, constant, stretch
 from .masks import Mask
@@ -25,6 +25,8 @@ class Chunk:
     aligned: bool  # see `memory.load`
     store_ahead: int  # how many elements past each store to prefetch, or 0
     load_ahead: int  # likewise for the loads of the value that is stored
+    stream: bool = False  # whether stores bypass the cache where they can
+    on_line: bool = False  # whether the lanes were chosen so that their stores are aligned
     count: int = 1  # the lanes in use; the rest of the vector repeats the last one
     variables: dict[int, Lanes] = field(default_factory=dict)  # loop variables, by handle
     private: dict[int, tuple[Expr, int, Lanes]] = field(default_factory=dict)  # per-lane buffer, its width, our slots
@@ -98,12 +100,15 @@ class Chunk:
         buffer, addresses = self._locate(node.buffer, node.indices[0])
         value = self.value(node.value)
         mask = functools.reduce(masks.intersection, map(self.mask, self.guards), masks.ON)
+        stream = 0
         if node.buffer.__chandle__() in self.private:
             mask = masks.ON  # a lane that is off never stores what it accumulated
+        elif self.stream:
+            stream = streaming.alignment(self.algebra, buffer, addresses, self.on_line)
         if mask.some is False:
             return sequence()
-        result = memory.store(self.algebra, buffer, addresses, value, mask)
-        result = sequence(*self._prefetches(node), result)
+        result = memory.store(self.algebra, buffer, addresses, value, mask, stream)
+        result = result if stream else sequence(*self._prefetches(node), result)
         return result if mask.some is True else tirx.IfThenElse(mask.some, result, None)
 
     def _prefetches(self, node: tirx.BufferStore) -> Iterator[tirx.Stmt]:

@@ -3,11 +3,13 @@
 import itertools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from tvm import tirx
 
-from ..nests import integer, nest, sequence, serial
+from ..nests import integer, last_store, nest, sequence, serial, substitute
+from . import streaming
 from .chunk import Chunk
 from .lanes import Algebra, Expr, constant
 from .memory import on_stack
@@ -19,6 +21,7 @@ def vectorize(node: Any, vector_bytes: int) -> tirx.Stmt:
     """Rewrite a flattened statement.
 
     An outermost vectorized loop is annotated with its "lanes" per vector, and perhaps other fields of `Chunk`.
+    With "stream", a result of that many MiB bypasses the cache; a long row that may start anywhere also has "peel".
     """
     if isinstance(node, tirx.SeqStmt):
         return sequence(*(vectorize(child, vector_bytes) for child in node.seq))
@@ -32,7 +35,11 @@ def vectorize(node: Any, vector_bytes: int) -> tirx.Stmt:
     if node.kind == tirx.ForKind.VECTORIZED:
         options = (int(node.annotations.get(key, 0)) for key in ("lanes", "aligned", "store_ahead", "load_ahead"))
         lanes, aligned, store_ahead, load_ahead = options
-        return _strips(node, Chunk(Algebra(), 8 * vector_bytes, lanes, bool(aligned), store_ahead, load_ahead))
+        chunk = Chunk(Algebra(), 8 * vector_bytes, lanes, bool(aligned), store_ahead, load_ahead)
+        if "stream" not in node.annotations:
+            return _strips(node, chunk)
+        streamed = _lines(node, chunk) if node.annotations.get("peel") else _strips(node, replace(chunk, stream=True))
+        return tirx.IfThenElse(streaming.WANTED, streamed, _strips(node, chunk))
     return tirx.For(node.loop_var, node.min, node.extent, node.kind, vectorize(node.body, vector_bytes))
 
 
@@ -42,7 +49,7 @@ def _strips(loop: tirx.For, whole: Chunk) -> tirx.Stmt:
     step, extent = _step(len(inner), whole.limit), loop.extent
 
     def strip(first: Expr, count: int) -> tirx.Stmt:
-        ((base, offset),) = whole.index(first) if isinstance(first, tirx.IntImm) else whole.algebra.symbol(first)
+        ((base, offset),) = whole.index(first)
         points = [((base, offset + i), *constant(*point)) for i in range(count) for point in inner]
         return sequence(*(chunk.statement(body) for chunk in whole.spread([each.loop_var for each in loops], points)))
 
@@ -69,6 +76,26 @@ def _strips(loop: tirx.For, whole: Chunk) -> tirx.Stmt:
     for count in sorted({step, min(step // 2, 16), min(step // 4, 4)} - {0, 1}):
         result = tirx.IfThenElse(extent >= count, overlapping(count), result)
     return result
+
+
+def _lines(loop: tirx.For, whole: Chunk) -> tirx.Stmt:
+    """Stream the cache lines that lie wholly within a row, and store its two ends as usual."""
+    store, head = last_store(loop), tirx.Var("head", "int64")
+    line = streaming.LINE * 8 // store.buffer.dtype.bits
+    next_end = -(-streaming.AHEAD // streaming.LINE * line // int(loop.extent)) * int(loop.extent)
+    lines, counter = (loop.extent - head) // line, tirx.Var("step", "int64")
+
+    def strip(chunk: Chunk, first: Expr, condition: Expr) -> tirx.Stmt:
+        ((base, offset),) = chunk.index(first)
+        chunks = chunk.spread([loop.loop_var], [((base, offset + i),) for i in range(line)])
+        return sequence(*(each.guarded(condition, loop.body) for each in chunks))
+
+    return sequence(
+        tirx.Bind(head, -substitute(store.indices[0], {loop.loop_var: integer(0)}) % line),
+        strip(replace(whole, store_ahead=next_end), integer(0), loop.loop_var < head),
+        serial(counter, lines, strip(replace(whole, stream=True, on_line=True), head + counter * line, integer(1))),
+        strip(replace(whole, store_ahead=0), head + lines * line, loop.loop_var < loop.extent),
+    )
 
 
 def _step(inner: int, lanes: int) -> int:

@@ -5,6 +5,7 @@ import math
 from tvm import tirx
 
 from ..nests import integer
+from . import streaming
 from .lanes import Algebra, Expr, Lane, Lanes, by_base, shuffle
 from .masks import Mask
 
@@ -48,18 +49,24 @@ def prefetch(buffer: Expr, index: Expr) -> tirx.Stmt:
     )
 
 
-def store(algebra: Algebra, buffer: Expr, addresses: Lanes, value: Expr, mask: Mask) -> tirx.Stmt:
-    """Write the lanes that are on, given that `mask.some` holds. Of lanes with one address, the first writes."""
+def store(algebra: Algebra, buffer: Expr, addresses: Lanes, value: Expr, mask: Mask, stream: int) -> tirx.Stmt:
+    """Write the lanes that are on, given that `mask.some` holds. Of lanes with one address, the first writes.
+
+    `stream` is 0, or the vector's `streaming.alignment`. Its pieces go in rising order: LLVM would start with the
+    last, which is a third slower.
+    """
     runs: list[list[int]] = []
     for lane, (base, offset) in enumerate(addresses):
-        if runs and addresses[runs[-1][-1]] == (base, offset - 1):
+        if runs and addresses[runs[-1][-1]] == (base, offset - 1) and len(runs[-1]) * buffer.dtype.bits != 8 * stream:
             runs[-1].append(lane)
         elif (base, offset) not in addresses[:lane]:
             runs.append([lane])
     plain, masked = [], []
     for run in runs:
         index, part = _ramp(algebra.scalar(addresses[run[0]]), len(run)), shuffle([value], run)
-        plain.append(tirx.BufferStore(buffer, part, [index]))
+        plain.append(
+            streaming.store(buffer, index.base, part, stream) if stream else tirx.BufferStore(buffer, part, [index])
+        )
         if mask.vector is not None and len(run) == 1:
             masked.append(tirx.IfThenElse(shuffle([mask.vector], run), plain[-1], None))
         elif mask.vector is not None:
