@@ -4,6 +4,7 @@ import pytest
 
 from tvmpatch.api import entries
 from tvmpatch.bench import data, peers, rows, suites
+from tvmpatch.core import targets
 
 
 def test_the_command(cli, tmp_path):
@@ -14,6 +15,13 @@ def test_the_command(cli, tmp_path):
     assert row["limit"] > 0 and row["training"]["tvmpatch"] > 0 and "geometric mean" in output
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
     assert "no workload is named" in cli("bench", "--only", "nothing", fails=True)
+
+
+def test_the_limit_of_correlation_is_in_proportion_to_its_work(monkeypatch):
+    monkeypatch.setattr(rows, "peers", lambda *_: {})
+    monkeypatch.setattr(rows, "race", lambda calls, *_, **__: dict.fromkeys(calls, 2.0) | {("limit", "PyTorch"): 1.0})
+    entry = entries.parse({"name": "small", "op": "correlation", "shape": [1, 4, 8, 8], "padding": 1})
+    assert rows.measure(entry, targets.host(), 1).limit == 4 * 8 * 8 * 9 / 1024**3
 
 
 def test_a_wrong_result_stops_it(cli, monkeypatch):

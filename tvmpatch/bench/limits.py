@@ -2,14 +2,13 @@
 
 import functools
 import os
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from ..core.workload import Workload
 from . import data
-from .timing import Call, race
+from .timing import Call
 
 
 def moved(w: Workload) -> int:
@@ -28,15 +27,14 @@ def copies(w: Workload, on_gpu: bool) -> dict[str, Call]:
     return calls
 
 
-@functools.cache
-def matrix_rate(on_gpu: bool) -> float:
-    """Floating-point operations a second, from the faster library."""
+def matrix_products(on_gpu: bool) -> tuple[dict[str, Call], int]:
+    """Each library's product of two square matrices, and its number of multiply-adds."""
     size = 8192 if on_gpu else 1024
-    matrix, rates = data.sample([size, size], "float32"), []
-    for each in [matrix] * (not on_gpu) + ([data.to_tensor(matrix, on_gpu)] if data.has_torch() else []):
-        rates.append(2 * size**3 / race({0: functools.partial(each.__matmul__, each)}, 15, on_gpu)[0])
-        time.sleep(0.5)  # until its threads stop spinning
-    return max(rates)
+    matrix = data.sample([size, size], "float32")
+    matrices = {} if on_gpu else {"NumPy": matrix}
+    if data.has_torch():
+        matrices["PyTorch"] = data.to_tensor(matrix, on_gpu)
+    return {name: functools.partial(each.__matmul__, each) for name, each in matrices.items()}, size**3
 
 
 def _cores() -> int:

@@ -74,9 +74,11 @@ def measure(entry: Entry, target: Target, rounds: int) -> Row:
     if wrong:
         raise RuntimeError(f"{entry.name}: a wrong result from {', '.join(wrong)}")
 
-    copies = limits.copies(w, on_gpu) if w.op in ("extract", "combine") else {}
-    times = race(calls | {("copy", name): call for name, call in copies.items()}, rounds, on_gpu)
-    limit = min(times["copy", name] for name in copies) if copies else 2 * w.products / limits.matrix_rate(on_gpu)
+    moves = w.op in ("extract", "combine")
+    bounds, products = (limits.copies(w, on_gpu), 0) if moves else limits.matrix_products(on_gpu)
+    calls |= {("limit", name): call for name, call in bounds.items()}
+    times = race(calls, rounds, on_gpu, apart=[] if moves else [("limit", "NumPy")])
+    limit = min(times["limit", name] for name in bounds) * (1 if moves else w.products / products)
     trains = EAGER in rivals and "grad" not in entry.fields and DTYPES[w.dtype].kind == "float"
     training = _training(entry.name, public, rivals[EAGER], tensors, rounds) if trains else {}
     by_peer = {name: times[name] for name in rivals}

@@ -3,22 +3,33 @@
 import functools
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 Call = Callable[[], Any]
 Key = TypeVar("Key")
 
+REST = 0.2  # seconds
 
-def race(calls: Mapping[Key, Call], rounds: int, on_gpu: bool = False, turn: float = 0.02) -> dict[Key, float]:
-    """Each call's seconds: the median over the rounds of its median in a turn of about `turn` seconds."""
+
+def race(
+    calls: Mapping[Key, Call], rounds: int, on_gpu: bool = False, turn: float = 0.02, apart: Collection[Key] = ()
+) -> dict[Key, float]:
+    """Each call's seconds: the median over the rounds of its median in a turn of about `turn` seconds.
+
+    The calls `apart` have threads of their own. Idle threads spin for a while, so there is a rest around their turns.
+    """
     clock = _gpu_turn if on_gpu else _cpu_turn
     times: dict[Key, list[float]] = {key: [] for key in calls}
     for _ in range(rounds):
         for key, call in calls.items():
+            if key in apart:
+                time.sleep(REST)
             if not times[key] or times[key][-1] < turn:
                 call()  # the rival before it has emptied the caches, which only a short call notices
             times[key].append(statistics.median(clock(call, turn)))
+            if key in apart:
+                time.sleep(REST)
     return {key: statistics.median(each) for key, each in times.items()}
 
 
