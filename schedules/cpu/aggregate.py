@@ -11,8 +11,8 @@ def aggregate(space: Space) -> None:
     loops, rank = space.loops("out"), len(w.axes)
     budget = space.target.registers * 3 // 4
     shared = rank > 1 and 2 < w.axes[-2].shifts <= 11 and abs(w.axes[-2].step) == 1
-    rows = space.choose("rows", (6 if budget > 16 else 3) if shared else 2, [1, 2, 3, 4, 6]) if rank > 1 else 1
-    channels = min(space.choose("channels", 3 if shared else 8, [1, 2, 3, 4, 6, 8, 12]), budget // rows)
+    rows = space.choose("rows", 3 if shared else 2, [1, 2, 3, 4, 6]) if rank > 1 else 1
+    channels = min(space.choose("channels", 4 if shared else 8, [1, 2, 3, 4, 6, 8, 12]), budget // rows)
 
     tiles = pixel_tiles(space, loops, "x", rows, lanes)
     blocks, inner = sch.split(loops["c"], [None, even_tile(w.channels // w.groups, channels)])

@@ -114,10 +114,15 @@ def _is_array(key: str, options: dict[str, Any]) -> bool:
     return key in options and not (key == "weights" and (options[key] is None or isinstance(options[key], str)))
 
 
-def _call(name: str, given: dict[str, Array], options: dict[str, Any], out: Array | None) -> Array:
+def with_table(name: str, given: dict[str, Array]) -> dict[str, Array]:
+    """`combine`'s weights are a small table, which may be a list or an array of another library."""
     if name == "combine" and "weights" in given:
-        given["weights"] = arrays.alike(given["weights"], given["patches"])
-    library, inputs = arrays.adopt_all(given)
+        return given | {"weights": arrays.alike(given["weights"], given["patches"])}
+    return given
+
+
+def _call(name: str, given: dict[str, Array], options: dict[str, Any], out: Array | None) -> Array:
+    library, inputs = arrays.adopt_all(with_table(name, given))
     by_name = dict(zip(given, inputs))
     w, operands, shape = remembered_plan(
         name, {key: (x.shape, library.dtype(x)) for key, x in by_name.items()}, options

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..api.plan import Spec, explaining, plan, remembered_plan
+from ..api.plan import Spec, explaining, plan, remembered_plan, with_table
 from ..runtime import arrays
 from . import autograd, ops
 
@@ -34,8 +34,7 @@ def call_with_tensors(
 
 def _tensors(name: str, given: dict[str, Any], out: Tensor | None) -> dict[str, Tensor]:
     """The array arguments, checked to be dense tensors on one device. Under autocast, they take the widest type."""
-    if name == "combine" and "weights" in given:
-        given = {**given, "weights": arrays.alike(given["weights"], given["patches"])}
+    given = with_table(name, given)
     _, tensors = arrays.adopt_all(given if out is None else {**given, "out": out})
     if any(x.layout != torch.strided or x.is_nested for x in tensors):
         raise TypeError("a tensor must be dense, not sparse or nested")
