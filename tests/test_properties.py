@@ -43,6 +43,7 @@ def test_windows_one_column_wide(seed, tmp_path):
         (range(-4, 5), {}, 4, 5),
         (range(-1, 2), {}, 3, 2),
         (range(-6, 7, 2), {}, 2, 3),
+        (range(6, -7, -3), {}, 4, 2),
         (range(0, 16, 4), {"stride": 2}, 3, 7),
         (range(3, -4, -1), {"kernel_size": 3}, 4, 40),
     ],

@@ -16,7 +16,7 @@ def cost_volume(space: Space) -> None:
     skewed = gap and 1 < rows <= w.axes[-2].shifts
     room = (space.target.registers - 4) // rows // space.choose("narrower", 1 + overlapping, [1, 2])
 
-    tiles = pixel_tiles(space, loops, "o", rows * gap if skewed else rows, lanes)
+    tiles = pixel_tiles(space, loops, "o", rows * abs(gap) if skewed else rows, lanes)
     shifts = [loops[f"s{i}"] for i in range(rank - 1)]
     blocks, across = sch.split(loops[f"s{rank - 1}"], [None, even_tile(w.axes[-1].shifts, room)])
     outside = space.choose("shifts_outside", 1, [0])  # so that each plane of the result is written in long runs
@@ -37,9 +37,10 @@ def cost_volume(space: Space) -> None:
 
 
 def _sharing_gap(space: Space) -> int:
-    """How many rows apart two windows are that meet the same row at neighbouring shifts; 0 if none are near."""
+    """How many rows apart two windows are that meet the same row at neighbouring shifts, negative if those fall;
+    0 if none are near."""
     axes = space.workload.axes
     if len(axes) < 2 or axes[-2].shifts < 3 or axes[-2].step % axes[-2].stride:
         return 0
     gap = axes[-2].step // axes[-2].stride
-    return gap if 0 < gap <= 4 else 0
+    return gap if abs(gap) <= 4 else 0

@@ -18,8 +18,8 @@ class Tiles:
 
 
 def pixel_tiles(space: Space, loops: Loops, letter: str, rows: int, lanes: int) -> Tiles:
-    """Cut the pixels into tasks of a few rows. A task copies its inputs
-    with their halo. It is as wide as the cache allows, since long rows are what the processor prefetches."""
+    """Cut the pixels into tasks of a few rows. A task copies its inputs with their halo. It is as wide as the cache
+    allows, since long rows are what the processor prefetches."""
     w, sch = space.workload, space.sch
     extents = list(w.along(letter).values())
     last = len(extents) - 1

@@ -4,7 +4,8 @@ Row `i` at shift `s` reads row `i + s` of the shifted image. If each row runs th
 wraps around, then all the rows read the same one at the same time. Where a shift moves by several rows, that holds for
 rows that far apart, so each phase of that gap takes its turn.
 
-The loop over shifts has the annotation "skewed", the gap. The loops over the tile's rows have "rows".
+The loop over shifts has the annotation "skewed": the gap, negative if the shifts fall. The loops over the tile's rows
+have "rows".
 """
 
 from typing import Any
@@ -22,7 +23,8 @@ def skew(body: tirx.Stmt) -> tirx.Stmt:
 
 
 def _skewed(shifts: tirx.For) -> tirx.Stmt:
-    gap, count = int(shifts.annotations["skewed"]), int(shifts.extent)
+    rising, gap = int(shifts.annotations["skewed"]) > 0, abs(int(shifts.annotations["skewed"]))
+    count = int(shifts.extent)
     rows = int(find_loop(shifts, "rows").extent) // gap
     phase, step = tirx.Var("phase", "int64"), tirx.Var("step", "int64")
 
@@ -31,7 +33,9 @@ def _skewed(shifts: tirx.For) -> tirx.Stmt:
             return [substitute(index, {loop.loop_var: integer(i)}) for index in indices]
 
         body = reindex(loop.body, lambda buffer: buffer.scope() == "local", in_registers)
-        return substitute(body, {loop.loop_var: phase + i * gap, shifts.loop_var: shift})
+        return substitute(
+            body, {loop.loop_var: phase + i * gap, shifts.loop_var: shift if rising else count - 1 - shift}
+        )
 
     def at(taken: list[Any]) -> tirx.Stmt:
         def unrolled(loop: tirx.For) -> tirx.Stmt:
