@@ -154,6 +154,13 @@ def test_an_unusable_record_is_skipped_with_one_warning(damage, fresh):
     assert len(caught) == 1 and fresh[0][2] == {}
 
 
+@pytest.mark.parametrize(("batch", "offered"), [(1, {32}), (4, {20, 32}), (8, {0, 32})])
+def test_the_search_changes_streaming_only_where_it_would_notice(batch, offered):
+    w = entries.parse({"name": "7MB", "op": "unfold", "shape": [batch, 64, 58, 58], "kernel_size": 3}).workload
+    drawn = (compiler.schedule(w, targets.X86_LEVELS[0], {"stream_mib": mib}).decisions for mib in (0, 20, 32))
+    assert {decisions["stream_mib"] for decisions in drawn} == offered
+
+
 def test_records_are_shipped_for_the_benchmark():
     benchmark = {entry.workload for entry in suites.shipped()["model layers"]}
     tuned = {stored.target for stored in map(records.read, SHIPPED) if stored.workload in benchmark}

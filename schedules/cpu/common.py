@@ -35,9 +35,11 @@ def stream(space: Space, loops: Sequence[Loop]) -> None:
     peel = len(loops) == 1 and run >= LONG_ROW and run % 64 != 0
     if space.target.machine != "x86_64" or not (peel or run % 16 == 0):
         return
-    # It doubles the code, so it is left out where only a huge batch would use it.
-    image = math.prod(sized(extent) for name, extent in w.output.axes.items() if name != "n") * dtype.size
-    if least := space.choose("stream_mib", 32 if image >= 2**17 else 0, [0, 20, 32, 64]):
+    mib = math.prod(sized(extent) for name, extent in w.output.axes.items() if name != "n") * dtype.size / 2**20
+    default = 32 if mib >= 1 / 8 else 0  # it doubles the code, so not where only a huge batch would use it
+    # A record serves every batch size, so the tuner may change only what it can measure at its own.
+    others = [n for n in (0, 20, 32) if w.batch is None or (0 < n < mib * w.batch) != (0 < default < mib * w.batch)]
+    if least := space.choose("stream_mib", default, others):
         space.sch.annotate(loops[0], "stream", least)
         space.sch.annotate(loops[0], "peel", int(peel))
 
