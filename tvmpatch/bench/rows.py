@@ -59,9 +59,9 @@ def measure(entry: Entry, target: Target, rounds: int) -> Row:
     w, on_gpu, inputs = entry.workload, target.is_cuda, data.inputs_of(entry.workload)
     expected = reference(w, inputs)
     tensors = [data.to_tensor(x, on_gpu) for x in inputs] if data.has_torch() else []
-    own, public = tensors if on_gpu else inputs, _public(entry)
+    own = tensors if on_gpu else inputs
 
-    calls: dict[Any, Call] = {"tvmpatch": functools.partial(public, *own)}
+    calls: dict[Any, Call] = {"tvmpatch": _public(entry, *own)}
     rivals = peers(w, on_gpu, data.has_torch())
     calls |= {name: functools.partial(peer, *(inputs if "NumPy" in name else tensors)) for name, peer in rivals.items()}
     wrong = [name for name, call in calls.items() if not data.agrees(call(), expected)]
@@ -80,33 +80,33 @@ def measure(entry: Entry, target: Target, rounds: int) -> Row:
     times = race(calls, rounds, on_gpu, apart=[] if moves else [("limit", "NumPy")])
     limit = min(times["limit", name] for name in bounds) * (1 if moves else w.products / products)
     trains = EAGER in rivals and "grad" not in entry.fields and DTYPES[w.dtype].kind == "float"
-    training = _training(entry.name, public, rivals[EAGER], tensors, rounds) if trains else {}
+    training = _training(entry, rivals[EAGER], tensors, rounds) if trains else {}
     by_peer = {name: times[name] for name in rivals}
     return Row(
         entry.name, entry.fields["op"], times["tvmpatch"], by_peer, times["into_out"], times["generic"], limit, training
     )
 
 
-def _public(entry: Entry) -> Callable[..., Array]:
+def _public(entry: Entry, *inputs: Array) -> Call:
     """The entry's call, on the kernel's inputs."""
+    if "grad" not in entry.fields:
+        shaped = {name: x.reshape(spec.shape) for (name, spec), x in zip(entry.inputs.items(), inputs)}
+        return functools.partial(plan.FUNCTIONS[PLANNER_OF[entry.fields["op"]]], **shaped, **entry.options)
 
-    def gradient(*inputs: Array) -> Array:
+    def gradient() -> Array:
         library, _ = arrays.adopt("d_out", inputs[0])
         result = arrays.result(library, entry.plan.shape, entry.workload.result_type, inputs, None)
         jit.run(entry.workload, library, inputs, result)
         return result
 
-    def forward(*inputs: Array) -> Array:
-        shaped = {name: x.reshape(spec.shape) for (name, spec), x in zip(entry.inputs.items(), inputs)}
-        return plan.FUNCTIONS[PLANNER_OF[entry.fields["op"]]](**shaped, **entry.options)
-
-    return gradient if "grad" in entry.fields else forward
+    return gradient
 
 
-def _training(
-    name: str, own: Callable[..., Array], eager: Callable[..., Array], inputs: list[Array], rounds: int
-) -> dict[str, float]:
+def _training(entry: Entry, eager: Callable[..., Array], inputs: list[Array], rounds: int) -> dict[str, float]:
     import torch
+
+    def own(*tensors: Array) -> Array:
+        return _public(entry, *tensors)()
 
     leaves = [x.detach().requires_grad_() for x in inputs]
     result = own(*inputs)
@@ -117,6 +117,6 @@ def _training(
         return torch.autograd.grad(result, leaves, d_out.view(result.shape))
 
     if not all(data.agrees(a, data.to_numpy(b)) for a, b in zip(step(own), step(eager))):
-        raise RuntimeError(f"{name}: tvmpatch and PyTorch disagree on a gradient")
+        raise RuntimeError(f"{entry.name}: tvmpatch and PyTorch disagree on a gradient")
     calls = {"tvmpatch": lambda: step(own), EAGER: lambda: step(eager), "forward": lambda: own(*leaves)}
     return race(calls, max(rounds // 2, 1), result.is_cuda)
