@@ -1,6 +1,7 @@
 """Timing that holds up on a busy machine: the rivals take turns, so that a slow spell falls on them all."""
 
 import functools
+import random
 import statistics
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -21,8 +22,9 @@ def race(
     """
     clock = _gpu_turn if on_gpu else _cpu_turn
     times: dict[Key, list[float]] = {key: [] for key in calls}
+    order = random.Random(0)  # a rival gains from following one that has read its inputs
     for _ in range(rounds):
-        for key, call in calls.items():
+        for key, call in order.sample(list(calls.items()), len(calls)):
             if key in apart:
                 time.sleep(REST)
             if not times[key] or times[key][-1] < turn:
