@@ -58,7 +58,7 @@ def pretend(monkeypatch, timing):
 
 def test_a_winner_is_used_at_once_and_failures_lose_nothing(fresh, monkeypatch, tmp_path):
     def timing(decisions):
-        if decisions["prefetch"] == 2048 and not (tmp_path / "crashed").exists():
+        if decisions["prefetch"] == 4096 and not (tmp_path / "crashed").exists():
             (tmp_path / "crashed").touch()
             ctypes.string_at(0)
         if decisions["prefetch"] == 8192 and not (tmp_path / "hung").exists():
