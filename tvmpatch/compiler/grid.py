@@ -11,7 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from .nests import merge, substitute
+from .nests import merge, rewrite_loops, substitute
 
 
 class Launch(NamedTuple):
@@ -48,8 +48,6 @@ def gather_then_store(function: tirx.PrimFunc) -> tirx.PrimFunc:
     """Split each vectorized store annotated "gather" in two: its lanes collect in registers, and are stored at once."""
 
     def split(loop: tirx.For) -> tirx.Stmt:
-        if "gather" not in loop.annotations:
-            return loop
         lane, guard = loop.loop_var, loop.body if isinstance(loop.body, tirx.IfThenElse) else None
         store = loop.body if guard is None else guard.then_case
 
@@ -68,7 +66,7 @@ def gather_then_store(function: tirx.PrimFunc) -> tirx.PrimFunc:
         )
         return body if guard is None else tirx.IfThenElse(at_first_lane(guard.condition), body, None)
 
-    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.For, split)))
+    return function.with_body(rewrite_loops(function.body, "gather", split))
 
 
 def _shared_out(body: tirx.Stmt, axes: list[tirx.IterVar]) -> tirx.Stmt:

@@ -45,6 +45,13 @@ def find_loop(node: tirx.Stmt, annotation: str) -> Any:
     return next((loop for loop in loops if annotation in loop.annotations), None)
 
 
+def rewrite_loops(node: tirx.Stmt, annotation: str, change: Callable[[tirx.For], tirx.Stmt]) -> tirx.Stmt:
+    """Change every loop that has it."""
+    return tvm_ffi.structural_map(
+        node, (tirx.For, lambda loop: change(loop) if annotation in loop.annotations else loop)
+    )
+
+
 def last_store(node: tirx.Stmt) -> tirx.BufferStore:
     stores: list[tirx.BufferStore] = []
     tvm_ffi.structural_walk(node, (tirx.BufferStore, stores.append))

@@ -1,9 +1,8 @@
 """Skipping the vectors of a tile that lie wholly past the result's edge."""
 
-import tvm_ffi
 from tvm import tirx
 
-from .nests import integer, substitute
+from .nests import integer, rewrite_loops, substitute
 
 
 def skip_overshoot(body: tirx.Stmt) -> tirx.Stmt:
@@ -11,8 +10,6 @@ def skip_overshoot(body: tirx.Stmt) -> tirx.Stmt:
     Those are upper bounds, so if they fail for its first element, it stores nothing."""
 
     def guarded(loop: tirx.For) -> tirx.Stmt:
-        if "overshoots" not in loop.annotations:
-            return loop
         node, first = loop, {}
         while isinstance(node, tirx.For):
             first[node.loop_var] = integer(0)
@@ -23,4 +20,4 @@ def skip_overshoot(body: tirx.Stmt) -> tirx.Stmt:
             else loop
         )
 
-    return tvm_ffi.structural_map(body, (tirx.For, guarded))
+    return rewrite_loops(body, "overshoots", guarded)

@@ -9,10 +9,9 @@ tile's rows has "ring".
 
 from typing import Any
 
-import tvm_ffi
 from tvm import sym, tirx
 
-from .nests import find_loop, integer, last_store, merge, nest, reindex, sequence
+from .nests import find_loop, integer, last_store, merge, nest, reindex, rewrite_loops, sequence
 
 RUN = 4  # a run advances by at least this many tiles' heights, as its first task fills a whole one
 MOST_RUNS = 8  # for each thread
@@ -40,16 +39,14 @@ def in_runs(loop: tirx.For) -> tirx.Stmt:
     advance, height = int(down.annotations["rolls"]), int(find_loop(body, "ring").extent)
 
     def new_rows(rows: tirx.For) -> tirx.Stmt:
-        if "ring" not in rows.annotations:
-            return rows
         kept = tirx.Select(tirx.all(task > begin, down.loop_var > 0), integer(height - advance), integer(0))
         return tirx.For(rows.loop_var, kept, rows.extent - kept, rows.kind, rows.body)
 
-    statements = tirx.stmt_list(tvm_ffi.structural_map(body, (tirx.For, new_rows)))
+    statements = tirx.stmt_list(rewrite_loops(body, "ring", new_rows))
     tiles = [each for each in statements if isinstance(each, tirx.AllocBuffer)]
     work = sequence(*bindings, *(each for each in statements if not isinstance(each, tirx.AllocBuffer)))
-    serial = tirx.For(task, begin, tirx.truncdiv(tasks * (run + 1), runs) - begin, tirx.ForKind.SERIAL, work)
-    one_run = sequence(tirx.Bind(begin, tirx.truncdiv(tasks * run, runs)), *tiles, serial)
+    in_turn = tirx.For(task, begin, tirx.truncdiv(tasks * (run + 1), runs) - begin, tirx.ForKind.SERIAL, work)
+    one_run = sequence(tirx.Bind(begin, tirx.truncdiv(tasks * run, runs)), *tiles, in_turn)
 
     threads = tirx.call_extern("int64", "tvmpatch_team")
     shortest = tirx.min(down.extent, integer(RUN * height // advance))

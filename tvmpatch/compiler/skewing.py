@@ -10,16 +10,13 @@ have "rows".
 
 from typing import Any
 
-import tvm_ffi
 from tvm import tirx
 
-from .nests import find_loop, integer, reindex, sequence, serial, substitute
+from .nests import find_loop, integer, reindex, rewrite_loops, sequence, serial, substitute
 
 
 def skew(body: tirx.Stmt) -> tirx.Stmt:
-    return tvm_ffi.structural_map(
-        body, (tirx.For, lambda loop: _skewed(loop) if "skewed" in loop.annotations else loop)
-    )
+    return rewrite_loops(body, "skewed", _skewed)
 
 
 def _skewed(shifts: tirx.For) -> tirx.Stmt:
@@ -39,9 +36,9 @@ def _skewed(shifts: tirx.For) -> tirx.Stmt:
 
     def at(taken: list[Any]) -> tirx.Stmt:
         def unrolled(loop: tirx.For) -> tirx.Stmt:
-            return sequence(*(row(loop, *each) for each in enumerate(taken))) if "rows" in loop.annotations else loop
+            return sequence(*(row(loop, *each) for each in enumerate(taken)))
 
-        return tvm_ffi.structural_map(shifts.body, (tirx.For, unrolled))
+        return rewrite_loops(shifts.body, "rows", unrolled)
 
     wrapping = [at([integer((first - i) % count) for i in range(rows)]) for first in range(rows - 1)]
     steady = serial(step, count - len(wrapping), at([step + len(wrapping) - i for i in range(rows)]))
