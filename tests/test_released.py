@@ -1,0 +1,87 @@
+"""What users stored with a release opens whole. Each release wrote its own folder in `released`: never edit one."""
+
+import json
+import math
+import pickle
+import platform
+import warnings
+from pathlib import Path
+
+import numpy as np
+import oracle
+import pytest
+import torch
+
+import tvmpatch
+import tvmpatch.torch as layers
+from tvmpatch import jit, records
+from tvmpatch.api import entries
+from tvmpatch.core.targets import X86_LEVELS
+
+STORED = Path(__file__).with_name("released") / "0.1.0"
+X = np.random.default_rng(0).random((2, 3, 5, 6), np.float32)
+
+
+def test_a_workload_file():
+    listed = entries.read(STORED / "calls.json")
+    assert [entry.fields for entry in listed] == json.loads((STORED / "calls.json").read_text())
+    assert [(entry.workload.op, entry.plan.shape) for entry in listed] == [
+        ("cost_volume", (2, 9, 8, 9)),
+        ("aggregate", (2, 4, 8, 9)),
+        ("aggregate", (2, 4, 8, 9)),
+        ("extract", (1, 16, 3, 3, 40, 40)),
+        ("cost_volume", (1, 1, 5, 5, 24, 40)),
+        ("combine", (1, 1, 4)),
+        ("extract", (9, 4)),
+    ]
+    assert [listed[3].options["pad_value"], listed[4].options["fill"]] == [1.5, -math.inf]
+
+
+@pytest.mark.parametrize("name", ["extract-1", "cost_volume-1"])
+def test_a_record_stays_in_use_with_no_warning(name):
+    (kernel,) = (entry.kernel for entry in entries.read(STORED / "calls.json") if entry.name == name)
+    (path,) = STORED.glob(f"records/*/{kernel.op}-*.json")
+    with warnings.catch_warnings(action="error"):
+        record = records.find(kernel, X86_LEVELS[0], STORED / "records")
+        assert jit.decisions_for(kernel, X86_LEVELS[0], record) == json.loads(path.read_text())["decisions"]
+
+
+def test_a_kit_report(cli, tmp_path):
+    assert "Kept 1 record" in cli("adopt", STORED / "report.json", "--logs", tmp_path)
+    (row,), (path,) = json.loads((STORED / "report.json").read_text())["workloads"], tmp_path.glob("*/*.json")
+    kernel = entries.parse(row["entry"]).kernel
+    assert jit.decisions_for(kernel, X86_LEVELS[0], records.read(path)) == row["default_and_best"][-1]["decisions"]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the bundle is for x86-64")
+def test_a_bundle():
+    kernels, x = tvmpatch.load(STORED / "bundle"), X
+    patches = kernels["cut"](x)
+    np.testing.assert_array_equal(patches, oracle.extract(x, 3, padding=1, pad_value=1.5))
+    np.testing.assert_allclose(kernels["join"](patches.reshape(2, 27, 30), size=(5, 6)), x, 1e-6)
+
+
+def test_an_exported_program():
+    x, shifts = torch.tensor(X, requires_grad=True), [range(-1, 2)] * 2
+    patches, mixed = torch.export.load(STORED / "program.pt2").module()(x)
+    np.testing.assert_array_equal(patches.detach(), oracle.extract(X, 3, padding=1, pad_value=1.5))
+    expected = oracle.aggregate(oracle.cost_volume(X, X, shifts, fill=-2.5), X, shifts)
+    np.testing.assert_allclose(mixed.detach(), expected, 1e-5)
+    assert torch.autograd.grad(patches.sum(), x)[0].max() == 9
+
+
+def test_pickled_modules():
+    x = torch.from_numpy(X)
+    twins = [
+        (layers.Unfold(2, 2, 1, 3), [x]),
+        (layers.Fold((5, 6), 2, stride=2), [torch.rand(2, 8, 6)]),
+        (layers.SlidingWindow(2, 1), [x]),
+        (layers.SlidingWindowTranspose((3, 3), (2, 2)), [torch.rand(1, 1, 2, 2, 2, 2)]),
+        (layers.Im2Sequence(2, 2, out_stride=2), [x, [[8, 8], [10, 12]]]),
+        (layers.Correlation(pad_size=2, max_displacement=2, corr_multiply=0), [x, x * x]),
+        (layers.Correlation(max_displacement=2, padding=2, is_multiply=False), [x, x * x]),
+        (layers.SpatialCorrelationSampler(1, 3), [x, x * x]),
+    ]
+    for module, (twin, inputs) in zip(pickle.loads((STORED / "modules.pickle").read_bytes()), twins, strict=True):
+        assert repr(module) == repr(twin)
+        torch.testing.assert_close(module(*inputs), twin(*inputs))
