@@ -3,6 +3,7 @@
 from .cpu import SCHEDULES as CPU
 from .cuda import SCHEDULES as CUDA
 from .space import Space
+from .sums import finish_sums
 
 __all__ = ["Space", "apply"]
 
@@ -11,3 +12,4 @@ def apply(space: Space, plain: bool = False) -> None:
     """Schedule the workload for the target. The `plain` schedule applies to anything, and is the tuner's reference."""
     schedules = CUDA if space.target.is_cuda else CPU
     schedules["plain" if plain else space.workload.op](space)
+    finish_sums(space)

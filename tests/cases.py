@@ -1,25 +1,21 @@
-"""Seeded random calls, each with the oracle's result, and a way to run one on any schedule between guard pages."""
+"""Seeded random calls, each with the oracle's result."""
 
-import ctypes
 import math
-import mmap
 import random
 from dataclasses import dataclass
-from unittest import mock
 
 import ml_dtypes
 import numpy as np
 import oracle
 
-from tvmpatch import compiler, schedules
 from tvmpatch.api.plan import Spec, plan
-from tvmpatch.compiler.lower import new_schedule
 from tvmpatch.core.dtypes import DTYPES
 from tvmpatch.core.workload import Workload
 
 AWKWARD = (1, 2, 5, 7, 16, 17, 33)
 REAL = [name for name in DTYPES if not name.startswith("complex")]
 KINDS = ("extract", "combine", "cost_volume", "gradient", "aggregate", "scaled extract")
+STYLES = {"small": 76, "long window": 14, "long sum": 5, "large image": 5}  # with their shares of the draws
 
 
 @dataclass
@@ -40,9 +36,14 @@ class Case:
         else:
             rounding = {"float16": 1e-3, "bfloat16": 8e-3}.get(dtype, 0)
             summing = 1e-13 if DTYPES[dtype].storage == "float64" else 2e-6
-            scale = 1 + np.abs(self.expected[np.isfinite(self.expected)]).max(initial=0)
-            result = result.astype(self.expected.dtype)
-            np.testing.assert_allclose(result, self.expected, rounding, 4 * summing * scale, err_msg=self.description)
+            expected, result = self.expected, result.astype(self.expected.dtype)
+            finite = np.isfinite(expected)
+            if dtype == "float16":  # a sum past its range is rightly infinite
+                result, expected = (np.where(finite, x.clip(-65504, 65504), x) for x in (result, expected))
+            if self.workload.op == "aggregate":  # it adds up the weights first, which can turn a NaN into an infinity
+                result, expected = (np.where(np.isinf(x), np.nan, x) for x in (result, expected))
+            scale = 1 + np.abs(self.expected[finite]).max(initial=0)
+            np.testing.assert_allclose(result, expected, rounding, 4 * summing * scale, err_msg=self.description)
 
     @property
     def is_copy(self):
@@ -58,7 +59,8 @@ def values(rng, shape, dtype, full_range=False):
     if kind in ("int", "uint"):
         info = np.iinfo(dtype)
         return generator.integers(*((info.min, info.max) if full_range else (max(info.min, -9), 9)), shape, dtype, True)
-    data = generator.integers(-16, 17, shape) / 4  # few values, so that l1 meets ties
+    data = generator.uniform(-4, 4, shape)
+    data = np.where(generator.random(shape) < 0.3, data.round(), data)  # so that l1 meets ties
     if kind == "complex":
         data = data + 1j * generator.standard_normal(shape)
     return data > 0 if kind == "bool" else data.astype(numpy_type(dtype))
@@ -73,17 +75,25 @@ def draw_window(rng, rank, crop=False):
         dilation = [rng.choice((1, 1, 1, 2, 3, 6)) for _ in size]
         pairs = [(rng.randint(-2 * crop, 4), rng.choice((-crop, 0, 1, 3, 9))) for _ in size]
         padding = rng.choice((0, 1, "same", "cover", "valid", pairs, pairs, pairs))
-        counts = oracle.geometry(size, kernel, stride, padding, dilation)[-1]
-        if min(counts) >= 1 and math.prod(counts + kernel) < 20_000:
-            return size, kernel, {"stride": stride, "padding": padding, "dilation": dilation}
+        if (
+            0
+            < taps_in_all(size, kernel, window := {"stride": stride, "padding": padding, "dilation": dilation})
+            < 20_000
+        ):
+            return size, kernel, window
+
+
+def taps_in_all(size, kernel, window):
+    return math.prod([max(count, 0) for count in oracle.geometry(size, kernel, **window)[-1]] + kernel)
 
 
 def planned(function, options, **arrays):
     return plan(function, {name: Spec(x.shape, x.dtype.name) for name, x in arrays.items()}, options).workload
 
 
-def draw(seed, kind=None, dtype=None, order=None):
-    rng = random.Random(seed)
+def draw(seed, kind=None, dtype=None, order=None, style=None, growth=(0, 0, 0), most=4_000_000):
+    """One seed gives one window at every `growth`, which is added to the image's size. A long sum has `most` terms."""
+    rng, twist = random.Random(seed), random.Random(f"twist {seed}")
     kind, rank = kind or rng.choice(KINDS), rng.choice((1, 2, 2, 2, 3))
     usual = ["float32"] * 10
     if kind in ("extract", "combine"):
@@ -92,120 +102,148 @@ def draw(seed, kind=None, dtype=None, order=None):
         dtype = dtype or rng.choice(usual + [name for name in DTYPES if not DTYPES[name].integral])
     else:
         dtype = dtype or rng.choice(usual + REAL)
-    drawn = (
-        _draw_patches(rng, kind, rank, dtype, order)
-        if "extract" in kind or kind == "combine"
-        else _draw_shifts(rng, kind, rank, dtype)
-    )
-    return Case(f"seed {seed}: {drawn[0].key}", *drawn)
+    style = style or twist.choices(list(STYLES), list(STYLES.values()))[0]
+    drawing = Drawing(rng, twist, kind, rank, dtype, style, twist.random() < 0.3, growth[-rank:], most)
+    with np.errstate(invalid="ignore", over="ignore"):
+        drawn = drawing.patches(order) if "extract" in kind or kind == "combine" else drawing.shifts()
+    return Case(f"seed {seed}, {style}: {drawn[0].key}", *drawn)
 
 
-def _draw_patches(rng, kind, rank, dtype, order):
-    size, kernel, window = draw_window(rng, rank)
-    batch, channels, last = rng.choice((1, 2, 3)), rng.choice((1, 2, 3, 8, 17)), rng.random() < 0.35
-    order = order or rng.choice(["ncko", "ncko", "ncok", "nokc", "nock", "ckno", "".join(rng.sample("ncko", 4))])
-    options = {
-        **window,
-        "pad_mode": rng.choice(("zeros",) * 3 + tuple(oracle.NUMPY_MODES)),
-        "channels_last": last,
-        "order": order,
-    }
-    x = values(rng, (batch, *size, channels) if last else (batch, channels, *size), dtype, full_range=True)
-    if kind == "extract":
-        options |= {"kernel_size": kernel, "pad_value": rng.choice((0, 1)) if options["pad_mode"] == "zeros" else 0}
-        return planned("extract", options, x=x), [x], oracle.extract(x, **options)
-    weights = rng.choice((None, None, None, "hann", "gaussian", "array") if kind == "combine" else ("hann", "array"))
-    patches = values(rng, oracle.extract(x, kernel, **options).shape, dtype, full_range=weights is None)
-    blend = {"reduce": rng.choice(("sum", "mean")), "weights": weights}
-    extra = {"weights": abs(values(rng, kernel, "float32")) + 0.5} if weights == "array" else {}
-    w = planned(
-        "combine",
-        {"size": size, **options, **{k: v for k, v in blend.items() if k not in extra}},
-        patches=patches,
-        **extra,
-    )
-    blend |= extra
-    tables = [table.astype(w.inputs[1].dtype) for table in extra.values()]
-    if kind == "combine":
-        return w, [patches, *tables], oracle.combine(patches, size, **options, **blend)
-    wide = x.astype(complex if x.dtype.kind == "c" else float)
-    if blend["reduce"] == "mean":
-        options["pad_mode"] = "zeros"
-        overlap = oracle.combine(np.ones(patches.shape), size, **options, weights=blend["weights"])
-        wide = np.divide(wide, overlap, out=np.zeros_like(wide), where=overlap != 0)
-    table = oracle.window_weights(blend["weights"], kernel).reshape(1, 1, *kernel, *[1] * rank)
-    expected = oracle.extract(wide, kernel, **options) * table.transpose(oracle.permutation(order, rank))
-    return w.gradient(0)[0], [x, *tables], expected
+@dataclass
+class Drawing:
+    rng: random.Random  # draws a small call
+    twist: random.Random  # stretches it to its style, and spoils its values
+    kind: str
+    rank: int
+    dtype: str
+    style: str
+    spoilt: bool
+    growth: tuple
+    most: int
 
-
-def _draw_shifts(rng, kind, rank, dtype):
-    size, kernel, window = draw_window(rng, rank, crop=True)
-    groups = rng.choice((1, 1, 2, 3))
-    shape = (rng.choice((1, 2)), groups * rng.choice((1, 2, 5, 9)), *size)
-    shifts = []
-    for _ in size:
-        start, step = rng.randint(-6, 3), rng.choice((1, 1, 1, 2, -1, -3))
-        shifts.append(range(start, start + step * rng.choice((1, 2, 3, 5, 9, 13)[: 8 - 2 * rank + 1]), step))
-    a, b = values(rng, shape, dtype), values(rng, shape, dtype)
-    if kind == "aggregate":
-        weights = values(rng, (shape[0], groups, *map(len, shifts), *size), dtype)
-        return (
-            planned("aggregate", {"shifts": shifts}, weights=weights, values=a),
-            [weights, a],
-            oracle.aggregate(weights, a, shifts),
+    def values(self, shape, full_range=False):
+        x, generator = (
+            values(self.rng, shape, self.dtype, full_range),
+            np.random.default_rng(self.twist.getrandbits(32)),
         )
-    options = {
-        "shifts": shifts,
-        "groups": groups,
-        "metric": rng.choice(("dot", "dot", "l1")),
-        "normalize": rng.random() < 0.5,
-    }
-    options |= {"fill": rng.choice((None, None, -math.inf, 2.5))} | rng.choice(({}, {"kernel_size": kernel, **window}))
-    w = planned("cost_volume", options, a=a, b=b)
-    if kind == "cost_volume":
-        return w, [a, b], oracle.cost_volume(a, b, **options)
-    index, dy = rng.randrange(2), values(rng, w.output.shape, dtype)
-    gradient, operands = w.gradient(index)
-    return gradient, [(dy, a, b)[i] for i in operands], oracle.cost_volume_grad(dy, a, b, **options)[index]
+        if DTYPES[self.dtype].kind != "float":
+            return x
+        if self.style == "long sum":  # terms of one sign are those that a running sum loses
+            return abs(x) if generator.random() < 0.5 else np.full_like(x, generator.random())
+        if self.spoilt:  # a few anywhere, and the corners, which windows most often miss
+            places = [*generator.integers(0, x.size, 1 + min(x.size // 200, 20)), *generator.choice([0, -1], 1)]
+            x.flat[places] = generator.choice([np.nan, np.inf, -np.inf], len(places))
+        return x
 
+    def window(self, crop=False):
+        while True:
+            size, kernel, window = draw_window(self.rng, self.rank, crop)
+            if self.style == "long window":
+                self._lengthen(size, kernel, window)
+            elif self.style == "large image":
+                size = [self.twist.randint(n // 2, n) for n in ([60_000], [200, 700], [12, 40, 150])[self.rank - 1]]
+            elif self.style == "long sum":
+                size, kernel, window = self._one_window() if crop else self._vast_padding()
+            room = self.most if self.style == "long sum" else self.most // (40 if crop else 10)
+            if 0 < taps_in_all(size, kernel, window) <= max(room, 60_000):
+                return [n + more for n, more in zip(size, self.growth)], kernel, window
 
-def draw_schedule(seed, workload, target):
-    """A kernel for `workload`, exact or size-generic, with default, sampled or plain decisions."""
-    rng = random.Random(-seed)
-    generic = workload.family._replace(channels=workload.channels) if seed % 2 else workload.generic
-    kernel, kind = generic if rng.random() < 0.3 else workload._replace(batch=None), rng.random()
-    if kernel == generic and rng.random() < 0.5:  # export may free only some axes
-        kernel = kernel._replace(axes=tuple(map(rng.choice, zip(generic.axes, workload.axes))))
-    if kind < 0.45:
-        return kernel, None if kind < 0.08 else {}
-    space = schedules.Space(new_schedule(kernel, seed + 1), kernel, target, {}, sample=True)
-    schedules.apply(space)
-    return kernel, space.decisions
+    def _lengthen(self, size, kernel, window):
+        choice, i = self.twist.choice, self.twist.randrange(self.rank)
+        taps = kernel[i] = choice((32, 64, 255, 257, 400, 512, 1000, 2048))
+        stride = window["stride"][i] = choice((1, 3, 16, 160, taps // 4, taps // 2, taps, taps + 3))
+        window["dilation"][i] = choice((1, 1, 1, 2))
+        size[i] = choice((taps // 3, taps, 2 * taps)) + stride * choice((0, 1, 5, 21)) + choice((0, 1, 7))
+        if isinstance(window["padding"], list):
+            window["padding"][i] = choice((0, taps // 2, taps - 1)), choice((0, taps // 2))
 
+    def _side(self, terms):
+        return int((terms * self.twist.uniform(0.3, 1)) ** (1 / self.rank))
 
-def guarded(array, at_end):
-    """A copy of `array` that touches an unreadable page, at its end or at its start."""
-    inner = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
-    for page in (0, mmap.PAGESIZE + inner):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + page), mmap.PAGESIZE, 0) == 0
-    start = mmap.PAGESIZE + (inner - array.nbytes if at_end else 0)
-    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
+    def _one_window(self):
+        kernel = [self._side(self.most // 4) for _ in range(self.rank)]
+        return [k + (i == 0) for i, k in enumerate(kernel)], kernel, {"stride": 1, "padding": 0, "dilation": 1}
 
+    def _vast_padding(self):
+        size, kernel = ([self.twist.choice((1, 2, 3)) for _ in range(self.rank)] for _ in range(2))
+        return (
+            size,
+            kernel,
+            {"stride": 1, "padding": [self._side(self.most // 2) // (2 * k) for k in kernel], "dilation": 1},
+        )
 
-def poisoned(buffer):
-    """NaN in every float type."""
-    return np.full(buffer.nbytes, 0xFF, np.uint8).view(numpy_type(buffer.dtype)).reshape(buffer.shape)
+    def patches(self, order):
+        rng, kind, small = self.rng, self.kind, self.style == "small"
+        size, kernel, window = self.window()
+        batch, channels, last = rng.choice((1, 2, 3)), rng.choice((1, 2, 3, 8, 17)), rng.random() < 0.35
+        if not small:
+            batch, channels = 1 + (batch == 3), 1 if self.style == "long sum" else min(channels, 3)
+        order = order or rng.choice(["ncko", "ncko", "ncok", "nokc", "nock", "ckno", "".join(rng.sample("ncko", 4))])
+        pad_mode = rng.choice(("zeros",) * 3 + tuple(oracle.NUMPY_MODES))
+        if self.style == "long sum":
+            pad_mode = self.twist.choice(list(oracle.NUMPY_MODES))
+        options = {**window, "pad_mode": pad_mode, "channels_last": last, "order": order}
+        x = self.values((batch, *size, channels) if last else (batch, channels, *size), full_range=True)
+        if kind == "extract":
+            constant = rng.choice((0, 1)) if pad_mode == "zeros" else 0
+            if constant and not DTYPES[self.dtype].integral:
+                constant = self.twist.choice((-0.0, 0.1, -math.inf, math.nan))
+            options |= {"kernel_size": kernel, "pad_value": constant}
+            return planned("extract", options, x=x), [x], oracle.extract(x, **options)
+        weights = rng.choice(
+            (None, None, None, "hann", "gaussian", "array") if kind == "combine" else ("hann", "array")
+        )
+        patches = self.values(oracle.extract(x, kernel, **options).shape, full_range=weights is None)
+        blend = {"reduce": rng.choice(("sum", "mean")), "weights": weights}
+        if kind == "scaled extract" and blend["reduce"] == "mean" and self.twist.random() < 0.3:
+            weights = blend["weights"] = None
+        extra = {"weights": self._table(kernel, blend["reduce"])} if weights == "array" else {}
+        named = {name: value for name, value in blend.items() if name not in extra}
+        w = planned("combine", {"size": size, **options, **named}, patches=patches, **extra)
+        tables = [table.astype(w.inputs[1].dtype) for table in extra.values()]
+        if kind == "combine":
+            return w, [patches, *tables], oracle.combine(patches, size, **options, **blend | extra)
+        return w.gradient(0)[0], [x, *tables], oracle.combine_grad(x, kernel, **options, **blend | extra)
 
+    def _table(self, kernel, reduce):
+        """A mean's may have zeros, or be too small to multiply by."""
+        table = abs(values(self.rng, kernel, "float32"))
+        forms = [table + 0.5, table * (table > 2), table * np.float32(1e-42)]
+        return self.twist.choice(forms if reduce == "mean" else forms[:1])
 
-def run_on_cpu(case, kernel, target, decisions, folder, threads=0):
-    from tvmpatch.runtime.library import Library
-
-    with mock.patch("tvmpatch.compiler.simd.streaming.MIB", 0):  # so that a small result is streamed too
-        function = Library(compiler.build(kernel, target, decisions, folder)).function()
-    for at_end in (True, False):
-        buffers = [guarded(x, at_end) for x in (*case.inputs, poisoned(case.workload.output))]
-        function(*(x.ctypes.data for x in buffers), *case.workload.free_sizes(kernel), threads)
-        case.check(buffers[-1])
+    def shifts(self):
+        rng, rank, long = self.rng, self.rank, self.style == "long sum"
+        size, kernel, window = self.window(crop=True)
+        groups = rng.choice((1, 1, 2, 3))
+        shape = (rng.choice((1, 2)), groups * rng.choice((1, 2, 5, 9)), *size)
+        shifts = []
+        for _ in size:
+            start, step = rng.randint(-6, 3), rng.choice((1, 1, 1, 2, -1, -3))
+            shifts.append(range(start, start + step * rng.choice((1, 2, 3, 5, 9, 13)[: 8 - 2 * rank + 1]), step))
+        if self.style != "small":
+            groups = 1 if long else min(groups, 2)
+            shape, shifts = (
+                (1, min(shape[1] // groups + 1, 3) * groups, *size),
+                [each[: 2 if long else 3] for each in shifts],
+            )
+        over = self.twist.choice(("taps", "taps", "channels")) if self.kind == "cost_volume" else "shifts"
+        if long and over == "channels":
+            shape, kernel = (1, self._side(self.most // 100) ** rank, *([3] * rank)), [2] * rank
+        elif long and over == "shifts":
+            half = self._side(2000) // 2
+            shape, kernel, shifts = (1, 2, *[half + 2] * rank), [2] * rank, [range(-half, half)] * rank
+        a, b = self.values(shape), self.values(shape)
+        if self.kind == "aggregate":
+            weights = self.values((shape[0], groups, *map(len, shifts), *shape[2:]))
+            w = planned("aggregate", {"shifts": shifts}, weights=weights, values=a)
+            return w, [weights, a], oracle.aggregate(weights, a, shifts)
+        options = {"shifts": shifts, "groups": groups, "metric": rng.choice(("dot", "dot", "l1"))}
+        options |= {"normalize": rng.random() < 0.5, "fill": rng.choice((None, None, -math.inf, 2.5))}
+        if rng.choice((False, True)) or self.style.startswith("long"):
+            options |= {"kernel_size": kernel, **window}
+        w = planned("cost_volume", options, a=a, b=b)
+        if self.kind == "cost_volume":
+            return w, [a, b], oracle.cost_volume(a, b, **options)
+        index, dy = rng.randrange(2), self.values(w.output.shape)
+        gradient, operands = w.gradient(index)
+        return gradient, [(dy, a, b)[i] for i in operands], oracle.cost_volume_grad(dy, a, b, **options)[index]

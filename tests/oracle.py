@@ -1,4 +1,4 @@
-"""The definitions in docs/api.md as plain NumPy loops over taps. Nothing here uses tvmpatch."""
+"""The definitions in docs/api.md in plain NumPy. Nothing here uses tvmpatch."""
 
 import itertools
 import math
@@ -47,11 +47,14 @@ def extract(
         padded[(..., *(slice(p[0], p[0] + n) for n, p in zip(x.shape[2:], pads)))] = x
     else:
         padded = np.pad(x, [(0, 0), (0, 0), *pads], NUMPY_MODES[pad_mode])
-    out = np.empty((*x.shape[:2], *kernel, *counts), x.dtype)
-    for tap in np.ndindex(*kernel):
-        where = [slice(t * d, t * d + (o - 1) * s + 1, s) for t, d, o, s in zip(tap, dilation, counts, stride)]
-        out[:, :, *tap] = padded[..., *where]
-    return out.transpose(permutation(order, len(kernel)))
+    out = padded[..., *taps_of_windows(kernel, stride, dilation, counts)]
+    return np.ascontiguousarray(out.transpose(permutation(order, len(kernel))))
+
+
+def taps_of_windows(kernel, stride, dilation, counts):
+    """Per axis, the position of each (*tap, *window), counted from the start of the padding."""
+    grids, rank = np.ix_(*map(np.arange, (*kernel, *counts))), len(kernel)
+    return [grids[i] * dilation[i] + grids[rank + i] * stride[i] for i in range(rank)]
 
 
 def window_weights(weights, kernel):
@@ -81,52 +84,86 @@ def combine(
     channels_last=False,
     order="ncko",
 ):
-    """In float64, or for unweighted integers in Python's own."""
+    """In extended precision, or for unweighted integers in Python's own."""
     rank = patches.ndim // 2 - 1
     patches = patches.transpose(np.argsort(permutation(order, rank)))
     kernel, pixels = list(patches.shape[2 : 2 + rank]), math.prod(size)
-    mode = "zeros" if reduce == "mean" else pad_mode
-    where = extract(np.arange(pixels).reshape(1, 1, *size), kernel, stride, padding, dilation, mode, pixels)[
-        0, 0
-    ].ravel()
+    where, table = _readings(size, kernel, stride, padding, dilation, reduce, weights, pad_mode)
+    where, table = where.ravel(), table.ravel()
     exact = patches.dtype.kind in "biu" and weights is None
-    table = np.broadcast_to(window_weights(weights, kernel).reshape(kernel + [1] * rank), patches.shape[2:]).ravel()
     terms = patches.reshape(*patches.shape[:2], table.size)
-    terms = terms.astype(object) * 1 if exact else terms.astype(complex if patches.dtype.kind == "c" else float) * table
-    total = np.zeros((*patches.shape[:2], pixels + 1), terms.dtype)
-    np.add.at(total, (..., where), terms)
-    if reduce == "mean":
-        overlap = np.bincount(where, table, pixels + 1)
-        if exact:
-            count = np.maximum(overlap, 1).astype(int).astype(object)
-            floor, twice = total // count, total % count * 2
-            total = floor + ((twice > count) | ((twice == count) & (floor % 2 == 1)))
-        else:
-            total = np.divide(total, overlap, out=np.zeros_like(total), where=overlap != 0)
+    terms = terms.astype(object) * 1 if exact else wide(terms) * table
+    total = _sum_at(where, terms, pixels + 1)
+    if reduce == "mean" and exact:
+        count = np.maximum(np.bincount(where, None, pixels + 1), 1).astype(object)
+        floor, twice = total // count, total % count * 2
+        total = floor + ((twice > count) | ((twice == count) & (floor % 2 == 1)))
     total = total[..., :pixels].reshape(*patches.shape[:2], *size)
     return np.moveaxis(total, 1, -1) if channels_last else total
 
 
+def combine_grad(
+    dy,
+    kernel,
+    stride=1,
+    padding=0,
+    dilation=1,
+    reduce="sum",
+    weights=None,
+    pad_mode="zeros",
+    channels_last=False,
+    order="ncko",
+):
+    dy = np.moveaxis(dy, -1, 1) if channels_last else dy
+    where, table = _readings(dy.shape[2:], kernel, stride, padding, dilation, reduce, weights, pad_mode)
+    return (_grouped(dy, 1)[:, 0][..., where] * table).transpose(permutation(order, len(kernel)))
+
+
+def _readings(size, kernel, stride, padding, dilation, reduce, weights, pad_mode):
+    """For each (*tap, *window): the flat pixel that it adds to, or one past the end; and the factor that it takes."""
+    pixels, mode = math.prod(size), "zeros" if reduce == "mean" else pad_mode
+    where = extract(np.arange(pixels).reshape(1, 1, *size), kernel, stride, padding, dilation, mode, pixels)[0, 0]
+    table = np.broadcast_to(window_weights(weights, kernel).reshape([*kernel] + [1] * len(size)), where.shape)
+    if reduce == "mean":
+        table = np.where(_sum_at(where.ravel(), table.ravel(), pixels + 1)[where] == 0, 1, table)
+        table = table / _sum_at(where.ravel(), table.ravel(), pixels + 1)[where]
+    return where, table
+
+
+def wide(x):
+    return x.astype(complex if x.dtype.kind == "c" else float)
+
+
+def _sum_at(where, terms, length):
+    """Along the last axis, add up the terms that have one place."""
+    order = np.argsort(where, kind="stable")
+    places, starts = np.unique(where[order], return_index=True)
+    extended = {"f": np.longdouble, "c": np.clongdouble}.get(terms.dtype.kind, object)
+    total = np.zeros((*terms.shape[:-1], length), terms.dtype)
+    total[..., places] = np.add.reduceat(terms[..., order], starts, -1, extended)
+    return total
+
+
 def _terms(shape, shifts, kernel_size, stride, padding, dilation):
-    """For each shift and tap: the shift's index, and the flat positions in a and in b. Outside is one past the end."""
+    """For each shift: its index, and for each (tap, *window) the flat positions in a and in b. Outside is one past the
+    end."""
     size = shape[2:]
     kernel, stride, dilation, pads, counts = geometry(size, kernel_size, stride, padding, dilation)
+    taps = taps_of_windows(kernel, stride, dilation, counts)
 
-    def positions(tap, shift):
-        lines = [
-            np.arange(o) * s - p[0] + t * d + h for o, s, p, t, d, h in zip(counts, stride, pads, tap, dilation, shift)
-        ]
-        grids = np.meshgrid(*lines, indexing="ij")
+    def positions(shift):
+        grids = np.broadcast_arrays(*(line - p[0] + h for line, p, h in zip(taps, pads, shift)))
         inside = np.all([(grid >= 0) & (grid < n) for grid, n in zip(grids, size)], axis=0)
-        return np.where(inside, np.ravel_multi_index(grids, size, mode="clip"), math.prod(size))
+        return np.where(inside, np.ravel_multi_index(grids, size, mode="clip"), math.prod(size)).reshape(-1, *counts)
 
+    unshifted = positions([0] * len(size))
     for index, shift in zip(np.ndindex(*map(len, shifts)), itertools.product(*shifts)):
-        yield index, [(positions(tap, [0] * len(size)), positions(tap, shift)) for tap in np.ndindex(*kernel)]
+        yield index, unshifted, positions(shift)
 
 
 def _grouped(x, groups):
     """(N, G, C/G, pixels + 1), where the last pixel is the zero outside."""
-    flat = x.astype(float).reshape(x.shape[0], groups, x.shape[1] // groups, math.prod(x.shape[2:]))
+    flat = wide(x).reshape(x.shape[0], groups, x.shape[1] // groups, math.prod(x.shape[2:]))
     return np.pad(flat, [(0, 0)] * 3 + [(0, 1)])
 
 
@@ -134,12 +171,11 @@ def cost_volume(
     a, b, shifts, kernel_size=1, stride=1, padding=0, dilation=1, groups=1, metric="dot", normalize=False, fill=None
 ):
     first, second, planes = _grouped(a, groups), _grouped(b, groups), []
-    for _, taps in _terms(a.shape, shifts, kernel_size, stride, padding, dilation):
-        pairs = [(first[..., p], second[..., q]) for p, q in taps]
-        plane = sum((u * v if metric == "dot" else abs(u - v)).sum(2) for u, v in pairs)
-        plane = plane / (len(taps) * first.shape[2]) if normalize else plane
-        outside = np.all([q == first.shape[-1] - 1 for _, q in taps], axis=0)
-        planes.append(plane if fill is None else np.where(outside, fill, plane))
+    for _, p, q in _terms(a.shape, shifts, kernel_size, stride, padding, dilation):
+        u, v = first[..., p], second[..., q]
+        plane = (u * v if metric == "dot" else abs(u - v)).sum((2, 3), np.longdouble).astype(float)
+        plane = plane / (len(p) * first.shape[2]) if normalize else plane
+        planes.append(plane if fill is None else np.where(np.all(q == first.shape[-1] - 1, 0), fill, plane))
     return np.stack(planes, 2).reshape(a.shape[0], groups, *map(len, shifts), *planes[0].shape[2:])
 
 
@@ -148,14 +184,17 @@ def cost_volume_grad(
 ):
     first, second = _grouped(a, groups), _grouped(b, groups)
     da, db = np.zeros_like(first), np.zeros_like(second)
-    for index, taps in _terms(a.shape, shifts, kernel_size, stride, padding, dilation):
-        g = dy[:, :, None, *index].astype(float) / (len(taps) * first.shape[2] if normalize else 1)
+    for index, p, q in _terms(a.shape, shifts, kernel_size, stride, padding, dilation):
+        g = wide(dy[:, :, None, None, *index]) / (len(p) * first.shape[2] if normalize else 1)
         if fill is not None:
-            g = np.where(np.all([q == first.shape[-1] - 1 for _, q in taps], axis=0), 0, g)
-        for p, q in taps:
-            u, v = first[..., p], second[..., q]
-            np.add.at(da, (..., p), g * (v if metric == "dot" else np.sign(u - v)))
-            np.add.at(db, (..., q), g * (u if metric == "dot" else np.sign(v - u)))
+            g = np.where(np.all(q == first.shape[-1] - 1, 0), 0, g)
+        u, v = first[..., p], second[..., q]
+        slope = np.where(u > v, g, np.where(u < v, -g, 0))
+        for total, where, terms in (
+            (da, p, g * v if metric == "dot" else slope),
+            (db, q, g * u if metric == "dot" else -slope),
+        ):
+            total += _sum_at(where.ravel(), terms.reshape(*total.shape[:3], where.size), total.shape[3])
     return da[..., :-1].reshape(a.shape), db[..., :-1].reshape(a.shape)
 
 

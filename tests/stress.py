@@ -1,31 +1,56 @@
 """The differential stress run: `python tests/stress.py [--calls N] [--first SEED] [--cuda]`.
 
 Each seed is a random call on a random schedule and instruction set, between guard pages, into a poisoned result,
-against the oracle. A crash is reported with its seed, and the run goes on.
+against the oracle. Every tenth is instead a run of changing sizes, on the kernels that a program would get.
+A crash is reported with its seed, and the run goes on.
 """
 
 import argparse
 import os
+import random
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import cases
 import emulator
+import harness
 
+from tvmpatch import jit
 from tvmpatch.core import targets
+from tvmpatch.runtime import arrays
 
 
-def check(seed, cuda=False):
+def check(seed, cuda=False, style=None):
+    if seed % 10 == 9 and not cuda:
+        return check_changing_sizes(seed, style=style)
     runnable = [level for level in targets.X86_LEVELS if set(level.features) <= set(targets.host().features)]
     levels = [targets.host(), *(level for level in runnable if level.machine == targets.host().machine)]
-    case, target = cases.draw(seed), emulator.TARGET if cuda else levels[seed % len(levels)]
-    kernel, decisions = cases.draw_schedule(seed, case.workload, target)
+    case = cases.draw(seed, style=style, **{"most": emulator.MOST_TERMS} if cuda else {})
+    target = emulator.TARGET if cuda else levels[seed % len(levels)]
+    kernel, decisions = harness.draw_schedule(seed, case.workload, target)
     with tempfile.TemporaryDirectory() as folder:
         if cuda:
             emulator.check(case, kernel, decisions, Path(folder))
         else:
-            cases.run_on_cpu(case, kernel, target, decisions, Path(folder))
+            harness.run_on_cpu(case, kernel, target, decisions, Path(folder))
+
+
+def check_changing_sizes(seed, **choices):
+    rng = random.Random(seed)
+    changing = rng.choice([(1, 1, 1), (0, 0, 1), (0, 1, 0), (1, 0, 1)])
+    jit.forget()
+    with mock.patch.object(jit, "EXACT_SIZES", 1):  # more would only repeat what the other seeds do
+        for most in (0, 1, 2, 5, 17):
+            growth = [rng.randint(most // 2, most) * each for each in changing]
+            case = cases.draw(seed, growth=growth, most=400_000, **choices)
+            *inputs, out = (
+                harness.guarded(x, most % 2) for x in (*case.inputs, harness.poisoned(case.workload.output))
+            )
+            jit.run(case.workload, arrays.NUMPY, inputs, out)
+            case.check(out)
+    jit.forget()
 
 
 def main():
@@ -36,7 +61,10 @@ def main():
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--cuda", action="store_true", help="run the CUDA kernels, in the emulator")
     options = parser.parse_args()
-    os.environ.update(OMP_WAIT_POLICY="passive", PYTHONPATH=str(Path(__file__).parent.absolute()))
+    cache = tempfile.TemporaryDirectory()
+    os.environ.update(
+        OMP_WAIT_POLICY="passive", TVMPATCH_CACHE_DIR=cache.name, PYTHONPATH=str(Path(__file__).parent.absolute())
+    )
     pool, seeds = (
         PopenPoolExecutor(timeout=300, maximum_process_uses=500),
         range(options.first, options.first + options.calls),

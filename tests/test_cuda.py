@@ -34,8 +34,8 @@ def cpp(needs):
 
 @pytest.mark.parametrize(("seed", "choice"), list(enumerate(CASES)), ids=str)
 def test_every_operator_order_and_type_on_the_default_schedule(seed, choice, tmp_path):
-    case = cases.draw(seed, *choice)
-    emulator.check(case, case.workload._replace(batch=None), {}, tmp_path)
+    case = cases.draw(seed, *choice, style="small")
+    emulator.check(case, case.workload.exact, {}, tmp_path)
 
 
 @pytest.mark.parametrize("seed", range(1000, 1040))
@@ -69,7 +69,7 @@ def test_the_emulator_catches_a_broken_kernel(pattern, replacement, error, messa
     w = cases.planned("cost_volume", {"shifts": shifts}, a=a, b=a)
     case = cases.Case("broken", w, [a, a], cases.oracle.cost_volume(a, a, shifts))
     with pytest.raises(error, match=message):
-        emulator.check(case, w._replace(batch=None), {}, tmp_path, lambda text: re.sub(pattern, replacement, text))
+        emulator.check(case, w.exact, {}, tmp_path, lambda text: re.sub(pattern, replacement, text))
 
 
 def test_the_emulator_catches_a_misaligned_vector(tmp_path):
@@ -77,7 +77,7 @@ def test_the_emulator_catches_a_misaligned_vector(tmp_path):
     w = cases.planned("extract", {"kernel_size": 1}, x=x)
     case = cases.Case("misaligned", w, [x], x)
     with pytest.raises(emulator.Fault, match="misaligned"):
-        emulator.check(case, w._replace(batch=None), {}, tmp_path, lambda text: text.replace("% 16 == 0", "% 1 == 0"))
+        emulator.check(case, w.exact, {}, tmp_path, lambda text: text.replace("% 16 == 0", "% 1 == 0"))
 
 
 def test_the_kernels_have_the_shape_that_makes_them_fast():

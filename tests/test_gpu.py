@@ -1,6 +1,7 @@
 """Real launches. Run them with `pytest -m gpu`."""
 
 import cases
+import harness
 import pytest
 import torch
 
@@ -19,7 +20,7 @@ def step(x):
 @pytest.mark.parametrize("seed", range(60))
 def test_random_calls(seed):
     case = cases.draw(seed)
-    *inputs, out = (data.to_tensor(x.copy(), True) for x in (*case.inputs, cases.poisoned(case.workload.output)))
+    *inputs, out = (data.to_tensor(x.copy(), True) for x in (*case.inputs, harness.poisoned(case.workload.output)))
     jit.run(case.workload, arrays.TORCH, inputs, out)
     case.check(data.to_numpy(out))
 

@@ -3,6 +3,7 @@
 import random
 
 import cases
+import harness
 import numpy as np
 import oracle
 import pytest
@@ -16,9 +17,14 @@ from tvmpatch.core import targets
 seeds = st.integers(0, 2**32)
 
 
-@pytest.mark.parametrize("seed", [*range(150), 600, 3561])  # LLVM's masked store; a constant index below 0
+@pytest.mark.parametrize("seed", range(150))
 def test_random_call_on_a_random_schedule(seed):
     stress.check(seed)
+
+
+@pytest.mark.parametrize("seed", [600, 3561])  # LLVM's masked store; a constant index below 0
+def test_calls_that_found_faults(seed):
+    stress.check(seed, style="small")
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -33,7 +39,7 @@ def test_windows_one_column_wide(seed, tmp_path):
     }
     w = cases.planned("extract", options, x=x)
     case = cases.Case(w.key, w, [x], oracle.extract(x, **options))
-    cases.run_on_cpu(case, w.generic if seed % 3 == 0 else w._replace(batch=None), targets.host(), {}, tmp_path)
+    harness.run_on_cpu(case, w.generic if seed % 3 == 0 else w.exact, targets.host(), {}, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -54,8 +60,8 @@ def test_rows_that_share_loads_and_a_ring(shifts, window, rows, threads, tmp_pat
     options = {"shifts": [shifts, range(-2, 3)], "groups": 2, **window}
     w = cases.planned("cost_volume", options, a=a, b=b)
     case, decisions = cases.Case(w.key, w, [a, b], oracle.cost_volume(a, b, **options)), {"rows": rows}
-    kernel = w.generic if threads % 2 else w._replace(batch=None)
-    cases.run_on_cpu(case, kernel, targets.host(), decisions | {"task_columns": 64}, tmp_path, threads)
+    kernel = w.generic if threads % 2 else w.exact
+    harness.run_on_cpu(case, kernel, targets.host(), decisions | {"task_columns": 64}, tmp_path, threads)
 
 
 @pytest.mark.skipif(targets.host().machine != "x86_64", reason="only x86-64 streams")
@@ -79,9 +85,9 @@ def test_streamed_results(dtype, width, order, level, tmp_path):
     x = cases.values(random.Random(width), (2, 3, 9, width), dtype, full_range=True)
     options = {"kernel_size": 3, "padding": 1, "order": order, "pad_value": 1}
     w, target = cases.planned("extract", options, x=x), [targets.host(), targets.X86_LEVELS[-1]][level]
-    kernel, decisions = w._replace(batch=None), {"stream_mib": 32}
+    kernel, decisions = w.exact, {"stream_mib": 32}
     assert "movnt" in compiler.listing(kernel, target, decisions)
-    cases.run_on_cpu(cases.Case(w.key, w, [x], oracle.extract(x, **options)), kernel, target, decisions, tmp_path)
+    harness.run_on_cpu(cases.Case(w.key, w, [x], oracle.extract(x, **options)), kernel, target, decisions, tmp_path)
 
 
 def test_a_wrong_or_unwritten_element_is_caught():
@@ -101,10 +107,10 @@ def test_combine_is_the_adjoint_of_extract(seed, rank, order, pad_mode, channels
     rng = random.Random(seed)
     size, kernel, window = cases.draw_window(rng, rank)
     options = {**window, "order": "".join(order), "pad_mode": pad_mode, "channels_last": channels_last}
-    x = cases.values(rng, (2, *size, 3) if channels_last else (2, 3, *size), "float64")
+    x = cases.values(rng, (2, *size, 3) if channels_last else (2, 3, *size), "float64").round()  # for exact sums
     patches = tvmpatch.extract(x, kernel, **options)
     np.testing.assert_array_equal(patches, oracle.extract(x, kernel, **options))
-    y = cases.values(rng, patches.shape, "float64")
+    y = cases.values(rng, patches.shape, "float64").round()
     assert np.vdot(patches, y) == np.vdot(x, tvmpatch.combine(y, size, **options))
 
 
@@ -153,7 +159,7 @@ def test_vector_width_comes_from_the_target(level):
     from tvmpatch import compiler
 
     case = cases.planned("correlation", {"max_displacement": 1}, data1=(x := np.ones((1, 8, 8, 66), "f")), data2=x)
-    assembly = compiler.listing(case._replace(batch=None), targets.X86_LEVELS[level], {})
+    assembly = compiler.listing(case.exact, targets.X86_LEVELS[level], {})
     assert ["zmm" in assembly, "ymm" in assembly or level == 0, "mulps" in assembly or level < 2] == [
         level == 0,
         level < 2,

@@ -170,7 +170,7 @@ def test_records_are_shipped_for_the_benchmark():
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_a_shipped_record_replays(path):
     stored, (target,) = records.read(path), (level for level in targets.X86_LEVELS if level.name == path.parent.name)
-    w, kernel = stored.workload, stored.workload._replace(batch=None)
+    w, kernel = stored.workload, stored.workload.exact
     assert (
         path == records.path_for(w, target.name, records.shipped_folder()) and stored.seconds < stored.default_seconds
     )

@@ -93,14 +93,14 @@ def _prepare(workload: Workload, device: int | None) -> tuple[Kernel, tuple[int,
             _kernels[kernel, target] = load(kernel, target)
         if len(_calls) >= REMEMBERED:
             _calls.clear()
-        call = _kernels[kernel, target], workload.free_sizes(kernel), [buffer.dtype for buffer in workload.inputs]
+        call = _kernels[kernel, target], workload.scalars(kernel), [buffer.dtype for buffer in workload.inputs]
         _calls[workload, device] = call
         return call
 
 
 def _kernel_for(workload: Workload, target: Target) -> Workload:
     """The batch is always free. So are the axes that keep changing, unless this very size was tuned."""
-    exact = workload._replace(batch=None)
+    exact = workload.exact
     seen = _exact.setdefault((workload.family, workload.channels, target), set())
     if exact in seen or len(seen) < EXACT_SIZES:
         seen.add(exact)

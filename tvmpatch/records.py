@@ -53,8 +53,11 @@ def shipped_folder() -> Path:
 
 
 def path_for(workload: Workload, target: str, logs: Path) -> Path:
-    digest = hashlib.sha256(workload._replace(batch=None).key.encode()).hexdigest()
-    return logs / target / f"{workload.op}-{digest[:16]}.json"
+    """The file of the kernel's record: the one that holds it, or else a new name."""
+    stored = (read(path) for path in sorted((logs / target).glob(f"{workload.op}-*.json")))
+    holding = (record.path for record in stored if record and record.workload.exact == workload.exact)
+    digest = hashlib.sha256(workload.exact.key.encode()).hexdigest()
+    return next(holding, None) or logs / target / f"{workload.op}-{digest[:16]}.json"
 
 
 def read(path: Path) -> Record | None:

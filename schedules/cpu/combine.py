@@ -1,6 +1,7 @@
 """Each vector holds positions of one phase of the stride, so it has a fixed set of taps and reads them densely.
 The phases are summed in registers and interleaved as they are stored."""
 
+from ..elementwise import inner_taps
 from ..space import Loop, Space
 from .common import real_lanes, shares, tile, vectorize, volume
 
@@ -45,7 +46,8 @@ def combine(space: Space) -> None:
     vectorize(space, [*vector, *inside], lanes)
     sch.annotate(vector[0], "store_ahead", lanes * space.choose("stores_ahead", 16, [0]))
     sch.annotate(vector[0], "load_ahead", lanes * space.choose("loads_ahead", 0, [4, 8, 16]))
-    unroll = [f"m{rank - 1}", *(f"j{i}" for i in range(rank))]
     most = space.choose("unroll", 27, [1, 4, 9]) if w.pad_mode == "zeros" and stride <= 4 else 9
-    for stage in space.stages("sums", "high", "overlap"):
-        space.accumulate(stage, element, unroll, most)
+    for stage in space.stages("sums", "high", "overlap", "raw"):
+        sums = space.accumulate(stage, element, inner_taps(space), most)
+        if f"r{rank - 1}" in sums:  # so that the lanes are known to read forwards or backwards
+            space.unroll(sums[f"r{rank - 1}"])

@@ -29,7 +29,8 @@ def extract(space: Space) -> None:
         *outer, loops[merged[0]] = tile(space, loops[merged[0]], block, exact=True)
     last = len(w.axes) - 1
     if free_rows := merged == [f"o{last}"] and w.axes[-1].windows is None:
-        loops[f"k{last}"] = loops.pop(f"k{last}")  # a row may be short, so its taps share the cost of stepping along it
+        # A row may be short, so its taps share the cost of stepping along it, unless they are the tasks.
+        loops |= {name: loops.pop(name) for name in [f"k{last}"] if name in loops}
     sch.reorder(*tasks, *outer, *loops.values())
     tasks = tasks or [sch.add_unit_loop([*outer, *loops.values()][0])]
     space.parallel(*tasks)
@@ -44,12 +45,12 @@ def extract(space: Space) -> None:
     fits = math.prod([*spans, count["c"], count["n"]]) * DTYPES[w.dtype].size <= 4 * TILE_BYTES
     if fits and space.choose("pack", int(w.pad_mode != "zeros" or w.reduce == "mean"), [0, 1]):
         pack(space, "padded", tasks[-1], lanes)
-        element = list(space.loops("padded").values())[-1]
+        for stage in space.stages("overlap", "raw"):
+            vectorize(space, [space.place(stage, tasks[-1])[f"x{last}"]], lanes)
     else:
         sch.compute_inline("padded")
-        element = loops[merged[-1]]
-    for stage in space.stages("overlap"):
-        space.place(stage, element, "local")
+        for stage in space.stages("overlap", "raw"):
+            space.place(stage, loops[merged[-1]], "local")
 
 
 def _tasks(space: Space, loops: Loops, merged: list[str], lanes: int, whole_channels: bool) -> list[Loop]:

@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import cases
+import harness
 import numpy as np
 
 from tvmpatch import compiler
@@ -16,6 +16,7 @@ from tvmpatch.runtime.library import SYMBOL
 from tvmpatch.runtime.toolchain import RUNTIME, execute
 
 TARGET = targets.cuda("sm_90")
+MOST_TERMS = 200_000  # for `cases.draw`, as emulation is slow
 HERE = Path(__file__).parent
 SANITIZERS = ["-fsanitize=address,alignment", "-fno-sanitize-recover=all", "-fno-strict-aliasing"]
 COMPILE = ["g++", "-std=c++17", "-w", *SANITIZERS, f"-I{HERE}", f"-I{RUNTIME}"]
@@ -46,7 +47,7 @@ def build(text, folder):
 
 def run(program, workload, kernel, inputs, reverse=False, aligned=True):
     """Unaligned arrays take the general kernel, with 64-bit indices; aligned ones take the fast one."""
-    arrays = [*inputs, cases.poisoned(workload.output)]
+    arrays = [*inputs, harness.poisoned(workload.output)]
     files = [program.with_name(f"{i}.bin") for i in range(len(arrays))]
     for array, file in zip(arrays, files):
         file.write_bytes(np.ascontiguousarray(array).tobytes())
@@ -55,7 +56,7 @@ def run(program, workload, kernel, inputs, reverse=False, aligned=True):
         if aligned
         else max(DTYPES[b.dtype].size // DTYPES[b.dtype].parts for b in (*workload.inputs, workload.output))
     )
-    command = [program, int(reverse), offset, len(files), *files, *workload.free_sizes(kernel)]
+    command = [program, int(reverse), offset, len(files), *files, *workload.scalars(kernel)]
     environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0:symbolize=0"}
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment)
     if result.returncode:

@@ -3,12 +3,14 @@
 import math
 import numbers
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ..core.dtypes import DTYPES
+from ..core.formula import Formula
 from ..core.geometry import Axis, Dim, slide
 from .plan import Spec
 
@@ -16,6 +18,7 @@ Ints = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
 
 LARGEST = 2**31 - 1  # of a parameter, a window's extent, or its number of taps
+LARGEST_SIZE = 2**48
 PAD_MODES = ("zeros", "reflect", "replicate", "circular")
 
 
@@ -44,13 +47,19 @@ def integers(name: str, value: Any, rank: int, least: int = 1) -> list[int]:
 
 
 def sizes(name: str, value: Any, rank: int, least: int = 1) -> list[Dim]:
-    """Like `integers`, but with no upper limit, and symbols stay symbols."""
+    """Like `integers`, but up to `LARGEST_SIZE`, and symbols stay symbols."""
     items = per_axis(name, value, rank)
-    if any(isinstance(item, bool | float | str | None | np.floating) or is_sequence(item) for item in items):
+    items = [item.item() if hasattr(item, "dtype") and not is_sequence(item) else item for item in items]
+    if any(
+        isinstance(item, bool) or not (hasattr(item, "__index__") or isinstance(item, Formula)) or is_sequence(item)
+        for item in items
+    ):
         raise TypeError(f"{name} must hold integers, got {value!r}")
     if any(item < least for item in items):
         raise ValueError(f"{name} must be at least {least} on each axis, got {value!r}")
-    return [int(item) if hasattr(item, "dtype") else item for item in items]
+    if any(type(item) is int and item > LARGEST_SIZE for item in items):
+        raise ValueError(f"{name} must be at most {LARGEST_SIZE} on each axis, got {value!r}")
+    return items
 
 
 def shape(name: str, value: Any, rank: int | None = None) -> tuple[Dim, ...]:
@@ -90,6 +99,8 @@ def number(name: str, value: Any, dtype: str) -> str:
     if isinstance(given, complex) and kind != "complex":
         raise TypeError(f"{name} must be real for a {dtype} array, got {value!r}")
     if not DTYPES[dtype].integral:
+        if isinstance(given, int) and abs(given) > sys.float_info.max:
+            raise ValueError(f"{name} must fit a floating-point number, got an integer of {given.bit_length()} bits")
         text = repr(complex(given) if kind == "complex" else float(given))
         return "0" if text in ("0.0", "0j") else text
     low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

@@ -48,9 +48,7 @@ class Entry(NamedTuple):
     @property
     def kernel(self) -> Workload:
         """The workload to compile. Its batch is always free."""
-        return self.workload.with_dims(d if isinstance(d, int) else None for d in self.workload.dims)._replace(
-            batch=None
-        )
+        return self.workload.with_dims(d if isinstance(d, int) else None for d in self.workload.dims).exact
 
 
 def read(path: str | os.PathLike[str]) -> list[Entry]:

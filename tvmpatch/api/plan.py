@@ -17,6 +17,7 @@ from ..runtime import arrays
 from ..runtime.arrays import Array
 
 MOST_ELEMENTS = 2**48  # also of multiply-adds, which would take days
+BRIEF = 2**32  # multiply-adds that take a second or two on any schedule
 
 
 class Spec(NamedTuple):
@@ -48,9 +49,19 @@ def plan(name: str, specs: dict[str, Spec], options: dict[str, Any]) -> Plan:
     work = w.products if w.op in ("cost_volume", "aggregate") else math.prod(w.output.shape)
     if type(work) is int and work > MOST_ELEMENTS:
         raise ValueError(f"a result of shape {planned.shape} takes {work:.1e} steps; the limit is {MOST_ELEMENTS:.1e}")
+    if w.op == "cost_volume" and type(work) is int and work > BRIEF and _taps_for_each_pixel(w) > 64:
+        window, size = (tuple(w.along(letter).values()) for letter in "kx")
+        raise ValueError(
+            f"windows of {window} taps dwarf the size {size}: nearly all of {work:.1e} steps would compare padding"
+        )
     for observer in observers:
         observer(name, options, w)
     return planned
+
+
+def _taps_for_each_pixel(w: Workload) -> float:
+    """A window's taps, over the most that can fall in the image."""
+    return math.prod(max(axis.kernel * axis.dilation / (axis.size + axis.dilation - 1), 1) for axis in w.axes)
 
 
 def remembered_plan(name: str, specs: dict[str, Any], options: dict[str, Any]) -> Plan:

@@ -49,7 +49,7 @@ def mean_speedup(rows: Sequence[Row]) -> float | None:
 
 def reference(w: Workload, inputs: Sequence[np.ndarray]) -> np.ndarray:
     """The result of the plain CPU schedule."""
-    kernel, result = w._replace(batch=None), data.poisoned(w.output.shape, w.result_type)
+    kernel, result = w.exact, data.poisoned(w.output.shape, w.result_type)
     data.bound(jit.load(kernel, targets.host(), plain=True), w, kernel, [*inputs, result])()
     return result
 
@@ -65,7 +65,7 @@ def measure(entry: Entry, target: Target, rounds: int) -> Row:
     rivals = peers(w, on_gpu, data.has_torch())
     calls |= {name: functools.partial(peer, *(inputs if "NumPy" in name else tensors)) for name, peer in rivals.items()}
     wrong = [name for name, call in calls.items() if not data.agrees(call(), expected)]
-    for name, kernel in (("into_out", w._replace(batch=None)), ("generic", w.generic)):
+    for name, kernel in (("into_out", w.exact), ("generic", w.generic)):
         out: Array = data.poisoned(w.output.shape, w.result_type)
         out = data.to_tensor(out, True) if on_gpu else out
         calls[name] = data.bound(jit.load(kernel, target), w, kernel, [*own, out])

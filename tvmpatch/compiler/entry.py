@@ -1,6 +1,6 @@
 """The C signature that every kernel has, on every target:
 
-    int symbol(void* inputs..., void* out, int64_t free sizes..., int64_t context)
+    int symbol(void* inputs..., void* out, int64_t free sizes..., int64_t constants..., int64_t context)
 
 `context` is the thread count on a CPU (0 for OpenMP's) and the stream on a GPU.
 """
@@ -13,21 +13,22 @@ from ..core.workload import Workload
 
 class Signature(NamedTuple):
     pointers: list[str]
-    sizes: list[str]
-    workload: Workload  # with those sizes in it, as formulas
+    scalars: list[str]
+    workload: Workload  # with the free sizes in it, as formulas
 
     @classmethod
     def of(cls, kernel: Workload) -> "Signature":
         workload = kernel.with_dims(Formula(f"size{i}") if dim is None else dim for i, dim in enumerate(kernel.dims))
         pointers = [buffer.name for buffer in (*kernel.inputs, kernel.output)]
-        return cls(pointers, [str(size) for size in workload.free_sizes(kernel)], workload)
+        constants = [f"constant{i}" for i in range(len(kernel.constants))]
+        return cls(pointers, [*map(str, workload.free_sizes(kernel)), *constants], workload)
 
     @property
     def arguments(self) -> str:
-        return ", ".join(self.pointers + self.sizes)
+        return ", ".join(self.pointers + self.scalars)
 
     def declare(self, symbol: str, *extra: str) -> str:
-        parameters = [*(f"void* {name}" for name in self.pointers), *(f"int64_t {name}" for name in self.sizes), *extra]
+        parameters = [*(f"void* {p}" for p in self.pointers), *(f"int64_t {s}" for s in self.scalars), *extra]
         return f"int {symbol}({', '.join(parameters)})"
 
     def entry(self, symbol: str) -> str:

@@ -11,6 +11,8 @@ from tvmpatch import schedules
 from ..core.targets import Target
 from ..core.workload import Workload
 from ..ops import define
+from .cascade import cascade
+from .skipping import skip_missing_terms
 
 
 def new_schedule(workload: Workload, seed: int | None = None) -> s_tir.Schedule:
@@ -46,7 +48,7 @@ def flatten(function: tirx.PrimFunc, *rewrites: Callable[[tirx.Stmt], tirx.Stmt]
         passes.UnifyThreadBinding(),
         passes.LowerOpaqueBlock(),
     )
-    for rewrite in rewrites:
+    for rewrite in (skip_missing_terms, cascade, *rewrites):
         function = function.with_body(rewrite(function.body))
     function = run(function, tirx.transform.ConvertSSA(), tirx.transform.FlattenBuffer(), tirx.transform.StmtSimplify())
     pointers = {

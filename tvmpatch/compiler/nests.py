@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tvm
@@ -38,11 +38,24 @@ def serial(counter: tirx.Var, extent: Any, body: tirx.Stmt) -> tirx.For:
     )
 
 
-def find_loop(node: tirx.Stmt, annotation: str) -> Any:
-    """A loop that has it, or None."""
+def changed(loop: tirx.For, **fields: Any) -> tirx.For:
+    kept = {name: getattr(loop, name) for name in ("loop_var", "min", "extent", "kind", "body", "annotations")}
+    return tirx.For(**kept | fields)
+
+
+def uses(expr: Any, variables: Sequence[tirx.Var]) -> bool:
+    return any(used.same_as(each) for used in tirx.analysis.undefined_vars(expr) for each in variables)
+
+
+def loops_in(node: tirx.Stmt) -> list[tirx.For]:
     loops: list[tirx.For] = []
     tvm_ffi.structural_walk(node, (tirx.For, loops.append))
-    return next((loop for loop in loops if annotation in loop.annotations), None)
+    return loops
+
+
+def find_loop(node: tirx.Stmt, annotation: str) -> Any:
+    """A loop that has it, or None."""
+    return next((loop for loop in loops_in(node) if annotation in loop.annotations), None)
 
 
 def rewrite_loops(node: tirx.Stmt, annotation: str, change: Callable[[tirx.For], tirx.Stmt]) -> tirx.Stmt:

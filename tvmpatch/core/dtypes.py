@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 
 class DType(NamedTuple):
     kind: str  # "bool", "int", "uint", "float" or "complex"
@@ -44,6 +46,17 @@ def real_type(dtype: str) -> str:
 def product_type(dtype: str) -> str:
     """The type of a result that is a sum of products."""
     return real_type(dtype) if DTYPES[dtype].integral else dtype
+
+
+def words(number: str, dtype: str) -> tuple[int, ...]:
+    """The bits, one word per part, that hold `number` in a `dtype` array."""
+    info = DTYPES[dtype]
+    if dtype == "bfloat16":  # which NumPy lacks: the upper half of a float32, rounded to even
+        (word,) = words(number, "float32")
+        return ((word + 0x7FFF + (word >> 16 & 1)) >> 16,)
+    value = int(number) if info.integral else complex(number) if info.parts == 2 else float(number)
+    with np.errstate(over="ignore"):
+        return tuple(np.array([value], dtype).view(f"i{info.size // info.parts}").tolist())
 
 
 def sum_type(dtype: str) -> str:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from .dtypes import DTYPES, product_type, real_type, sum_type
+from .dtypes import DTYPES, product_type, real_type, sum_type, words
 from .geometry import Axis, Dim
 
 OPS = ("extract", "combine", "cost_volume", "aggregate")
@@ -109,18 +109,35 @@ class Workload(NamedTuple):
         return self._replace(batch=batch, channels=channels, axes=axes)
 
     @property
+    def exact(self) -> "Workload":
+        """The kernel for these sizes. The batch and the `constants` are its arguments."""
+        return self._replace(batch=None, pad_value="0", fill=self.fill and "0")
+
+    @property
     def family(self) -> "Workload":
-        """This workload with every size left out: what stays the same when only the shapes change."""
-        return self.with_dims(None for _ in self.dims)
+        """What stays the same when only the shapes and the constants change."""
+        return self.exact.with_dims(None for _ in self.dims)
 
     @property
     def generic(self) -> "Workload":
         """The kernel that serves every batch and image size with this padding before the image."""
-        return self._replace(batch=None, axes=tuple(axis._replace(size=None, windows=None) for axis in self.axes))
+        return self.exact._replace(axes=tuple(axis._replace(size=None, windows=None) for axis in self.axes))
 
     def free_sizes(self, kernel: "Workload") -> tuple[Dim, ...]:
-        """What to pass to `kernel`, a version of this workload with some sizes free."""
+        """Those that `kernel`, a version of this workload, leaves free."""
         return tuple(dim for dim, fixed in zip(self.dims, kernel.dims) if fixed is None)
+
+    @property
+    def constants(self) -> tuple[int, ...]:
+        """The bits of `pad_value` or `fill`."""
+        if self.op == "cost_volume" and self.fill:
+            return words(self.fill, real_type(self.dtype))
+        copies = self.op == "extract" and self.weights is None and self.reduce == "sum"
+        return words(self.pad_value, self.dtype) if copies and self.pad_mode == "zeros" else ()
+
+    def scalars(self, kernel: "Workload") -> tuple[Dim, ...]:
+        """What to pass to `kernel` after the arrays."""
+        return *self.free_sizes(kernel), *self.constants
 
     def gradient(self, index: int) -> tuple["Workload", tuple[int, ...]]:
         """The kernel for input `index`'s gradient, and its operands as positions in (d_out, *inputs)."""

@@ -88,7 +88,7 @@ def _kernel(i: int, function: Function, targets: Sequence[Target]) -> str:
     entry, arrays = function.entry, function.arrays
     names, shapes, w = list(arrays), list(function.shapes().values()), entry.workload
     pointers = [f"arrays[{names.index(name)}]" for name in (*entry.plan.operands, "out")]
-    sizes = [*map(str, w.free_sizes(entry.kernel)), "context"]
+    sizes = [*map(str, w.scalars(entry.kernel)), "context"]
     parameters = ", ".join(["void*"] * len(pointers) + ["int64_t"] * len(sizes))
     symbols = [kernel_symbol(i, level) for level in range(len(targets))]
 

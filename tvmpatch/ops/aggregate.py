@@ -7,7 +7,7 @@ from ..core.workload import Workload
 from .cost_volume import meets_image, normalized, padded, reach
 from .numerics import narrow, widen
 from .stages import SLACK, Array, Expr, Index, long, placeholder, stage, summed, when, with_slack, within
-from .windows import gathered
+from .windows import gathered, under_a_window
 
 
 def aggregate(w: Workload) -> list[Array]:
@@ -16,6 +16,8 @@ def aggregate(w: Workload) -> list[Array]:
 
     Transposed, a pixel collects from the pixels that were shifted onto it: the shifts change sign, and each weight
     is read where its value is.
+
+    A pixel under no window has no terms. Its weights of 0 would not hide a NaN, so it is left out as well.
     """
     weights, values, *centre = (placeholder(buffer) for buffer in w.inputs)
     sign, real = -1 if w.transposed else 1, real_type(w.dtype)
@@ -41,7 +43,7 @@ def aggregate(w: Workload) -> list[Array]:
 
     reaches = [reach(sign * axis.first, sign * axis.step, axis.shifts) for axis in w.axes]
     ranges = [(low, axis.size + SLACK + width) for axis, (low, width) in zip(w.axes, reaches)]
-    second = padded("second", w, values, ranges, "c")
+    second = padded("second", w, values, ranges, "c", windowed=w.transposed)
     first = padded("first", w, centre[0], [(0, axis.size + SLACK) for axis in w.axes], "c") if centre else None
 
     def term(index: Index) -> Expr:
@@ -55,5 +57,11 @@ def aggregate(w: Workload) -> list[Array]:
     sums = summed("sums", with_slack(w.layout("ng") | {"c": per_group} | w.along("x"), "cx"), w.along("s"), term)
     # (N, G, C/G, ...) is the same memory as (N, C, ...).
     grouped = w.layout("ng") | {"c": per_group} | w.along("x")
-    out = stage("out", grouped, lambda index: narrow(normalized(w, sums[index]), w.output.dtype))
-    return [weights, values, *centre, out]
+
+    def finish(index: Index) -> Expr:
+        total = sums[index]
+        if not w.transposed and (covered := under_a_window(w, index)):
+            total = tirx.Select(tirx.all(*covered), total, tirx.const(0, real))
+        return narrow(normalized(w, total), w.output.dtype)
+
+    return [weights, values, *centre, stage("out", grouped, finish)]

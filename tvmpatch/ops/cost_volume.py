@@ -5,11 +5,12 @@ from tvm import tirx
 from ..core.dtypes import real_type
 from ..core.geometry import Axis, Dim
 from ..core.workload import Workload
-from .numerics import narrow, widen
+from .numerics import bits_type, narrow, widen
 from .stages import SLACK, Array, Expr, Index, long, placeholder, stage, summed, when, with_slack, within
+from .windows import under_a_window
 
 
-def cost_volume(w: Workload) -> list[Array]:
+def cost_volume(w: Workload, fill: Expr | None = None) -> list[Array]:
     """Stages: the padded inputs `first` and `second`, the reduction `sums` over channels and taps, then `out`."""
     a, b = (placeholder(buffer) for buffer in w.inputs)
     spans = [axis.span + SLACK * axis.stride for axis in w.axes]
@@ -30,8 +31,9 @@ def cost_volume(w: Workload) -> list[Array]:
 
     def finish(index: Index) -> Expr:
         value = normalized(w, sums[index])
-        if w.fill is not None:
-            value = tirx.Select(meets_image(w, index), value, tirx.const(float(w.fill), real_type(w.dtype)))
+        if fill is not None:
+            real = real_type(w.dtype)
+            value = tirx.Select(meets_image(w, index), value, tirx.reinterpret(real, fill.astype(bits_type(real))))
         return narrow(value, w.output.dtype)
 
     return [a, b, stage("out", w.output.axes, finish)]
@@ -42,14 +44,19 @@ def reach(first: int, step: int, count: int) -> tuple[int, int]:
     return min(first, first + step * (count - 1)), abs(step) * (count - 1)
 
 
-def padded(name: str, w: Workload, image: Array, ranges: list[tuple[Dim, Dim]], slack: str = "") -> Array:
-    """`image` by group and in the type of the sums, over a (start, length) per axis. It is zero outside."""
+def padded(
+    name: str, w: Workload, image: Array, ranges: list[tuple[Dim, Dim]], slack: str = "", windowed: bool = False
+) -> Array:
+    """`image` by group and in the type of the sums, over a (start, length) per axis. It is zero outside, and if
+    `windowed`, also where no window reads it."""
     per_group = w.channels // w.groups
     axes = {"n": w.batch, "g": w.groups, "c": per_group} | {f"x{i}": length for i, (_, length) in enumerate(ranges)}
 
     def element(index: Index) -> Expr:
         at = {f"x{i}": index[f"x{i}"] + long(start) for i, (start, _) in enumerate(ranges)}
         inside = [within(at[f"x{i}"], axis.size) for i, axis in enumerate(w.axes)]
+        if windowed:
+            inside += under_a_window(w, at)
         if "c" in slack:
             inside.append(index["c"] < per_group)
         value = image[index | at | {"c": index["g"] * per_group + index["c"]}]

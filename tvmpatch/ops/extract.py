@@ -4,12 +4,14 @@ from tvm import tirx
 
 from ..core.dtypes import real_type
 from ..core.workload import Workload
-from .numerics import bit_patterns, bits_type, narrow, widen
-from .stages import SLACK, Array, Expr, Index, long, placeholder, stage, when, with_parts, with_slack, within
-from .windows import divide, gathered, source, tap_weights
+from .numerics import bits_type, narrow, widen
+from .padding import source
+from .stages import SLACK, Array, Expr, Index, Term, long, placeholder, stage, when, with_parts, with_slack, within
+from .weights import divide, mean_weights, tap_weights
+from .windows import gathered
 
 
-def extract(w: Workload) -> list[Array]:
+def extract(w: Workload, *pad_value: Expr) -> list[Array]:
     """Stages: `padded`, then `out`. With weights or a mean it is the adjoint of that `combine`, and does arithmetic;
     otherwise it moves bits."""
     scaled, real = w.weights is not None or w.reduce == "mean", real_type(w.dtype)
@@ -22,7 +24,12 @@ def extract(w: Workload) -> list[Array]:
     }
     if w.reduce == "mean":
         unpadded = w._replace(axes=tuple(axis._replace(before=0) for axis in w.axes))
-        overlap = gathered("overlap", unpadded, with_slack(spans, "x"), weight)
+
+        def gather(name: str, term: Term) -> Array:
+            return gathered(name, unpadded, with_slack(spans, "x"), term)
+
+        weight = mean_weights(w, weight, gather)
+        overlap = gather("overlap", weight)
 
     def pad(index: Index) -> Expr:
         at, inside = dict(index), []
@@ -34,14 +41,16 @@ def extract(w: Workload) -> list[Array]:
         if scaled:
             value = widen(image[at], w.dtype, real)
             return when(inside, divide(value, overlap[index]) if w.reduce == "mean" else value)
-        words = bit_patterns(w.pad_value, w.dtype)
+        if not inside:
+            return image[at]
+        words = [word.astype(bits_type(w.dtype)) for word in pad_value]
         return when(inside, image[at], tirx.Select(index["z"] <= 0, *words) if "z" in index else words[0])
 
     padded = stage("padded", with_parts(w.image | spans, w.dtype), pad)
 
     def copy(index: Index) -> Expr:
         at = {f"x{i}": index[f"o{i}"] * a.stride + index[f"k{i}"] * a.dilation for i, a in enumerate(w.axes)}
-        return narrow(padded[index | at] * weight(index), w.dtype) if scaled else padded[index | at]
+        return narrow(padded[index | at] * weight(index | at), w.dtype) if scaled else padded[index | at]
 
     return [image, *extra, stage("out", with_parts(w.output.axes, w.dtype), copy)]
 

@@ -1,6 +1,5 @@
 """Conversions between the types that arrays hold and the types that kernels compute in."""
 
-import ml_dtypes
 import numpy as np
 from tvm import tirx
 
@@ -36,15 +35,6 @@ def rounded_quotient(whole: Expr, rest: Expr, count: Expr) -> Expr:
     """`whole + rest / count` in integers, rounded half to even."""
     floor, twice_left = whole + rest // count, rest % count * 2
     return floor + tirx.Select(twice_left + (floor & 1) > count, floor * 0 + 1, floor * 0)
-
-
-def bit_patterns(number: str, dtype: str) -> list[Expr]:
-    """The words, one per part, that hold `number` in a `dtype` array."""
-    info = DTYPES[dtype]
-    value = int(number) if info.integral else complex(number) if info.parts == 2 else float(number)
-    with np.errstate(over="ignore"):
-        array = np.array([value], ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
-    return [tirx.const(int(word), bits_type(dtype)) for word in array.view(bits_type(dtype))]
 
 
 def bits_type(dtype: str) -> str:

@@ -12,6 +12,7 @@ from ..core.workload import Buffer
 
 Expr = Any
 Index = dict[str, Expr]
+Term = Callable[[Index], Expr]
 
 # Intermediate stages are defined this far past their last useful element. A tile may then overshoot a ragged or
 # free edge with no test in its inner loop. Only one tile of a stage is ever stored.
@@ -47,13 +48,13 @@ def placeholder(buffer: Buffer, storage: str | None = None) -> Array:
     return Array(te.placeholder(shape, storage or DTYPES[buffer.dtype].storage, buffer.name), tuple(axes))
 
 
-def stage(name: str, axes: dict[str, Dim], element: Callable[[Index], Expr]) -> Array:
+def stage(name: str, axes: dict[str, Dim], element: Term) -> Array:
     shape = [long(extent) for extent in axes.values()]
     tensor = te.compute(shape, lambda *index: element(dict(zip(axes, index))), name, varargs_names=list(axes))
     return Array(tensor, tuple(axes))
 
 
-def summed(name: str, axes: dict[str, Dim], over: dict[str, Dim], term: Callable[[Index], Expr]) -> Array:
+def summed(name: str, axes: dict[str, Dim], over: dict[str, Dim], term: Term) -> Array:
     """A stage whose elements each sum `term` over the axes `over`."""
     reduction = {key: te.reduce_axis((long(0), long(extent)), key) for key, extent in over.items()}
     variables = {key: axis.var for key, axis in reduction.items()}

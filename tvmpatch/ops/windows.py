@@ -1,57 +1,24 @@
-"""How windows relate to the image, in both directions, and how their taps are weighted."""
+"""From a position in the image to the windows, and their taps, that read it."""
 
-import functools
 import math
 from collections.abc import Callable
 
 from tvm import tirx
 
-from ..core.dtypes import real_type
 from ..core.geometry import Axis, Dim
 from ..core.workload import Workload
-from .stages import Array, Expr, Index, long, placeholder, stage, summed, when, within
+from . import padding
+from .stages import Array, Expr, Index, Term, long, summed, when, within
 
-
-def source(position: Expr, size: Dim, mode: str) -> Expr:
-    """The element that the padding repeats at `position`."""
-    if mode == "replicate":
-        return tirx.max(tirx.min(position, long(size - 1)), long(0))
-    wrapped = position % _period(size, mode)
-    return wrapped if mode == "circular" else tirx.min(wrapped, _period(size, mode) - wrapped)
-
-
-def _period(size: Dim, mode: str) -> Expr:
-    return long(size) if mode == "circular" else tirx.max(long(2 * (size - 1)), long(1))
-
-
-def _copies(axis: Axis, mode: str) -> tuple[Dim, Callable[[Expr, Expr], tuple[Expr, Expr]]]:
-    """The inverse of `source`: how many copies of an element the padding may hold, and a function from an element
-    and a copy's number to its position and whether it exists."""
-    size, end = long(axis.size), long(axis.span - axis.before)
-    if mode == "replicate":
-
-        def replica(x: Expr, m: Expr) -> tuple[Expr, Expr]:
-            step = m - axis.before
-            return x + step, tirx.all(tirx.any(step >= 0, x <= 0), tirx.any(step <= 0, x >= size - 1))
-
-        return axis.before + 1 + tirx.max(end - size, long(0)), replica
-    period = _period(axis.size, mode)
-    lowest = -((long(axis.before) + size - 1) // period)
-    if mode == "circular":
-        return (end - 1) // period - lowest + 1, lambda x, m: (x + (m + lowest) * period, x >= 0)
-
-    def mirror(x: Expr, m: Expr) -> tuple[Expr, Expr]:
-        position = (m // 2 + lowest) * period + x * (1 - m % 2 * 2)
-        return position, tirx.any(m % 2 <= 0, tirx.all(x > 0, x < size - 1))  # the ends are their own mirror images
-
-    return 2 * ((end + size - 2) // period - lowest + 1), mirror
+# A tap, its window, and the conditions for the pair to read a position.
+Reader = tuple[Expr, Expr, list[Expr]]
 
 
 def _has_few_windows(axis: Axis) -> bool:
     return isinstance(axis.windows, int) and axis.windows < axis.taps_per_phase
 
 
-def _covering(axis: Axis, position: Expr, j: Expr) -> tuple[Expr, Expr, list[Expr]]:
+def _covering(axis: Axis, position: Expr, j: Expr) -> Reader:
     """The `j`-th (tap, window) that reads `position`, and the conditions for it to exist.
 
     The position's phase in the stride fixes the first such tap; the others follow at a fixed distance.
@@ -74,57 +41,65 @@ def _covering(axis: Axis, position: Expr, j: Expr) -> tuple[Expr, Expr, list[Exp
     return tap, window, conditions
 
 
+def _readers(axis: Axis, mode: str, i: int) -> tuple[dict[str, Dim], Callable[[Expr, Index], Reader]]:
+    """The reduction axes that run over a position's readers along axis `i`, and the reader at a point of them."""
+    m, r, j = (f"{letter}{i}" for letter in "mrj")
+    taps = axis.windows if _has_few_windows(axis) else axis.taps_per_phase
+    if mode == "zeros":
+        return {j: taps}, lambda x, index: _covering(axis, x, index[j])
+    copies, mirrors = padding.copy_counts(axis, mode)
+
+    def of_a_copy(x: Expr, index: Index) -> Reader:
+        position, exists = padding.copy(axis, mode, x, index[m], index.get(r, long(0)))
+        tap, window, conditions = _covering(axis, position, index[j])
+        return tap, window, exists + conditions
+
+    def of_all(x: Expr, index: Index) -> Reader:
+        position = index[m] * axis.stride + index[j] * axis.dilation - axis.before
+        return index[j], index[m], [within(padding.source(position, axis.size, mode) - x, 1)]
+
+    # Windows that stride over vast padding have fewer taps in all than it has copies.
+    if isinstance(copies, tirx.IntImm) and isinstance(axis.windows, int) and axis.windows * axis.kernel < copies.value:
+        return {m: axis.windows, j: axis.kernel}, of_all
+    return {m: copies, **({r: mirrors} if mirrors > 1 else {}), j: taps}, of_a_copy
+
+
 def gathered(
     name: str,
     w: Workload,
     axes: dict[str, Dim],
-    term: Callable[[Index], Expr],
+    term: Term,
     mode: str = "zeros",
     position: Callable[[Index, int], Expr] = lambda index, i: index[f"x{i}"],
 ) -> Array:
     """A stage that sums, for each image position, `term` over the taps k of the windows o that read it.
 
-    Its reduction axes are mi, the copies of the position in the padding, and ji, the taps that can read one.
+    Its reduction axes are ji, the taps that can read one position. If the padding repeats the image, each follows mi,
+    the position's copies, and for mirror images ri.
     """
-    copies = [_copies(axis, mode) for axis in w.axes] if mode != "zeros" else []
-    over = {f"m{i}": count for i, (count, _) in enumerate(copies)}
-    for i, axis in enumerate(w.axes):
-        over[f"j{i}"] = axis.windows if _has_few_windows(axis) else axis.taps_per_phase
+    readers = [_readers(axis, mode, i) for i, axis in enumerate(w.axes)]
 
     def element(index: Index) -> Expr:
         conditions = []
-        for i, axis in enumerate(w.axes):
-            at = position(index, i)
-            if copies:
-                at, exists = copies[i][1](at, index[f"m{i}"])
-                conditions.append(exists)
-            index[f"k{i}"], index[f"o{i}"], needs = _covering(axis, at, index[f"j{i}"])
+        for i, (_, reader) in enumerate(readers):
+            index[f"k{i}"], index[f"o{i}"], needs = reader(position(index, i), index)
             conditions += needs
         return when(conditions, term(index))
 
-    return summed(name, axes, over, element)
+    return summed(name, axes, {key: extent for over, _ in readers for key, extent in over.items()}, element)
 
 
-def tap_weights(w: Workload) -> tuple[list[Array], Callable[[Index], Expr]]:
-    """The extra input that `w.weights` needs, if any, and the weight of a tap."""
-    real = real_type(w.dtype)
-    if w.weights is None:
-        return [], lambda _: tirx.const(1, real)
-    if w.weights == "array":
-        array = placeholder(w.inputs[1])
-        return [array], array.__getitem__
-
-    def taper(name: str, kernel: int, index: Index) -> Expr:
-        place = (index[name].astype(real) + 0.5) / kernel
-        if w.weights == "hann":  # from the nearer end, where the sine keeps its relative accuracy
-            place = (tirx.min(index[name], kernel - 1 - index[name]).astype(real) + 0.5) / kernel
-            return (sine := tirx.sin(place * tirx.const(math.pi, real))) * sine
-        return tirx.exp((place - 0.5) * (place - 0.5) * -32)
-
-    tapers = [stage(f"taper_{k}", {k: n}, functools.partial(taper, k, n)) for k, n in w.along("k").items()]
-    return [], lambda index: functools.reduce(tirx.Mul, (table[index] for table in tapers))
-
-
-def divide(total: Expr, overlap: Expr) -> Expr:
-    """`total / overlap`, and 0 under no window."""
-    return tirx.Select(tirx.abs(overlap) <= 0, tirx.const(0, str(total.ty.dtype)), total / overlap)
+def under_a_window(w: Workload, index: Index) -> list[Expr]:
+    """The conditions for some tap to read a position in the image."""
+    conditions = []
+    for i, axis in enumerate(w.axes):
+        x = index[f"x{i}"]
+        if axis.dilation > 1 or axis.kernel < axis.stride:  # there may be gaps
+            nearest = axis._replace(windows=long(axis.windows))
+            excess = _covering(nearest, x, long(0))[1] - (axis.windows - 1)
+            hop = axis.dilation // math.gcd(axis.stride, axis.dilation)
+            tap, _, needs = _covering(nearest, x, tirx.max((excess + hop - 1) // hop, long(0)))
+            conditions += [*needs, tap < axis.kernel]
+        elif not all(isinstance(dim, int) for dim in axis[:3]) or not 0 <= axis.before <= axis.span - axis.size:
+            conditions.append(within(x + axis.before, axis.span))
+    return conditions

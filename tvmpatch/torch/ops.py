@@ -19,18 +19,18 @@ from ..runtime import arrays
 _library = torch.library.Library("tvmpatch", "DEF")
 
 
-@functools.cache
+@functools.lru_cache(jit.REMEMBERED)
 def _text(family: Workload) -> str:
     return family.key
 
 
-@functools.cache
+@functools.lru_cache(jit.REMEMBERED)
 def _family(text: str) -> Workload:
     return Workload.from_json(json.loads(text))
 
 
 def pack(w: Workload) -> tuple[str, list[Dim]]:
-    return _text(w.family), list(w.dims)
+    return _text(w.with_dims(None for _ in w.dims)), list(w.dims)
 
 
 def unpack(family: str, dims: Sequence[Dim]) -> Workload:

@@ -4,17 +4,26 @@ import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import tvm
 import tvm_ffi
 from tvm import tirx
 
-from ..nests import nest, sequence, serial
+from ..nests import integer, nest, sequence
 from . import masks, memory, streaming
 from .columns import Columns
 from .lanes import OPERATIONS, Algebra, Expr, Lanes, constant, stretch
 from .masks import Mask
+
+
+class Private(NamedTuple):
+    """A local buffer, with a copy for each lane."""
+
+    buffer: Expr
+    width: int
+    slots: Lanes  # each lane's copy
+    guards: int  # how many were around its allocation
 
 
 @dataclass(frozen=True)
@@ -29,7 +38,7 @@ class Chunk:
     on_line: bool = False  # whether the lanes were chosen so that their stores are aligned
     count: int = 1  # the lanes in use; the rest of the vector repeats the last one
     variables: dict[int, Lanes] = field(default_factory=dict)  # loop variables, by handle
-    private: dict[int, tuple[Expr, int, Lanes]] = field(default_factory=dict)  # per-lane buffer, its width, our slots
+    private: dict[int, Private] = field(default_factory=dict)  # by the handle of one lane's buffer
     columns: Columns | None = None  # inside a nested vectorized loop, which only reads the private buffers around it
     guards: tuple[Expr, ...] = ()  # the conditions around this point, as one lane sees them
     valid: bool = True  # whether every lane may read what it asks for
@@ -50,7 +59,7 @@ class Chunk:
 
             values = {key: follow(old) for key, old in self.variables.items()}
             values |= {v.__chandle__(): tuple(point[i] for _, point in taken) for i, v in enumerate(variables)}
-            private = {key: (buffer, width, follow(slots)) for key, (buffer, width, slots) in self.private.items()}
+            private = {key: each._replace(slots=follow(each.slots)) for key, each in self.private.items()}
             yield replace(chunk, variables=values, private=private)
 
     def statement(self, node: Any) -> tirx.Stmt:
@@ -59,7 +68,9 @@ class Chunk:
         if isinstance(node, tirx.AllocBuffer):
             shape = [node.buffer.ty.shape[0] * self.width]
             wide = tirx.decl_buffer(shape, node.buffer.dtype, node.buffer.name, scope="local")
-            self.private[node.buffer.__chandle__()] = wide, self.width, constant(*range(self.width))
+            self.private[node.buffer.__chandle__()] = Private(
+                wide, self.width, constant(*range(self.width)), len(self.guards)
+            )
             return memory.on_stack(wide)
         if isinstance(node, tirx.For):
             return self._loop(node)
@@ -86,28 +97,32 @@ class Chunk:
             statements = [chunk.statement(body) for chunk in chunks]
             return sequence(*(columns.bindings if columns else []), *statements)
 
-        def body_at(value: Lanes) -> tirx.Stmt:
-            return replace(self, variables=self.variables | {node.loop_var.__chandle__(): value}).statement(node.body)
+        def at(value: Lanes) -> Chunk:
+            return replace(self, variables=self.variables | {node.loop_var.__chandle__(): value})
 
         if node.kind == tirx.ForKind.UNROLLED:
-            return sequence(*(body_at(constant(i)) for i in range(int(node.extent))))
-        counter = tirx.Var(node.loop_var.name, "int64")
-        (extent,) = self.index(node.extent)
-        body = body_at(self.algebra.symbol(counter))
-        return serial(counter, self.algebra.scalar(extent), body)
+            return sequence(*(at(constant(i)).statement(node.body) for i in range(int(node.extent))))
+        # Where the lanes have ranges of their own, the loop spans them all, and each is on in its own.
+        counter, end = tirx.Var(node.loop_var.name, "int64"), node.min + node.extent
+        starts, stops = self.index(node.min), self.index(end)
+        start, stop = self.algebra.extreme(tirx.min, starts), self.algebra.extreme(tirx.max, stops)
+        own = [node.min <= node.loop_var] * (len(starts) > 1) + [node.loop_var < end] * (len(stops) > 1)
+        body = at(self.algebra.symbol(counter)).guarded(tirx.all(integer(1, "bool"), *own), node.body)
+        return tirx.For(counter, start, stop - start, tirx.ForKind.SERIAL, body)
 
     def _store(self, node: tirx.BufferStore) -> tirx.Stmt:
         buffer, addresses = self._locate(node.buffer, node.indices[0])
-        value = self.value(node.value)
-        mask = functools.reduce(masks.intersection, map(self.mask, self.guards), masks.ON)
-        stream = 0
-        if node.buffer.__chandle__() in self.private:
-            mask = masks.ON  # a lane that is off never stores what it accumulated
-        elif self.stream:
-            stream = streaming.alignment(self.algebra, buffer, addresses, self.on_line)
+        value, mask, stream = node.value, masks.ON, 0
+        if private := self.private.get(node.buffer.__chandle__()):
+            # A lane that was off when the buffer was made never stores what it accumulated.
+            if later := self.guards[private.guards :]:
+                value = tirx.Select(tirx.all(*later), value, tirx.BufferLoad(node.buffer, node.indices))
+        else:
+            mask = functools.reduce(masks.intersection, map(self.mask, self.guards), mask)
+            stream = streaming.alignment(self.algebra, buffer, addresses, self.on_line) if self.stream else 0
         if mask.some is False:
             return sequence()
-        result = memory.store(self.algebra, buffer, addresses, value, mask, stream)
+        result = memory.store(self.algebra, buffer, addresses, self.value(value), mask, stream)
         result = result if stream else sequence(*self._prefetches(node), result)
         return result if mask.some is True else tirx.IfThenElse(mask.some, result, None)
 
@@ -123,7 +138,7 @@ class Chunk:
     def _locate(self, buffer: Expr, index: Expr) -> tuple[Expr, Lanes]:
         addresses = self.index(index)
         if buffer.__chandle__() in self.private:
-            buffer, width, slots = self.private[buffer.__chandle__()]
+            buffer, width, slots, _ = self.private[buffer.__chandle__()]
             addresses = self.algebra.apply(tirx.Add, self.algebra.apply(tirx.Mul, addresses, constant(width)), slots)
         return buffer, stretch(addresses, self.width)
 
@@ -159,7 +174,7 @@ class Chunk:
 
     def value(self, node: Expr) -> Expr:
         dtype = f"{node.ty.dtype}x{self.width}"
-        if isinstance(node, tirx.IntImm | tirx.FloatImm):
+        if isinstance(node, tirx.IntImm | tirx.FloatImm) or (isinstance(node, tirx.Var) and node.ty.dtype != "int64"):
             return tirx.Broadcast(node, self.width)
         if isinstance(node, tirx.Var):
             return self.algebra.vector(self.index(node), self.width)

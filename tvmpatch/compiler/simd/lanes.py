@@ -1,5 +1,6 @@
 """Index arithmetic on all the lanes of a vector at once, keeping the distances between lanes as constants."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -71,6 +72,13 @@ class Algebra:
         bases = list(by_base(lanes))
         spread = shuffle([self._bases[base] for base in bases], [bases.index(base) for base, _ in lanes])
         return spread + constants([offset for _, offset in lanes], "int64")
+
+    def extreme(self, pick: Callable[[Expr, Expr], Expr], lanes: Lanes) -> Expr:
+        """The least or the greatest of the lanes."""
+        ends = {
+            (base, offset): None for base, offsets in by_base(lanes).items() for offset in (offsets[0], offsets[-1])
+        }
+        return functools.reduce(pick, map(self.scalar, ends))
 
     def apply(self, node: type, left: Lanes, right: Lanes) -> Lanes:
         width = max(len(left), len(right))

@@ -1,0 +1,53 @@
+"""Running a case on any schedule, between guard pages and into a poisoned result."""
+
+import ctypes
+import mmap
+import random
+from unittest import mock
+
+import numpy as np
+from cases import numpy_type
+
+from tvmpatch import compiler, schedules
+from tvmpatch.compiler.lower import new_schedule
+from tvmpatch.runtime.library import Library
+
+
+def draw_schedule(seed, workload, target):
+    """A kernel for `workload`, exact or size-generic, with default, sampled or plain decisions."""
+    rng = random.Random(-seed)
+    generic = workload.family._replace(channels=workload.channels) if seed % 2 else workload.generic
+    kernel, kind = generic if rng.random() < 0.3 else workload.exact, rng.random()
+    if kernel == generic and rng.random() < 0.5:  # export may free only some axes
+        kernel = kernel._replace(axes=tuple(map(rng.choice, zip(generic.axes, workload.axes))))
+    if kind < 0.45:
+        return kernel, None if kind < 0.08 else {}
+    space = schedules.Space(new_schedule(kernel, seed + 1), kernel, target, {}, sample=True)
+    schedules.apply(space)
+    return kernel, space.decisions
+
+
+def guarded(array, at_end):
+    """A copy of `array` that touches an unreadable page, at its end or at its start."""
+    inner = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
+    for page in (0, mmap.PAGESIZE + inner):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + page), mmap.PAGESIZE, 0) == 0
+    start = mmap.PAGESIZE + (inner - array.nbytes if at_end else 0)
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def poisoned(buffer):
+    """NaN in every float type."""
+    return np.full(buffer.nbytes, 0xFF, np.uint8).view(numpy_type(buffer.dtype)).reshape(buffer.shape)
+
+
+def run_on_cpu(case, kernel, target, decisions, folder, threads=0):
+    with mock.patch("tvmpatch.compiler.simd.streaming.MIB", 0):  # so that a small result is streamed too
+        function = Library(compiler.build(kernel, target, decisions, folder)).function()
+    for at_end in (True, False):
+        buffers = [guarded(x, at_end) for x in (*case.inputs, poisoned(case.workload.output))]
+        function(*(x.ctypes.data for x in buffers), *case.workload.scalars(kernel), threads)
+        case.check(buffers[-1])

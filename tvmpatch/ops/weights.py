@@ -1,0 +1,55 @@
+"""How the taps of a window are weighted."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+from tvm import tirx
+
+from ..core.dtypes import real_type
+from ..core.workload import Workload
+from .stages import Array, Expr, Index, Term, placeholder, stage
+
+
+def tap_weights(w: Workload) -> tuple[list[Array], Term]:
+    """The extra input that `w.weights` needs, if any, and the weight of a tap."""
+    real = real_type(w.dtype)
+    if w.weights is None:
+        return [], lambda _: tirx.const(1, real)
+    if w.weights == "array":
+        array = placeholder(w.inputs[1])
+        return [array], array.__getitem__
+
+    def taper(name: str, kernel: int, index: Index) -> Expr:
+        place = (index[name].astype(real) + 0.5) / kernel
+        if w.weights == "hann":  # from the nearer end, where the sine keeps its relative accuracy
+            place = (tirx.min(index[name], kernel - 1 - index[name]).astype(real) + 0.5) / kernel
+            return (sine := tirx.sin(place * tirx.const(math.pi, real))) * sine
+        return tirx.exp((place - 0.5) * (place - 0.5) * -32)
+
+    tapers = [stage(f"taper_{k}", {k: n}, functools.partial(taper, k, n)) for k, n in w.along("k").items()]
+    return [], lambda index: functools.reduce(tirx.Mul, (table[index] for table in tapers))
+
+
+def mean_weights(w: Workload, weight: Term, gather: Callable[[str, Term], Array]) -> Term:
+    """The weight of a tap in the mean at its position.
+
+    A caller's table may hold anything. So its weights are scaled by their sum there, the stage `raw`, which keeps tiny
+    ones from underflowing in a product. Where that sum is 0, they all count alike.
+    """
+    if w.weights != "array":
+        return weight
+    raw, real = gather("raw", weight), real_type(w.dtype)
+    one, tiny = tirx.const(1, real), tirx.const(float(np.finfo(real).tiny), real)
+
+    def scaled(index: Index) -> Expr:
+        size = tirx.abs(raw[index])
+        return tirx.Select(size <= 0, one, weight(index) * (one / tirx.max(size, tiny)))
+
+    return scaled
+
+
+def divide(total: Expr, overlap: Expr) -> Expr:
+    """`total / overlap`, and 0 under no window."""
+    return tirx.Select(tirx.abs(overlap) <= 0, tirx.const(0, str(total.ty.dtype)), total / overlap)
