@@ -14,7 +14,7 @@ def inner_taps(space: Space) -> tuple[str, ...]:
 
 def elementwise(space: Space, loop: Loop, unroll: tuple[str, ...] = (), most: int = 1) -> None:
     """Inline the copies, and sum in registers at `loop`, the result's innermost."""
-    for stage in space.stages("padded", "first", "second", *TAPERS):
+    for stage in space.stages("padded", "first", "second", "scale", *TAPERS):
         space.sch.compute_inline(stage)
     for stage in space.stages("sums", "high", "overlap", "raw"):
         if space.workload.op == "combine":

@@ -14,8 +14,9 @@ from . import records
 from .core import targets
 from .core.targets import Target
 from .core.workload import Workload
-from .runtime import arrays, cache, gpu, toolchain
+from .runtime import arrays, cache, gpu, toolchain, worker
 from .runtime.arrays import Array
+from .runtime.shelter import sheltered
 
 Kernel = Callable[..., None]
 
@@ -45,7 +46,7 @@ def run(workload: Workload, library: arrays.NumPy, inputs: Sequence[Array], resu
     key = workload, library.gpu(result)
     kernel, sizes, dtypes = _calls.get(key) or _prepare(*key)
     dense = list(map(library.dense, inputs, dtypes))
-    kernel(*map(library.address, dense), library.address(result), *sizes, library.stream(result))
+    kernel(*map(library.address, dense), library.address(result), *sizes, library.context(result))
     for observer in observers:
         observer(workload)
 
@@ -58,6 +59,7 @@ def forget() -> None:
 
 
 def compiler() -> ModuleType:
+    """For the commands, whose process is their own."""
     return importlib.import_module("tvmpatch.compiler")
 
 
@@ -66,7 +68,7 @@ def decisions_for(kernel: Workload, target: Target, record: records.Record | Non
     if record is None:
         return {}
     if records.is_exact(record, kernel):
-        taken = compiler().schedule(kernel, target, record.decisions).decisions
+        taken = worker.call("tvmpatch.compiler:decide", kernel, target, record.decisions)
         if stale := [name for name, value in record.decisions.items() if taken.get(name) != value]:
             records.skip(record.path, f"the schedule does not offer its choice of {stale[0]}")
             return {}
@@ -74,12 +76,17 @@ def decisions_for(kernel: Workload, target: Target, record: records.Record | Non
 
 
 def load(kernel: Workload, target: Target, plain: bool = False) -> Kernel:
+    return sheltered(_load, kernel, target, plain)
+
+
+def _load(kernel: Workload, target: Target, plain: bool) -> Kernel:
     record = records.find(kernel, target) if use_records and not plain else None
 
     def build(folder: Path) -> Path:
         if not target.is_cuda:
             toolchain.tool("gcc", target)  # fail before the slow import
-        return compiler().build(kernel, target, None if plain else decisions_for(kernel, target, record), folder)
+        decisions = None if plain else decisions_for(kernel, target, record)
+        return worker.call("tvmpatch.compiler:build", kernel, target, decisions, folder)
 
     tools = toolchain.version(target) if target.is_cuda else None
     return cache.fetch(json.dumps([kernel.key, target, plain, record and record.decisions, tools]), build).function()

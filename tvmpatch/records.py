@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from .core.targets import Target
 from .core.workload import Workload
+from .runtime.shelter import imported
 
 FORMAT = 1
 # Raise a schedule's version when its decisions change their meaning.
@@ -42,9 +43,7 @@ def schedule_name(workload: Workload, target: str) -> str:
 
 
 def user_folder() -> Path:
-    import platformdirs  # late, as loading a bundle needs only NumPy
-
-    root = os.environ.get("TVMPATCH_LOGS") or Path(platformdirs.user_data_dir("tvmpatch")) / "tuning_logs"
+    root = os.environ.get("TVMPATCH_LOGS") or Path(imported("platformdirs").user_data_dir("tvmpatch")) / "tuning_logs"
     return Path(root).expanduser()
 
 

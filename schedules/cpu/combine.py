@@ -47,6 +47,8 @@ def combine(space: Space) -> None:
     sch.annotate(vector[0], "store_ahead", lanes * space.choose("stores_ahead", 16, [0]))
     sch.annotate(vector[0], "load_ahead", lanes * space.choose("loads_ahead", 0, [4, 8, 16]))
     most = space.choose("unroll", 27, [1, 4, 9]) if w.pad_mode == "zeros" and stride <= 4 else 9
+    for stage in space.stages("scale"):
+        sch.compute_inline(stage)
     for stage in space.stages("sums", "high", "overlap", "raw"):
         sums = space.accumulate(stage, element, inner_taps(space), most)
         if f"r{rank - 1}" in sums:  # so that the lanes are known to read forwards or backwards

@@ -43,14 +43,17 @@ def extract(space: Space) -> None:
     # Masks make zero padding almost free. Other padding is worth a copy of the task's rows, if that is small.
     spans = [(count[f"o{i}"] - 1) * axis.stride + axis.extent for i, axis in enumerate(w.axes)]
     fits = math.prod([*spans, count["c"], count["n"]]) * DTYPES[w.dtype].size <= 4 * TILE_BYTES
-    if fits and space.choose("pack", int(w.pad_mode != "zeros" or w.reduce == "mean"), [0, 1]):
-        pack(space, "padded", tasks[-1], lanes)
-        for stage in space.stages("overlap", "raw"):
-            vectorize(space, [space.place(stage, tasks[-1])[f"x{last}"]], lanes)
-    else:
-        sch.compute_inline("padded")
-        for stage in space.stages("overlap", "raw"):
-            space.place(stage, loops[merged[-1]], "local")
+    packed = fits and space.choose("pack", int(w.pad_mode != "zeros" or w.reduce == "mean"), [0, 1])
+    for stage, sums in (("padded", "overlap"), ("scale", "raw")):
+        if not space.stages(stage):
+            continue
+        if packed:
+            element = list(pack(space, stage, tasks[-1], lanes).values())[-1]
+        else:
+            sch.compute_inline(stage)
+            element = loops[merged[-1]]
+        if space.stages(sums):
+            space.place(sums, element, "local")
 
 
 def _tasks(space: Space, loops: Loops, merged: list[str], lanes: int, whole_channels: bool) -> list[Loop]:

@@ -6,6 +6,7 @@ from ..core.workload import Workload
 from ..runtime.arrays import Array
 from . import checks
 from .checks import Ints, Padding
+from .keywords import with_synonyms
 from .plan import PLANNERS, Plan, Spec, public
 
 
@@ -47,6 +48,7 @@ def correlation_gradient(d_out: Spec, data1: Spec, data2: Spec, index: int, opti
     return Plan(w, tuple(("d_out", "data1", "data2")[i] for i in operands), data1.shape)
 
 
+@with_synonyms
 def correlation_grad(
     d_out: Array,
     data1: Array,

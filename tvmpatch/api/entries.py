@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..core.dtypes import DTYPES, real_type
 from ..core.formula import Formula
 from ..core.workload import Workload
-from . import checks, correlation, operators, patches, sequence  # noqa: F401  (they fill PLANNERS)
+from . import checks, correlation, keywords, operators, patches, sequence  # noqa: F401  (they fill PLANNERS)
 from .plan import PLANNERS, Plan, Spec, plan
 
 # The planner of each public function that is one kernel.
@@ -118,7 +118,7 @@ def _options(planner: str, fields: dict[str, Any]) -> dict[str, Any]:
     }
     if planner in ALSO_GIVEN:
         known[ALSO_GIVEN[planner]] = NEEDED if planner == "combine" else 1
-    options = {key: value for key, value in fields.items() if key not in COMMON}
+    options = keywords.translated(fields["op"], {key: value for key, value in fields.items() if key not in COMMON})
     if unknown := [key for key in options if key not in known]:
         raise ValueError(f"unknown key {unknown[0]!r}; {fields['op']} takes {', '.join([*known, *COMMON])}")
     if missing := [key for key, default in known.items() if default is NEEDED and key not in options]:

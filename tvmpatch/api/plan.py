@@ -6,6 +6,7 @@ The same planners serve calls, PyTorch's tracing, workload files and export, so 
 import functools
 import inspect
 import math
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from ..core.geometry import Dim
 from ..core.workload import Workload
 from ..runtime import arrays
 from ..runtime.arrays import Array
+from ..runtime.shelter import imported
+from . import keywords
 
 MOST_ELEMENTS = 2**48  # also of multiply-adds, which would take days
 BRIEF = 2**32  # multiply-adds that take a second or two on any schedule
@@ -96,14 +99,13 @@ def public(*names: str, label: str | None = None) -> Callable[[Planner], Callabl
         PLANNERS[name], errors = planner, explaining(label or name)
 
         def function(*args: Any, out: Array | None = None, **kwargs: Any) -> Array:
+            kwargs = keywords.translated(name, kwargs) if kwargs else kwargs
             options = {**dict(zip(positional, args)), **kwargs}
             if len(options) != len(args) + len(kwargs) or names[0] not in options:
                 raise TypeError(f"{name}: the arguments do not match {name}{parameters}")
             given = {key: options.pop(key) for key in names if key == names[0] or _is_array(key, options)}
             if arrays.is_tensor(given[names[0]]):
-                from ..torch.dispatch import call_with_tensors
-
-                return call_with_tensors(name, label or name, given, options, out)
+                return _for_tensors().call_with_tensors(name, label or name, given, options, out)
             with errors:
                 return _call(name, given, options, out)
 
@@ -119,6 +121,14 @@ def public(*names: str, label: str | None = None) -> Callable[[Planner], Callabl
         return function
 
     return decorate
+
+
+def _for_tensors() -> Any:
+    if sys.modules["torch"].compiler.is_dynamo_compiling():
+        from ..torch import traced
+
+        return traced
+    return imported("tvmpatch.torch.dispatch")
 
 
 def _is_array(key: str, options: dict[str, Any]) -> bool:

@@ -11,6 +11,7 @@ from ..runtime import arrays
 from ..runtime.arrays import Array
 from . import checks
 from .checks import Ints, Padding
+from .keywords import with_synonyms
 from .patches import adjoint, flat, windows_of
 from .plan import PLANNERS, Plan, Spec, explaining, plan, public
 
@@ -31,6 +32,7 @@ def sequence_rows_grad(
     return adjoint(forward.workload, "d_rows", d_rows, forward.shape, shape)
 
 
+@with_synonyms
 def im2sequence(
     x: Array,
     kernels: Ints,
@@ -61,6 +63,7 @@ def im2sequence(
     return rows, x.new_tensor(offsets, dtype=int) if arrays.is_tensor(x) else np.array(offsets, np.int64)
 
 
+@with_synonyms
 def im2sequence_grad(
     d_rows: Array,
     input_shape: Sequence[int],

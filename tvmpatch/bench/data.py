@@ -85,5 +85,5 @@ def agrees(result: Array, expected: np.ndarray) -> bool:
 def bound(function: Callable[..., None], w: Workload, kernel: Workload, buffers: Sequence[Array]) -> Callable[[], Any]:
     """A compiled kernel on fixed buffers, the result last."""
     library, _ = arrays.adopt("out", buffers[-1])
-    words = *map(library.address, buffers), *w.scalars(kernel), library.stream(buffers[-1])
+    words = *map(library.address, buffers), *w.scalars(kernel), library.context(buffers[-1])
     return lambda buffers=buffers: function(*words)  # type: ignore[misc]  # holding the buffers keeps them alive

@@ -1,5 +1,6 @@
 """`tvmpatch tune`, and `kit` and `adopt`, which tune for a machine that has no compiler."""
 
+import importlib.util
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -16,6 +17,13 @@ if TYPE_CHECKING:
     from ..tuning.tuner import Task
 
 USUAL_TRIALS = 32
+# The modules that a search needs, each with a package that has it. Any build of XGBoost serves.
+NEEDS = {"xgboost": "xgboost-cpu", "cloudpickle": "cloudpickle", "psutil": "psutil", "tornado": "tornado"}
+
+
+def _check_installed() -> None:
+    if missing := [package for module, package in NEEDS.items() if importlib.util.find_spec(module) is None]:
+        raise RuntimeError(f"tuning needs the packages of the `tune` extra: pip install {' '.join(missing)}")
 
 
 def tune(
@@ -35,6 +43,7 @@ def tune(
 ) -> None:
     """Search with meta-schedule, and keep the winners. Later calls use them."""
     listed = options.timeable(options.workloads(source, shape, only))
+    _check_installed()
     from ..tuning.remote import Remote
     from ..tuning.tuner import Tuner
 
@@ -88,6 +97,7 @@ def kit(
 ) -> None:
     """Build candidates for a machine that has no compiler. There, `python KIT` checks and times them."""
     listed = options.timeable(options.workloads(source, shape, only))
+    _check_installed()
     from ..tuning.kit import build
 
     build(listed, jit.compiler().parse_target(target), output, candidates, conformance, cases)

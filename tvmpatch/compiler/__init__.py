@@ -1,4 +1,4 @@
-"""From a workload to a library. Importing this package imports TVM, which takes seconds, so do it late."""
+"""From a workload to a library. Importing this package imports TVM, so calls use it through `runtime.worker`."""
 
 import importlib
 import sys
@@ -19,7 +19,12 @@ from . import cpu, cuda
 from .lower import new_schedule, schedule
 from .targets import parse_target
 
-__all__ = ["build", "emit", "listing", "new_schedule", "parse_target", "schedule"]
+__all__ = ["build", "decide", "emit", "listing", "new_schedule", "parse_target", "schedule"]
+
+
+def decide(kernel: Workload, target: Target, decisions: Mapping[str, Any]) -> dict[str, Any]:
+    """All the decisions that the schedule takes, given these."""
+    return schedule(kernel, target, decisions).decisions
 
 
 def emit(kernel: Workload, target: Target, decisions: Mapping[str, Any] | None, stem: Path) -> list[Path]:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ..api import checks
 from ..api.plan import explaining
 from ..runtime import arrays
 from ..runtime.arrays import Array
@@ -33,6 +34,10 @@ def read_manifest(directory: Path) -> dict[str, Any]:
             f"{directory} has bundle format {version}, and this tvmpatch reads {FORMAT}; it needs a newer one"
         )
     return manifest
+
+
+def digest(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
 def kernels_checksum(manifest: dict[str, Any]) -> str:
@@ -84,13 +89,19 @@ class Kernel:
             library, given = arrays.adopt_all({each["name"]: x for each, x in zip(self.inputs, inputs)})
             if (library.gpu(given[0]) is not None) != self.on_gpu:
                 raise ValueError(f"the inputs must be on {'a GPU' if self.on_gpu else 'the CPU'}, this bundle's device")
+            if any(map(library.is_tracked, (*given, out) if arrays.is_tensor(out) else given)):
+                raise ValueError(
+                    "a bundle's kernel has no derivative and cannot be traced; "
+                    "detach its tensors, use torch.no_grad(), or call tvmpatch's function"
+                )
             key, known = ([(x.shape, library.dtype(x)) for x in given], repr(size)), self._last
             if known[0] != key:
                 known = self._last = key, *self._check(key[0], size)
             _, sizes, shape = known
             result = arrays.result(library, shape, self._types[-1], given, out)
-        dense = list(map(library.dense, given, self._types))
-        self._run(*map(library.address, (*dense, result)), *sizes, *[library.stream(result)] * self.on_gpu)
+            dense = list(map(library.dense, given, self._types))
+        context = library.context(result)  # on a CPU, asking for it also tells OpenMP the number of threads
+        self._run(*map(library.address, (*dense, result)), *sizes, *[context] * self.on_gpu)
         return result if out is None else out
 
     def _check(self, specs: list[tuple[Any, str]], size: Sequence[int] | None) -> tuple[list[int], tuple[int, ...]]:
@@ -103,9 +114,10 @@ class Kernel:
                 raise ValueError(f"{each['name']} must have the shape {each['shape']}, got {tuple(shape)}")
             found |= dict(zip(each["shape"], shape))
         missing = [name for name in self.free if name not in found]
-        if len(missing) != (0 if size is None else len(size)):
+        told = () if size is None else checks.shape("size", size)
+        if len(missing) != len(told):
             raise ValueError(f"size must give the free sizes that the inputs do not tell, {missing}; got {size!r}")
-        sizes = [int((found | dict(zip(missing, () if size is None else size)))[name]) for name in self.free]
+        sizes = [int((found | dict(zip(missing, told)))[name]) for name in self.free]
         buffer = (ctypes.c_int64 * 8)()
         for i, (each, (shape, _)) in enumerate(zip(self.inputs, specs)):
             self._input_shape(i, *sizes, ctypes.addressof(buffer))

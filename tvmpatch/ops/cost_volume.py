@@ -49,7 +49,7 @@ def padded(
 ) -> Array:
     """`image` by group and in the type of the sums, over a (start, length) per axis. It is zero outside, and if
     `windowed`, also where no window reads it."""
-    per_group = w.channels // w.groups
+    per_group, real = w.channels // w.groups, real_type(w.dtype)
     axes = {"n": w.batch, "g": w.groups, "c": per_group} | {f"x{i}": length for i, (_, length) in enumerate(ranges)}
 
     def element(index: Index) -> Expr:
@@ -60,7 +60,8 @@ def padded(
         if "c" in slack:
             inside.append(index["c"] < per_group)
         value = image[index | at | {"c": index["g"] * per_group + index["c"]}]
-        return when(inside, widen(value, w.dtype, real_type(w.dtype)))
+        # TVM would fold a product with a plain 0, and so lose a NaN on some schedules only.
+        return when(inside, widen(value, w.dtype, real), tirx.call_intrin(real, "tirx.fabs", tirx.const(0, real)))
 
     return stage(name, with_slack(axes, slack), element)
 

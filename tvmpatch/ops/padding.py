@@ -15,7 +15,8 @@ def source(position: Expr, size: Dim, mode: str) -> Expr:
 
 
 def _period(size: Dim, mode: str) -> Expr:
-    return long(size) if mode == "circular" else tirx.max(long(2 * (size - 1)), long(1))
+    """Visibly positive, as TVM fails to lower nested divisions by a size of unknown sign."""
+    return tirx.max(long(size if mode == "circular" else 2 * (size - 1)), long(1))
 
 
 def copy_counts(axis: Axis, mode: str) -> tuple[Dim, int]:

@@ -35,19 +35,20 @@ def tap_weights(w: Workload) -> tuple[list[Array], Term]:
 def mean_weights(w: Workload, weight: Term, gather: Callable[[str, Term], Array]) -> Term:
     """The weight of a tap in the mean at its position.
 
-    A caller's table may hold anything. So its weights are scaled by their sum there, the stage `raw`, which keeps tiny
-    ones from underflowing in a product. Where that sum is 0, they all count alike.
+    A caller's table may hold anything. So its weights are brought to a sum near 1 there, by the stages `raw` and
+    `scale`, which keeps tiny ones from underflowing in a product. Where their sum is 0, they all count alike.
     """
     if w.weights != "array":
         return weight
     raw, real = gather("raw", weight), real_type(w.dtype)
-    one, tiny = tirx.const(1, real), tirx.const(float(np.finfo(real).tiny), real)
+    zero, one, tiny = (tirx.const(value, real) for value in (0, 1, float(np.finfo(real).tiny)))
 
-    def scaled(index: Index) -> Expr:
+    def reciprocal(index: Index) -> Expr:
         size = tirx.abs(raw[index])
-        return tirx.Select(size <= 0, one, weight(index) * (one / tirx.max(size, tiny)))
+        return tirx.Select(size <= 0, zero, one / tirx.max(size, tiny))
 
-    return scaled
+    scale = stage("scale", dict(zip(raw.names, raw.tensor.shape)), reciprocal)
+    return lambda index: tirx.Select(scale[index] <= 0, one, weight(index) * scale[index])
 
 
 def divide(total: Expr, overlap: Expr) -> Expr:

@@ -70,8 +70,9 @@ def result(library: NumPy, shape: Shape, dtype: str, inputs: Sequence[Array], ou
         raise ValueError("out must be C-contiguous, aligned and in the machine's byte order")
     if not library.is_writable(out):
         raise ValueError("out must be writable, and is read-only")
-    if any(library.overlap(out, x) for x in inputs):
-        raise ValueError("out must not overlap an input")
+    if library.overlap(out, inputs):
+        raise ValueError("out must not overlap an input, in memory or in a mapped file")
+    library.will_write(out)
     return out
 
 

@@ -5,15 +5,16 @@ None is imported here that the caller has not imported.
 
 import ctypes
 import functools
-import importlib
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ..core.dtypes import DTYPES
-from . import recycling
+from . import pages, recycling
+from .shelter import imported
 
 Array = Any
 Shape = tuple[int, ...]
@@ -26,8 +27,10 @@ class NumPy:
     def gpu(self, x: Array) -> int | None:
         return None
 
-    def stream(self, x: Array) -> int:
-        return 0
+    def context(self, x: Array) -> int:
+        """A kernel's last argument: its stream, or its threads. `torch.set_num_threads` tells OpenMP about one thread
+        only, so PyTorch is asked, if the program has it."""
+        return getattr(sys.modules.get("torch"), "get_num_threads", int)()
 
     def address(self, x: Array) -> int:
         try:
@@ -52,8 +55,20 @@ class NumPy:
             return np.empty(shape, dtype)
         return np.ndarray(shape, dtype, recycling.allocate(nbytes))
 
-    def overlap(self, a: Array, b: Array) -> bool:
-        return np.may_share_memory(a, b)
+    def span(self, x: Array) -> pages.Span:
+        return np.lib.array_utils.byte_bounds(x) if x.size else (0, 0)
+
+    def overlap(self, out: Array, inputs: Sequence[Array]) -> bool:
+        if any(np.may_share_memory(out, x) for x in inputs):
+            return True
+        return not out.flags.owndata and pages.meet_in_a_file(self.span(out), [self.span(x) for x in inputs])
+
+    def will_write(self, x: Array) -> None:
+        pass
+
+    def is_tracked(self, x: Array) -> bool:
+        """Whether its library follows what is computed from `x`, and would lose sight of a kernel's work."""
+        return False
 
 
 class Torch(NumPy):
@@ -65,8 +80,9 @@ class Torch(NumPy):
             raise ValueError(f"a tensor is on {x.device}; it must be on the CPU or a CUDA device")
         return x.device.index if x.is_cuda else None
 
-    def stream(self, x: Array) -> int:
-        return sys.modules["torch"].cuda.current_stream(x.device).cuda_stream if x.is_cuda else 0
+    def context(self, x: Array) -> int:
+        torch = sys.modules["torch"]
+        return torch.cuda.current_stream(x.device).cuda_stream if x.is_cuda else torch.get_num_threads()
 
     def address(self, x: Array) -> int:
         return x.data_ptr()
@@ -79,14 +95,15 @@ class Torch(NumPy):
         return True
 
     def dense(self, x: Array, dtype: str) -> Array:
+        self.check_storage(x)
         return x if self.is_dense(x) and self.dtype(x) == dtype else self.empty(x.shape, dtype, x).copy_(x.detach())
 
     def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
-        torch, nbytes = sys.modules["torch"], math.prod(shape) * DTYPES[dtype].size
-        if not (like.is_cpu and self.is_plain(like)) or nbytes < recycling.SMALLEST:
-            return like.new_empty(shape, dtype=getattr(torch, dtype))
-        storage = torch.from_numpy(recycling.allocate(nbytes)).untyped_storage()
-        return like.new_empty(0, dtype=getattr(torch, dtype)).set_(storage, 0, shape)
+        """PyTorch's own storage, and never recycled memory: a program may resize it, free it or share it."""
+        result = like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
+        if self.is_plain(like) and result.nbytes >= pages.HUGE and like.is_cpu:
+            pages.ask_for_huge(result.data_ptr(), result.nbytes)
+        return result
 
     def is_plain(self, *tensors: Array) -> bool:
         """Whether these have memory, and nothing is tracing or transforming the code that uses them."""
@@ -97,14 +114,48 @@ class Torch(NumPy):
             or torch._C._len_torch_dispatch_stack()
             or torch._C._is_torch_function_mode_enabled()
             or torch._C._is_tracing()
-            or any(type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_meta for x in tensors)
+            or not all(map(self.has_memory, tensors))
         )
 
-    def overlap(self, a: Array, b: Array) -> bool:
-        def end(x: Array) -> int:
-            return x.data_ptr() + (sum((n - 1) * step for n, step in zip(x.shape, x.stride())) + 1) * x.element_size()
+    def has_memory(self, x: Array) -> bool:
+        torch = sys.modules["torch"]
+        return type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_meta and torch._C._has_storage(x)
 
-        return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)
+    def check_storage(self, x: Array) -> None:
+        """A program may free or shrink the storage under a tensor, as FSDP does."""
+        held, needed = x.untyped_storage().nbytes(), x.storage_offset() * x.element_size() + self._length(x)
+        if held < needed and x.numel() and not x._is_zerotensor():
+            raise ValueError(
+                f"a tensor of shape {tuple(x.shape)} needs {needed} bytes, and its storage has only {held}"
+            )
+
+    def _length(self, x: Array) -> int:
+        if x.is_contiguous():
+            return x.nbytes
+        return (sum((n - 1) * step for n, step in zip(x.shape, x.stride())) + 1) * x.element_size()
+
+    def span(self, x: Array) -> pages.Span:
+        return x.data_ptr(), x.data_ptr() + self._length(x)
+
+    def overlap(self, out: Array, inputs: Sequence[Array]) -> bool:
+        written, read = self.span(out), [self.span(x) for x in inputs]
+        if any(pages.meet(written, span) for span in read):
+            return True
+        own = out.is_cuda or (out.untyped_storage().resizable() and not out.is_shared())
+        return not own and pages.meet_in_a_file(written, read)
+
+    def will_write(self, x: Array) -> None:
+        """Autograd then refuses a gradient that needs the old values."""
+        self.check_storage(x)
+        sys.modules["torch"].autograd.graph.increment_version(x)
+
+    def is_tracked(self, x: Array) -> bool:
+        torch = sys.modules["torch"]
+        recording = torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+        tangent = torch.autograd.forward_ad.unpack_dual(x).tangent is not None
+        return bool(
+            recording or tangent or (x.requires_grad and torch.is_grad_enabled()) or not torch._C._has_storage(x)
+        )
 
 
 class OnGpu(NumPy):
@@ -113,11 +164,11 @@ class OnGpu(NumPy):
     def gpu(self, x: Array) -> int | None:
         return x.__dlpack_device__()[1]
 
-    def stream(self, x: Array) -> int:
+    def context(self, x: Array) -> int:
         return getattr(x, "__cuda_array_interface__", {}).get("stream") or 1  # 1 is the default stream
 
     def _exported(self, x: Array) -> Any:
-        return importlib.import_module("tvm_ffi").from_dlpack(x.__dlpack__(stream=self.stream(x)))
+        return imported("tvm_ffi").from_dlpack(x.__dlpack__(stream=self.context(x)))
 
     def library(self, x: Array) -> Any:
         return (
@@ -145,8 +196,8 @@ class OnGpu(NumPy):
     def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
         return self.library(like).empty_like(like, shape=shape, dtype=dtype, order="C")
 
-    def overlap(self, a: Array, b: Array) -> bool:
-        return bool(self.library(a).may_share_memory(a, b))
+    def overlap(self, out: Array, inputs: Sequence[Array]) -> bool:
+        return any(self.library(out).may_share_memory(out, x) for x in inputs)
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from .files import write_whole
 from .library import Library
+from .shelter import imported
 
 LIMIT = 256 * 2**20  # bytes; the least recently used libraries go first
 PATTERN = "[0-9a-f]" * 32
@@ -20,9 +21,7 @@ CHECKSUM_BYTES = 32
 
 
 def folder() -> Path:
-    import platformdirs  # late, as loading a bundle needs only NumPy
-
-    root = os.environ.get("TVMPATCH_CACHE_DIR") or platformdirs.user_cache_dir("tvmpatch")
+    root = os.environ.get("TVMPATCH_CACHE_DIR") or imported("platformdirs").user_cache_dir("tvmpatch")
     return Path(root).expanduser().absolute() / "kernels"
 
 

@@ -1,10 +1,14 @@
 """Writing files that other processes may be reading or writing."""
 
 import contextlib
+import fcntl
 import os
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from .shelter import imported
 
 
 def write_whole(path: Path, content: bytes, mode: int = 0o666) -> None:
@@ -18,7 +22,19 @@ def write_whole(path: Path, content: bytes, mode: int = 0o666) -> None:
         part.unlink(missing_ok=True)
 
 
-def locked(path: Path) -> contextlib.AbstractContextManager[Any]:
-    from filelock import FileLock  # late, as loading a bundle needs only NumPy
+@contextlib.contextmanager
+def locked_folder(folder: Path) -> Iterator[None]:
+    """This leaves no file behind."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # some network file systems lock only files
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # a forked child may hold the descriptor too
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
 
-    return FileLock(path.with_name(f".{path.name}.lock"))
+
+def locked(path: Path) -> contextlib.AbstractContextManager[Any]:
+    return imported("filelock").FileLock(path.with_name(f".{path.name}.lock"))

@@ -19,7 +19,16 @@ enum { TASKS_PER_THREAD = 8, FORKED_WITHOUT_EXEC = 0x40 };
 __thread int tvmpatch_threads;
 static int forked;
 
+/* Defined in a candidate for an RPC server, which forks for each session but runs no kernel itself. */
+extern HIDDEN const char tvmpatch_served __attribute__((weak));
+#pragma weak omp_pause_resource_all /* older runtimes lack it */
+
 static void note_fork(void) { forked = 1; }
+
+/* End the threads that a kernel started, or any other user of OpenMP in the child would wait for them. */
+static void before_fork(void) {
+  if (!forked && omp_pause_resource_all) omp_pause_resource_all(omp_pause_soft);
+}
 
 /* OpenMP would wait for ever for threads that a forked child does not have. The fork may have come before this
  * library was loaded, and then only the kernel knows. */
@@ -32,8 +41,8 @@ __attribute__((constructor)) static void watch_forks(void) {
       sscanf(strrchr(line, ')'), ") %*c %*d %*d %*d %*d %*d %u", &flags);
     fclose(stat);
   }
-  forked = (flags & FORKED_WITHOUT_EXEC) != 0;
-  pthread_atfork(NULL, NULL, note_fork);
+  forked = flags & FORKED_WITHOUT_EXEC && !&tvmpatch_served;
+  pthread_atfork(before_fork, NULL, note_fork);
 }
 
 /* How many threads the running call has. */

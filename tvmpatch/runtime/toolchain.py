@@ -90,7 +90,8 @@ def link(files: Sequence[Path], target: Target, library: Path, flags: Sequence[s
 def archive(files: Sequence[Path], target: Target, library: Path, symbols: Sequence[str]) -> None:
     """Build a static library in which only `symbols` can be seen, so that two of them do not collide."""
     names, folder = [file.name for file in files] + _add_runtime(target, library.parent), library.parent
-    execute(*_compiler(target), "-r", "-nostdlib", *names, "-o", "all.o", cwd=folder)
+    # With -fopenmp, this would take in a private copy of libgomp.
+    execute(*tool("gcc", target), "-r", "-nostdlib", *names, "-o", "all.o", cwd=folder)
     keep = [f"--keep-global-symbol={symbol}" for symbol in symbols]
     execute(*tool("objcopy", target), "--strip-debug", "--remove-section=.group", *keep, "all.o", cwd=folder)
     execute(*tool("ar", target), "rcsD", library.name, "all.o", cwd=folder)

@@ -3,6 +3,7 @@
 from . import dispatch  # noqa: F401
 from .modules import (
     Correlation,
+    FlowNet2Correlation,
     Fold,
     Im2Sequence,
     SlidingWindow,
@@ -13,6 +14,7 @@ from .modules import (
 
 __all__ = [
     "Correlation",
+    "FlowNet2Correlation",
     "Fold",
     "Im2Sequence",
     "SlidingWindow",

@@ -17,8 +17,7 @@ from . import ops
 def run(w: Workload, inputs: Sequence[Tensor], shape: tuple[Dim, ...]) -> Tensor:
     """The inputs may be reshapes of the kernel's buffers, and the result is one, of `shape`."""
     learned = w.weights == "array" and inputs[1].requires_grad
-    # The operators' own formula does not work under torch.func, and would drop forward-mode tangents in silence.
-    transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    transformed = is_transformed()
     if not (learned or transformed) and arrays.TORCH.is_plain(*inputs):
         tracked = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
         return _Direct.apply(w, shape, *inputs) if tracked else _direct(w, shape, inputs)
@@ -28,8 +27,20 @@ def run(w: Workload, inputs: Sequence[Tensor], shape: tuple[Dim, ...]) -> Tensor
     return (_Transformable.apply(w, *inputs) if transformed else ops.call(w, inputs)).reshape(shape)
 
 
+def is_transformed() -> bool:
+    """The operators' own formula does not work under torch.func, and would drop forward-mode tangents in silence."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def intact(x: Tensor) -> Tensor:
+    """For a tensor that PyTorch reads before a kernel does: PyTorch would crash on a freed storage."""
+    if arrays.TORCH.is_plain(x):
+        arrays.TORCH.check_storage(x)
+    return x
+
+
 def shaped(w: Workload, inputs: Sequence[Tensor]) -> list[Tensor]:
-    return [x.reshape(buffer.shape) for x, buffer in zip(inputs, w.inputs)]
+    return [intact(x).reshape(buffer.shape) for x, buffer in zip(inputs, w.inputs)]
 
 
 def _direct(w: Workload, shape: tuple[int, ...], inputs: Sequence[Tensor]) -> Tensor:
@@ -84,16 +95,26 @@ class _Transformable(torch.autograd.Function):
 
 
 def _with_learned_weights(w: Workload, patches: Tensor, weights: Tensor) -> Tensor:
-    """The weighted `combine` as two plain ones, so that autograd reaches the weights."""
-    table = weights.to(getattr(torch, real_type(w.dtype)))
-    table = table.reshape([size if name[0] == "k" else 1 for name, size in w.inputs[0].axes.items()])
-    mean, terms = w.reduce == "mean", patches * table
+    """The weighted `combine` from plain operators, so that autograd reaches the weights."""
+    real, mean = real_type(w.dtype), w.reduce == "mean"
     plain = w._replace(weights=None, reduce="sum", pad_mode="zeros" if mean else w.pad_mode)
-    total = run(plain._replace(dtype=str(terms.dtype).removeprefix("torch.")), [terms], w.output.shape)
+    single = plain._replace(dtype=real, batch=1, channels=1)
+    taps, image = single.inputs[0], single.output.shape
+
+    def at_each_tap(pixels: Tensor) -> Tensor:
+        return run(single._replace(op="extract"), [pixels], taps.shape)
+
+    def among_readers(table: Tensor) -> Tensor:
+        return at_each_tap(run(single, [table], image))
+
+    table = weights.to(getattr(torch, real)).reshape([n if name[0] == "k" else 1 for name, n in taps.axes.items()])
+    read = at_each_tap(table.new_ones(image))
     if mean:
-        single = plain._replace(dtype=real_type(w.dtype), batch=1, channels=1)
-        overlap = run(single, [table.expand(single.inputs[0].shape)], single.output.shape)
-        total = total * (overlap != 0) / overlap.masked_fill(overlap == 0, 1)
+        overlap = among_readers(table.expand(taps.shape))
+        alike = overlap == 0
+        table = torch.where(alike, read, table) / torch.where(alike, among_readers(read).clamp(min=1), overlap)
+    terms = patches.masked_fill(read == 0, 0) * table  # or a NaN in the padding would reach the weights' gradient
+    total = run(plain._replace(dtype=arrays.TORCH.dtype(terms)), [terms], w.output.shape)
     result_type = getattr(torch, w.output.dtype)
     return (total if result_type.is_floating_point or result_type.is_complex else total.round()).to(result_type)
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import jit
 from ..api.plan import Spec, explaining, plan, remembered_plan, with_table
 from ..runtime import arrays
 from . import autograd, ops
 
 
-@torch.compiler.allow_in_graph  # torch.compile runs this on fake tensors, rather than reading the argument checks
 def call_with_tensors(
     name: str, label: str, given: dict[str, Any], options: dict[str, Any], out: Tensor | None
 ) -> Tensor:
@@ -24,11 +24,14 @@ def call_with_tensors(
         if out is None:
             return autograd.run(w, inputs, shape)
         arrays.check_out(arrays.TORCH, shape, w.result_type, out)
-        if plain:
+        if plain := plain and arrays.TORCH.has_memory(out):
             arrays.result(arrays.TORCH, shape, w.result_type, list(tensors.values()), out)
-        if torch.is_grad_enabled() and any(x.requires_grad for x in (*inputs, out)):
+        if autograd.is_transformed() or (torch.is_grad_enabled() and any(x.requires_grad for x in (*inputs, out))):
             return out.copy_(autograd.run(w, inputs, shape))
-        ops.fill(autograd.shaped(w, inputs), *ops.pack(w), out)
+        if plain:
+            jit.run(w, arrays.TORCH, inputs, out)
+        else:
+            torch.ops.tvmpatch.fill(autograd.shaped(w, inputs), *ops.pack(w), out)
         return out
 
 
@@ -41,5 +44,5 @@ def _tensors(name: str, given: dict[str, Any], out: Tensor | None) -> dict[str, 
     mixed = name != "combine" and len({x.dtype for x in given.values()}) > 1
     if mixed and not tensors[0].is_meta and torch.is_autocast_enabled(tensors[0].device.type):
         widest = functools.reduce(torch.promote_types, (x.dtype for x in given.values()))
-        return {key: x.to(widest) for key, x in given.items()}
+        return {key: autograd.intact(x).to(widest) for key, x in given.items()}
     return given

@@ -1,117 +1,168 @@
 """The functions as `nn.Module`s, with their originals' constructor arguments."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any, ClassVar, dataclass_transform
+from typing import Any
 
 from torch import Tensor, nn
 
-from ..api import correlation, patches, sequence
+from ..api import correlation, operators, patches, sequence
 from ..api.checks import Ints, Padding
 
 
-@dataclass_transform()
-class _Layer(nn.Module):
-    """A subclass lists its parameters as fields, which go to `function` by name."""
-
-    function: ClassVar[Callable[..., Any]]
-    names: ClassVar[tuple[str, ...]]
-
-    def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(cls, eq=False, repr=False)
-        cls.names = tuple(cls.__annotations__)
-
-    def __post_init__(self) -> None:
-        super().__init__()
-
-    def forward(self, *inputs: Tensor, **options: Any) -> Any:
-        return type(self).function(*inputs, **{name: getattr(self, name) for name in self.names}, **options)
-
-    def extra_repr(self) -> str:
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in self.names)
-
-
-class Unfold(_Layer):
+class Unfold(nn.Unfold):
     """`torch.nn.Unfold`."""
 
-    function = patches.unfold
-    kernel_size: Ints
-    dilation: Ints = 1
-    padding: Padding = 0
-    stride: Ints = 1
+    def forward(self, input: Tensor) -> Tensor:
+        return patches.unfold(input, self.kernel_size, self.dilation, self.padding, self.stride)
 
 
-class Fold(_Layer):
+class Fold(nn.Fold):
     """`torch.nn.Fold`."""
 
-    function = patches.fold
-    output_size: Ints
-    kernel_size: Ints
-    dilation: Ints = 1
-    padding: Padding = 0
-    stride: Ints = 1
+    def forward(self, input: Tensor) -> Tensor:
+        return patches.fold(input, self.output_size, self.kernel_size, self.dilation, self.padding, self.stride)
+
+
+class _Layer(nn.Module):
+    _shown: tuple[str, ...]
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._shown)
 
 
 class SlidingWindow(_Layer):
     """MegEngine's `SlidingWindow`."""
 
-    function = patches.sliding_window
-    kernel_size: Ints
-    padding: Padding = 0
-    stride: Ints = 1
-    dilation: Ints = 1
+    _shown = "kernel_size", "padding", "stride", "dilation"
+
+    def __init__(self, kernel_size: Ints, padding: Padding = 0, stride: Ints = 1, dilation: Ints = 1) -> None:
+        super().__init__()
+        self.kernel_size, self.padding, self.stride, self.dilation = kernel_size, padding, stride, dilation
+
+    def forward(self, inp: Tensor) -> Tensor:
+        return patches.sliding_window(inp, self.kernel_size, self.padding, self.stride, self.dilation)
 
 
 class SlidingWindowTranspose(_Layer):
     """MegEngine's `SlidingWindowTranspose`."""
 
-    function = patches.sliding_window_transpose
-    output_size: Ints
-    kernel_size: Ints
-    padding: Padding = 0
-    stride: Ints = 1
-    dilation: Ints = 1
+    _shown = "output_size", "kernel_size", "padding", "stride", "dilation"
+
+    def __init__(
+        self, output_size: Ints, kernel_size: Ints, padding: Padding = 0, stride: Ints = 1, dilation: Ints = 1
+    ) -> None:
+        super().__init__()
+        self.output_size, self.kernel_size = output_size, kernel_size
+        self.padding, self.stride, self.dilation = padding, stride, dilation
+
+    def forward(self, inp: Tensor) -> Tensor:
+        window = self.kernel_size, self.padding, self.stride, self.dilation
+        return patches.sliding_window_transpose(inp, self.output_size, *window)
 
 
 class Im2Sequence(_Layer):
     """Paddle's `im2sequence`. It returns `(rows, lod)`, and takes the images' real sizes as a second input."""
 
-    kernels: Ints
-    strides: Ints = 1
-    paddings: Padding = 0
-    out_stride: Ints = 1
+    _shown = "kernels", "strides", "paddings", "out_stride"
 
-    def forward(self, x: Tensor, real_sizes: Any = None) -> Any:  # type: ignore[override]
+    def __init__(self, kernels: Ints, strides: Ints = 1, paddings: Padding = 0, out_stride: Ints = 1) -> None:
+        super().__init__()
+        self.kernels, self.strides, self.paddings, self.out_stride = kernels, strides, paddings, out_stride
+
+    def forward(self, x: Tensor, real_sizes: Any = None) -> tuple[Tensor, Tensor]:
         window = self.kernels, self.strides, self.paddings
         return sequence.im2sequence(x, *window, real_sizes=real_sizes, out_stride=self.out_stride)
 
 
 class Correlation(_Layer):
-    """FlowNet2's and PWC-Net's `Correlation`. `padding` and `is_multiply` are other names for two arguments."""
+    """`tvmpatch.correlation`, with its defaults: the layer of Caffe's FlowNet, of MXNet and of PWC-Net.
+    `padding` and `is_multiply` are other names for two arguments."""
 
-    pad_size: Ints = 0
-    kernel_size: int = 1
-    max_displacement: int = 1
-    stride1: int = 1
-    stride2: int = 1
-    corr_multiply: bool = True
-    padding: Ints | None = dataclasses.field(default=None, kw_only=True)
-    is_multiply: bool | None = dataclasses.field(default=None, kw_only=True)
+    _shown = (
+        "pad_size",
+        "kernel_size",
+        "max_displacement",
+        "stride1",
+        "stride2",
+        "corr_multiply",
+        "padding",
+        "is_multiply",
+    )
 
-    def forward(self, input1: Tensor, input2: Tensor) -> Tensor:  # type: ignore[override]
+    def __init__(
+        self,
+        pad_size: Ints = 0,
+        kernel_size: int = 1,
+        max_displacement: int = 1,
+        stride1: int = 1,
+        stride2: int = 1,
+        corr_multiply: bool = True,
+        *,
+        padding: Ints | None = None,
+        is_multiply: bool | None = None,
+    ) -> None:
+        super().__init__()
+        self.pad_size, self.kernel_size, self.max_displacement = pad_size, kernel_size, max_displacement
+        self.stride1, self.stride2, self.corr_multiply = stride1, stride2, corr_multiply
+        self.padding, self.is_multiply = padding, is_multiply
+
+    def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
         padding = self.pad_size if self.padding is None else self.padding
         multiply = self.corr_multiply if self.is_multiply is None else self.is_multiply
         window = self.kernel_size, self.max_displacement, self.stride1, self.stride2
         return correlation.correlation(input1, input2, *window, padding, multiply)
 
 
+class FlowNet2Correlation(_Layer):
+    """The `Correlation` of flownet2-pytorch. Its `stride2` is 2 by default, it multiplies whatever `corr_multiply`
+    says, and it centres a larger kernel on the pixel where `Correlation`'s starts."""
+
+    _shown = "pad_size", "kernel_size", "max_displacement", "stride1", "stride2", "corr_multiply"
+
+    def __init__(
+        self,
+        pad_size: int = 0,
+        kernel_size: int = 1,
+        max_displacement: int = 0,
+        stride1: int = 1,
+        stride2: int = 2,
+        corr_multiply: int = 1,
+    ) -> None:
+        super().__init__()
+        self.pad_size, self.kernel_size, self.max_displacement = pad_size, kernel_size, max_displacement
+        self.stride1, self.stride2, self.corr_multiply = stride1, stride2, corr_multiply
+
+    def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
+        if self.kernel_size % 2 == 0:
+            raise ValueError(f"FlowNet2Correlation: kernel_size must be odd, got {self.kernel_size}")
+        margin, radius = self.pad_size - self.max_displacement, self.kernel_size // 2
+        reach = self.max_displacement // self.stride2 * self.stride2
+        window = {
+            "kernel_size": self.kernel_size,
+            "stride": self.stride1,
+            "padding": [(margin + radius, margin - radius)] * 2,
+        }
+        shifts = [range(-reach, reach + 1, self.stride2)] * 2
+        return operators.cost_volume(input1, input2, shifts, normalize=True, **window).flatten(1, 3)
+
+
 class SpatialCorrelationSampler(_Layer):
     """The spatial correlation sampler's module."""
 
-    function = correlation.spatial_correlation_sample
-    kernel_size: Ints = 1
-    patch_size: Ints = 1
-    stride: Ints = 1
-    padding: Padding = 0
-    dilation: Ints = 1
-    dilation_patch: Ints = 1
+    _shown = "kernel_size", "patch_size", "stride", "padding", "dilation", "dilation_patch"
+
+    def __init__(
+        self,
+        kernel_size: Ints = 1,
+        patch_size: Ints = 1,
+        stride: Ints = 1,
+        padding: Padding = 0,
+        dilation: Ints = 1,
+        dilation_patch: Ints = 1,
+    ) -> None:
+        super().__init__()
+        self.kernel_size, self.patch_size, self.stride = kernel_size, patch_size, stride
+        self.padding, self.dilation, self.dilation_patch = padding, dilation, dilation_patch
+
+    def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
+        window = self.kernel_size, self.patch_size, self.stride, self.padding, self.dilation, self.dilation_patch
+        return correlation.spatial_correlation_sample(input1, input2, *window)

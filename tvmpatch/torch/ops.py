@@ -38,6 +38,8 @@ def unpack(family: str, dims: Sequence[Dim]) -> Workload:
 
 
 def call(w: Workload, inputs: Sequence[Tensor]) -> Tensor:
+    if any(map(torch._C._functorch.is_legacy_batchedtensor, inputs)):
+        return torch.ops.tvmpatch.apart(*[*inputs, None, None][:3], *pack(w))
     return getattr(torch.ops.tvmpatch, w.op).default(list(inputs), *pack(w))
 
 
@@ -85,10 +87,25 @@ for _op in OPS:
     torch.library.register_vmap(f"tvmpatch::{_op}", _vmap, lib=_library)
 
 
-@torch.library.custom_op("tvmpatch::fill", mutates_args=["out"])
-def fill(inputs: list[Tensor], family: str, dims: list[int], out: Tensor) -> None:
+def _fill(inputs: list[Tensor], family: str, dims: list[int], out: Tensor) -> None:
     """Any of the operators, into `out`, which may be a reshape of its result."""
     output = unpack(family, dims).output
     if out.nbytes != output.nbytes:
         raise ValueError(f"out must hold an array of shape {output.shape}, got {tuple(out.shape)}")
     _run(inputs, family, dims, out)
+
+
+_library.define(
+    "fill(Tensor[] inputs, str family, SymInt[] dims, Tensor(a!) out) -> ()", tags=torch.Tag.pt2_compliant_tag
+)
+_library.impl("fill", _fill, "CompositeExplicitAutograd")
+torch.library.register_fake("tvmpatch::fill", lambda *_: None, lib=_library)
+
+
+def _apart(a: Tensor, b: Tensor | None, c: Tensor | None, family: str, dims: list[Dim]) -> Tensor:
+    """Any of the operators, on inputs that are not in a list. Autograd's own vmap can loop over no other kind."""
+    return call(unpack(family, dims), [x for x in (a, b, c) if x is not None])
+
+
+_library.define("apart(Tensor a, Tensor? b, Tensor? c, str family, SymInt[] dims) -> Tensor")
+_library.impl("apart", _apart, "CompositeImplicitAutograd")

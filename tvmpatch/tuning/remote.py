@@ -91,5 +91,5 @@ class Remote(NamedTuple):
 def _library(fields: str, target: Target, decisions: str) -> bytes:
     with tempfile.TemporaryDirectory(prefix="tvmpatch-") as scratch:
         entry = entries.parse(json.loads(fields) | {"name": "run"})
-        exporter.write([entry], [[json.loads(decisions)]], [target], Path(scratch), "candidate")
+        exporter.write([entry], [[json.loads(decisions)]], [target], Path(scratch), "candidate", served=True)
         return next(Path(scratch).glob("*.so")).read_bytes()
