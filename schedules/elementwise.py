@@ -17,7 +17,7 @@ def elementwise(space: Space, loop: Loop, unroll: tuple[str, ...] = (), most: in
     for stage in space.stages("padded", "first", "second", "scale", *TAPERS):
         space.sch.compute_inline(stage)
     for stage in space.stages("sums", "high", "overlap", "raw"):
-        if space.workload.op == "combine":
+        if space.workload.op in ("combine", "blend"):
             space.accumulate(stage, loop, unroll, most)
         else:
             innermost = list(space.place(stage, loop, "local").values())[-1]

@@ -22,7 +22,7 @@ def test_random_calls(seed):
     case = cases.draw(seed)
     *inputs, out = (data.to_tensor(x.copy(), True) for x in (*case.inputs, harness.poisoned(case.workload.output)))
     jit.run(case.workload, arrays.TORCH, inputs, out)
-    case.check(data.to_numpy(out))
+    case.check(arrays.as_numpy(out))
 
 
 def test_gradients_and_a_view_at_an_odd_offset():

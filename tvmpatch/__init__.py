@@ -14,9 +14,9 @@ from .api.patches import (
     unpack_patch2col,
 )
 from .api.sequence import im2sequence, im2sequence_grad
-from .api.tiles import map_tiles
 from .deploy.bundle import load
 from .deploy.exporter import export
+from .tiling.mapping import map_tiles
 
 __all__ = [
     "SlidingWindow",

@@ -92,15 +92,25 @@ def _load(kernel: Workload, target: Target, plain: bool) -> Kernel:
     return cache.fetch(json.dumps([kernel.key, target, plain, record and record.decisions, tools]), build).function()
 
 
-def _prepare(workload: Workload, device: int | None) -> tuple[Kernel, tuple[int, ...], list[str]]:
-    target = targets.host() if device is None else gpu.target(device)
+def loaded(kernel: Workload, device: int | None) -> Kernel:
+    """This very kernel, for the CPU or for a GPU."""
+    key = kernel, _target(device)
     with _lock:
-        kernel = _kernel_for(workload, target)
-        if (kernel, target) not in _kernels:
-            _kernels[kernel, target] = load(kernel, target)
+        if key not in _kernels:
+            _kernels[key] = load(*key)
+        return _kernels[key]
+
+
+def _target(device: int | None) -> Target:
+    return targets.host() if device is None else gpu.target(device)
+
+
+def _prepare(workload: Workload, device: int | None) -> tuple[Kernel, tuple[int, ...], list[str]]:
+    with _lock:
+        kernel = _kernel_for(workload, _target(device))
         if len(_calls) >= REMEMBERED:
             _calls.clear()
-        call = _kernels[kernel, target], workload.scalars(kernel), [buffer.dtype for buffer in workload.inputs]
+        call = loaded(kernel, device), workload.scalars(kernel), [buffer.dtype for buffer in workload.inputs]
         _calls[workload, device] = call
         return call
 

@@ -109,6 +109,13 @@ def number(name: str, value: Any, dtype: str) -> str:
     return str(int(given))
 
 
+def padding_mode(pad_mode: Any, pad_value: Any, dtype: str) -> tuple[str, str]:
+    mode, constant = word("pad_mode", pad_mode, PAD_MODES), number("pad_value", pad_value, dtype)
+    if mode != "zeros" and constant != "0":
+        raise ValueError(f"pad_value needs pad_mode 'zeros', got {pad_value!r} with {mode!r}")
+    return mode, constant
+
+
 def image(name: str, x: Spec, channels_last: bool = False) -> tuple[Dim, Dim, tuple[Dim, ...]]:
     """The batch, the channels and the size of an image."""
     if not 3 <= len(x.shape) <= 5:

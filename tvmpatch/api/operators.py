@@ -31,12 +31,7 @@ def extract(
     channels_last = checks.flag("channels_last", channels_last)
     batch, channels, size = checks.image("x", x, channels_last)
     axes = checks.windows(size, kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation)
-    pad_mode, constant = (
-        checks.word("pad_mode", pad_mode, checks.PAD_MODES),
-        checks.number("pad_value", pad_value, x.dtype),
-    )
-    if pad_mode != "zeros" and constant != "0":
-        raise ValueError(f"pad_value needs pad_mode 'zeros', got {pad_value!r} with {pad_mode!r}")
+    pad_mode, constant = checks.padding_mode(pad_mode, pad_value, x.dtype)
     w = Workload("extract", x.dtype, batch, channels, axes, checks.order(order), channels_last, pad_mode, constant)
     return Plan(w, ("x",), w.output.shape)
 

@@ -57,22 +57,11 @@ def poisoned(shape: Sequence[int], dtype: str) -> np.ndarray:
 
 
 def to_tensor(array: np.ndarray, on_gpu: bool = False) -> Array:
-    import torch
-
-    tensor = torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name))
-    return tensor.cuda() if on_gpu else tensor
-
-
-def to_numpy(x: Array) -> np.ndarray:
-    if not arrays.is_tensor(x):
-        return x
-    result = _empty(x.shape, arrays.TORCH.dtype(x))
-    to_tensor(result).copy_(x.detach())
-    return result
+    return arrays.as_tensor(array).cuda() if on_gpu else arrays.as_tensor(array)
 
 
 def agrees(result: Array, expected: np.ndarray) -> bool:
-    result, name = to_numpy(result).reshape(expected.shape), expected.dtype.name
+    result, name = arrays.as_numpy(result).reshape(expected.shape), expected.dtype.name
     if np.array_equal(result, expected, equal_nan=name != "bfloat16"):
         return True
     tolerance = {"float16": 2e-3, "bfloat16": 2e-2}.get(name, 1e-5)

@@ -14,6 +14,7 @@ import numpy as np
 from ..api import entries
 from ..core import targets
 from ..deploy.bundle import Kernel, load
+from ..runtime import arrays
 from . import data, limits
 from .peers import peers
 from .timing import race
@@ -50,7 +51,7 @@ def _time(workload: dict[str, Any], kernels: dict[str, Kernel], on_gpu: bool, ro
     w, operands = entry.workload, data.inputs_of(entry.workload)
     inputs = [_placed(x, on_gpu) for x in data.arguments(entry, operands)]
     plain, *candidates = workload["kernels"]
-    expected, poison = data.to_numpy(kernels[plain](*inputs)), data.poisoned(entry.plan.shape, w.result_type)
+    expected, poison = arrays.as_numpy(kernels[plain](*inputs)), data.poisoned(entry.plan.shape, w.result_type)
     out, calls, wrong = _placed(poison.copy(), on_gpu), {}, []
     for name in candidates:
         out[...] = _placed(poison, on_gpu)

@@ -116,7 +116,7 @@ def _training(entry: Entry, eager: Callable[..., Array], inputs: list[Array], ro
         result = function(*leaves)
         return torch.autograd.grad(result, leaves, d_out.view(result.shape))
 
-    if not all(data.agrees(a, data.to_numpy(b)) for a, b in zip(step(own), step(eager))):
+    if not all(data.agrees(a, arrays.as_numpy(b)) for a, b in zip(step(own), step(eager))):
         raise RuntimeError(f"{entry.name}: tvmpatch and PyTorch disagree on a gradient")
     calls = {"tvmpatch": lambda: step(own), EAGER: lambda: step(eager), "forward": lambda: own(*leaves)}
     return race(calls, max(rounds // 2, 1), result.is_cuda)

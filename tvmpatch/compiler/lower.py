@@ -12,6 +12,7 @@ from ..core.targets import Target
 from ..core.workload import Workload
 from ..ops import define
 from .cascade import cascade
+from .in_place import in_place
 from .skipping import skip_missing_terms
 
 
@@ -48,6 +49,7 @@ def flatten(function: tirx.PrimFunc, *rewrites: Callable[[tirx.Stmt], tirx.Stmt]
         passes.UnifyThreadBinding(),
         passes.LowerOpaqueBlock(),
     )
+    function = in_place(function)
     for rewrite in (skip_missing_terms, cascade, *rewrites):
         function = function.with_body(rewrite(function.body))
     function = run(function, tirx.transform.ConvertSSA(), tirx.transform.FlattenBuffer(), tirx.transform.StmtSimplify())

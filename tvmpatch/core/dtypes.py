@@ -43,6 +43,11 @@ def real_type(dtype: str) -> str:
     return "float64" if info.storage == "float64" or (info.integral and info.size > 2) else "float32"
 
 
+def wide_type(dtype: str) -> str:
+    """The type that holds partial sums of products."""
+    return dtype if DTYPES[dtype].parts == 2 else real_type(dtype)
+
+
 def product_type(dtype: str) -> str:
     """The type of a result that is a sum of products."""
     return real_type(dtype) if DTYPES[dtype].integral else dtype

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from .dtypes import DTYPES, product_type, real_type, sum_type, words
+from .dtypes import DTYPES, product_type, real_type, sum_type, wide_type, words
 from .geometry import Axis, Dim
 
 OPS = ("extract", "combine", "cost_volume", "aggregate")
@@ -30,7 +30,8 @@ class Buffer(NamedTuple):
 
 class Workload(NamedTuple):
     """`extract` and `combine` with equal fields are adjoint. `aggregate` is a gradient of the `cost_volume`
-    with equal fields: for its second input if `transposed`, else for its first."""
+    with equal fields: for its second input if `transposed`, else for its first. `blend` adds weighted windows to an
+    image in place; with `reduce="pick"` it copies those whose weight is not 0."""
 
     op: str
     dtype: str
@@ -43,7 +44,7 @@ class Workload(NamedTuple):
     pad_mode: str = "zeros"
     pad_value: str = "0"  # numbers are text, so that NaN equals itself and JSON can hold it
     reduce: str = "sum"
-    weights: str | None = None  # "array", "hann" or "gaussian"
+    weights: str | None = None  # "array", "hann" or "gaussian"; for blend, "array" or "lines"
     # cost_volume and aggregate
     groups: int = 1
     metric: str = "dot"
@@ -78,14 +79,22 @@ class Workload(NamedTuple):
         if self.op == "aggregate":
             centre = [image._replace(name="centre")] if self.metric == "l1" else []
             return [Buffer("weights", self.dtype, self.layout("ngso")), image._replace(name="values"), *centre]
+        if self.op == "blend":  # each window has its own weights: a table, or a line along each axis
+            taps = self.layout("ok")
+            lines = [{name: taps[name] for name in (f"o{i}", f"k{i}")} for i in range(len(self.axes))]
+            tables = [taps] if self.weights == "array" else lines
+            shares = [Buffer(f"shares{i}", real_type(self.dtype), axes) for i, axes in enumerate(tables)]
+            return [Buffer("patches", self.dtype, self.layout(self.order)), *shares]
         source = image if self.op == "extract" else Buffer("patches", self.dtype, self.layout(self.order))
         weights = [Buffer("weights", real_type(self.dtype), self.along("k"))] if self.weights == "array" else []
         return [source, *weights]
 
     @property
     def result_type(self) -> str:
-        if self.op == "extract" or self.reduce == "mean":
+        if self.op == "extract" or self.reduce != "sum":
             return self.dtype
+        if self.op == "blend":
+            return wide_type(self.dtype)
         return sum_type(self.dtype) if self.op == "combine" and not self.weights else product_type(self.dtype)
 
     @property

@@ -6,6 +6,7 @@ from tvm import te, tirx
 
 from ..core.workload import Workload
 from .aggregate import aggregate
+from .blend import blend
 from .combine import combine
 from .cost_volume import cost_volume
 from .extract import extract
@@ -16,6 +17,7 @@ DEFINITIONS: dict[str, Callable[..., list[Array]]] = {
     "combine": combine,
     "cost_volume": cost_volume,
     "aggregate": aggregate,
+    "blend": blend,
 }
 
 

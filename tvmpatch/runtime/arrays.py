@@ -10,6 +10,7 @@ import numpy as np
 
 from ..core.dtypes import DTYPES
 from .backends import Array, NumPy, OnGpu, Shape, Torch
+from .shelter import imported
 
 NUMPY, TORCH, ON_GPU = NumPy(), Torch(), OnGpu()
 CUDA = 2  # DLPack's number for the device type
@@ -89,3 +90,38 @@ def alike(table: Any, like: Array) -> Array:
     if library is TORCH:
         return table if is_tensor(table) else sys.modules["torch"].tensor(np.array(table, float), device=like.device)
     return ON_GPU.library(like).asarray(table) if library is ON_GPU else np.asarray(table)
+
+
+def cast(x: Array, dtype: str) -> Array:
+    """An adopted array in a type, dense, and with its gradient."""
+    if is_tensor(x):
+        return x.to(getattr(sys.modules["torch"], dtype)).contiguous()
+    return adopt("x", x)[0].dense(x, dtype)
+
+
+def as_tensor(x: Array) -> Array:
+    """An adopted array as a tensor, on its own memory where PyTorch can take that."""
+    torch = imported("torch")
+    if not isinstance(x, np.ndarray):
+        return x if is_tensor(x) else torch.from_dlpack(x)
+    dtype = NUMPY.dtype(x)
+    x = NUMPY.dense(x, dtype) if x.flags.writeable else np.array(x, dtype, order="C")
+    return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16) if dtype == "bfloat16" else torch.from_numpy(x)
+
+
+def as_numpy(x: Array) -> np.ndarray:
+    """An adopted array in NumPy, on its own memory if that is the host's. A gradient stays behind."""
+    if not is_tensor(x):
+        return x if isinstance(x, np.ndarray) else np.from_dlpack(x, device="cpu")
+    if TORCH.dtype(x) == "bfloat16":
+        return x.detach().view(sys.modules["torch"].int16).numpy(force=True).view(imported("ml_dtypes").bfloat16)
+    return x.numpy(force=True)
+
+
+def moved(x: Array, like: Array) -> Array:
+    """An adopted array in the library, and on the device, of another."""
+    if is_tensor(like):
+        return as_tensor(x).to(like.device)
+    if isinstance(like, np.ndarray):
+        return as_numpy(x)
+    return ON_GPU.library(like).asarray(x.detach() if is_tensor(x) else x)

@@ -1,0 +1,150 @@
+"""Blending one result's tiles, as they come, into its image."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..core.dtypes import DTYPES, wide_type
+from ..runtime import arrays
+from ..runtime.arrays import Array
+from ..runtime.shelter import imported
+from . import kernels
+from .grid import Layout, Line, Run
+from .kernels import Row, Window
+from .shares import Shares
+from .stores import Store, is_watched
+
+EXACT = 2**48  # a float64 mean of integers up to this is well within a half of the true one
+
+
+class Blending(NamedTuple):
+    lines: Sequence[Line]  # at the result's scale
+    shares: Shares
+    pick: bool
+    dtype: str
+    shape: tuple[int, int]  # the images and their channels
+    layout: Layout  # of the result
+
+
+class Canvas:
+    """Sums for the whole result."""
+
+    def __init__(self, blending: Blending, like: Array, out: Store | None) -> None:
+        self.lines, self.shares, self.pick, self.dtype, (self.images, self.channels), self.layout = blending
+        self.window = Window(
+            tuple(line.inner for line in self.lines), self.lines[-1].stride, Layout(self.layout.channels_last)
+        )
+        self.out, self.library = out, arrays.adopt("function's result", like)[0]
+        self.shape = self.layout.arrange(self.images, self.channels, [line.size for line in self.lines])
+        shape = self.window.layout.arrange(*self._extent())
+        self.sums = arrays.result(self.library, shape, self.dtype if self.pick else wide_type(self.dtype), [like], None)
+        self.sums[...] = 0
+
+    def _extent(self) -> tuple[int, int, list[int]]:
+        return self.images, self.channels, [line.length for line in self.lines]
+
+    def add(self, runs: Sequence[Run], tiles: Array) -> None:
+        self._add([self._row(run) for run in runs], tiles)
+
+    def _row(self, run: Run) -> Row:
+        return Row(run.image, [line.starts[i] for line, i in zip(self.lines, run.corner)], run.tiles, self.shares(run))
+
+    def _add(self, rows: Sequence[Row], tiles: Array) -> None:
+        reduce = "pick" if self.pick else "sum"
+        if is_watched(tiles, self.sums):
+            self.sums = imported("tvmpatch.torch.tiles").add(self.window, self.sums, rows, tiles, reduce)
+        else:
+            kernels.add(self.window, self.sums, rows, self.library.dense(tiles, self.dtype), reduce)
+
+    def finish(self) -> Array:
+        result = self._finished(slice(self.lines[0].offset, self.lines[0].offset + self.lines[0].size))
+        result = result if result.shape == self.shape else result.reshape(self.shape)
+        if self.out is None:
+            return result
+        self.out.array[...] = result
+        return self.out.given
+
+    def _finished(self, rows: slice) -> Array:
+        """Some rows of the sums, without the padding and in the result's type."""
+        part, spans = self.sums, [rows, *(slice(line.offset, line.offset + line.size) for line in self.lines[1:])]
+        if self.window.layout.split(part.shape)[2] != tuple(span.stop - span.start for span in spans):
+            part = part[self.window.layout.arrange(slice(None), slice(None), spans)]
+        if DTYPES[self.dtype].integral and not self.pick:
+            if DTYPES[self.dtype].size == 8 and (abs(part) > EXACT).any():
+                raise ValueError(f"reduce='mean' cannot blend integers beyond {EXACT} exactly")
+            low, high = (0, 1) if self.dtype == "bool" else (np.iinfo(self.dtype).min, np.iinfo(self.dtype).max)
+            part = part.round().clip(float(low), float(high))
+        return arrays.cast(part, self.dtype)
+
+
+class Band(Canvas):
+    """Sums for a band, one tile tall, that moves down each image. The rows that leave it are written, once.
+
+    `out` may be `x` on disk, which nothing can tell. So rows are held back while a halo may still read them.
+    """
+
+    def __init__(self, blending: Blending, like: Array, out: Store | None, batch: int, halo: int, wraps: bool) -> None:
+        line, *others = blending.lines
+        self.height = line.inner if others else min(line.inner + (batch - 1) * line.stride, line.length)
+        self.step = line.stride if others else self.height  # the most rows to finish at a time
+        super().__init__(blending, like, out)
+        self.result = out or Store("out", arrays.result(self.library, self.shape, self.dtype, [like], None))
+        self.image, self.top, self.halo, self.wraps = 0, 0, halo, wraps
+        self.held: list[tuple[slice, Array]] = []
+
+    def _extent(self) -> tuple[int, int, list[int]]:
+        return 1, self.channels, [self.height, *(line.length for line in self.lines[1:])]
+
+    def add(self, runs: Sequence[Run], tiles: Array) -> None:
+        for run in runs:
+            _, (top, *others), count, shares = self._row(run)
+            self._move_to(run.image, top)
+            self._add([Row(0, [0, *others], count, shares)], tiles[:count])
+            tiles = tiles[count:]
+
+    def finish(self) -> Array:
+        self._move_to(self.images, 0)
+        return self.result.given
+
+    def _move_to(self, image: int, top: int) -> None:
+        line = self.lines[0]
+        while (self.image, self.top) < (image, top):
+            done = min((top if self.image == image else line.length) - self.top, self.step)
+            start, stop = max(self.top, line.offset), min(self.top + done, line.offset + line.size)
+            if start < stop:
+                part = self._finished(slice(start - self.top, stop - self.top))
+                self.held.append(
+                    (
+                        slice(start - line.offset, stop - line.offset),
+                        part.clone() if arrays.is_tensor(part) else part.copy(),
+                    )
+                )
+            self._roll(done)
+            self.top += done
+            self._write(self.top == line.length)
+            if self.top == line.length:
+                self.image, self.top = self.image + 1, 0
+
+    def _roll(self, done: int) -> None:
+        def rows(start: int, stop: int) -> tuple[slice, ...]:
+            return self.window.layout.arrange(
+                0, slice(None), [slice(start, stop), *[slice(None)] * (len(self.lines) - 1)]
+            )
+
+        for start in range(done, self.height, done):  # in pieces that do not overlap their new place
+            stop = min(start + done, self.height)
+            self.sums[rows(start - done, stop - done)] = self.sums[rows(start, stop)]
+        self.sums[rows(self.height - done, self.height)] = 0
+
+    def _write(self, everything: bool) -> None:
+        held, self.held = self.held, []
+        for rows, part in held:
+            if not everything and (rows.stop > self.top - self.halo or (self.wraps and rows.start < self.halo)):
+                self.held.append((rows, part))
+                continue
+            spans = [rows, *[slice(None)] * (len(self.lines) - 1)]
+            shape = self.layout._replace(batched=False).arrange(
+                1, self.channels, self.window.layout.split(part.shape)[2]
+            )
+            self.result.array[self.layout.arrange(self.image, slice(None), spans)] = part.reshape(shape)

@@ -1,0 +1,122 @@
+"""The loop over batches of tiles."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..api.plan import explaining
+from ..core.dtypes import DTYPES, real_type, wide_type
+from ..runtime import arrays
+from ..runtime.arrays import Array
+from . import grid, shares
+from .canvas import Band, Blending, Canvas
+from .grid import Layout, Line, Run
+from .results import Form, by_path, each_array
+from .source import Source
+from .stores import Store, is_watched
+
+ERRORS = explaining("map_tiles")  # but never around the caller's function
+
+
+class Job(NamedTuple):
+    function: Callable[[Array], Any]
+    x: Store
+    layout: Layout
+    batch: int
+    weights: shares.Weights
+    reduce: str | None
+    running: np.ndarray | None
+    padding: tuple[str, complex]
+    device: Any
+    outs: dict[str, Store] | None
+
+    def run(self, lines: Sequence[Line], report: Callable[[int, int], None]) -> Any:
+        batches = self._batches(lines, report)
+        runs, results = next(batches)
+        with ERRORS:
+            structure, stores = each_array(results, lambda *_: None), _stores(results)
+            forms = self._forms(stores, lines)
+        placed = [line.aligned(form.factors[i] for form in forms.values()) for i, line in enumerate(lines)]
+        if placed != lines:
+            return self.run(placed, report)
+        with ERRORS:
+            canvases = {path: self._canvas(path, forms[path], stores[path], lines) for path in forms}
+            _blend(runs, stores, forms, canvases)
+        del results, stores  # so that there is one batch at a time
+        for runs, results in batches:
+            with ERRORS:
+                _blend(runs, _stores(results), forms, canvases)
+            del results
+        with ERRORS:
+            return each_array(structure, lambda path, _: canvases[path].finish())
+
+    def _batches(self, lines: Sequence[Line], report: Callable[[int, int], None]) -> Iterator[tuple[list[Run], Any]]:
+        """With no tiles to run there is one empty batch, which tells the results' forms."""
+        images, source = self.layout.split(self.x.shape)[0], Source(self.x, self.layout, lines, *self.padding)
+        count = images * (math.prod(len(line.starts) for line in lines) if self.running is None else self.running.sum())
+        places = (
+            (image, *corner)
+            for image in range(images)
+            for corner in grid.corners(lines)
+            if self.running is None or self.running[corner]
+        )
+
+        def tiles(runs: list[Run]) -> Array:
+            with ERRORS:
+                cut = source.tiles(runs)
+            return cut if self.device is None else arrays.as_tensor(cut).to(self.device)
+
+        for done in range(0, max(count, 1), self.batch):
+            report(done, count)
+            runs = grid.runs(lines, itertools.islice(places, self.batch))
+            yield runs, self.function(tiles(runs))
+        report(count, count)
+
+    def _forms(self, results: dict[str, Store], lines: Sequence[Line]) -> dict[str, Form]:
+        if not results:
+            raise ValueError("function must return an array, and returned none")
+        if self.outs is not None and self.outs.keys() != results.keys():
+            wanted, given = ([f"out{path}" for path in each] for each in (results, self.outs))
+            raise ValueError(f"out must have the structure of function's result, {wanted}, got {given}")
+        last = self.layout.channels_last
+        return {
+            path: Form.of(each, lines, last, self.outs[path].shape if self.outs else None)
+            for path, each in results.items()
+        }
+
+    def _canvas(self, path: str, form: Form, first: Store, lines: Sequence[Line]) -> Canvas:
+        scaled = [line.scaled(factor, form.with_halo, i) for i, (line, factor) in enumerate(zip(lines, form.factors))]
+        pick = DTYPES[form.dtype].integral if self.reduce is None else self.reduce == "pick"
+        has_channels = form.layout.has_channels and (self.layout.has_channels or form.channels != 1)
+        layout, shape = (
+            self.layout._replace(has_channels=has_channels),
+            (self.layout.split(self.x.shape)[0], form.channels),
+        )
+        out = self.outs[path] if self.outs else None
+        if out and out.shape != (needed := layout.arrange(*shape, [line.size for line in scaled])):
+            raise ValueError(f"{out.name} must have the shape {needed}, got {out.shape}")
+        if out and out.dtype != form.dtype:
+            raise TypeError(f"{out.name} must have the type {form.dtype}, got {out.dtype}")
+        weights = shares.shares_of(self.weights, scaled, self.running, pick, real_type(form.dtype))
+        blending = Blending(scaled, weights, pick, form.dtype, shape, layout)
+        like = arrays.moved(first.read((slice(0),)), (out or self.x).like)
+        if is_watched(like) or (out is None and (pick or wide_type(form.dtype) == form.dtype)):
+            return Canvas(blending, like, out)
+        return Band(blending, like, out, self.batch, lines[0].halo, self.padding[0] == "circular")
+
+
+def _stores(results: Any) -> dict[str, Store]:
+    return {path: Store(f"function's result{path}", each) for path, each in by_path(results).items()}
+
+
+def _blend(runs: list[Run], results: dict[str, Store], forms: dict[str, Form], canvases: dict[str, Canvas]) -> None:
+    if results.keys() != forms.keys():
+        before, now = ([f"result{path}" for path in each] for each in (forms, results))
+        raise ValueError(f"function must keep one structure, and returned {before} at first but {now} now")
+    for path, canvas in canvases.items():
+        parts = forms[path].inner_parts(results[path], sum(run.tiles for run in runs), canvas.lines)
+        if runs:
+            canvas.add(runs, arrays.moved(parts, canvas.sums))

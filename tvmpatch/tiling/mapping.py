@@ -1,0 +1,114 @@
+"""`map_tiles`, and the checks of its arguments."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..api import checks
+from ..api.checks import Ints
+from ..runtime.arrays import Array
+from ..runtime.shelter import imported
+from . import grid, shares
+from .grid import Layout, Line
+from .job import ERRORS, Job
+from .results import by_path
+from .stores import Store
+
+
+def map_tiles(
+    function: Callable[[Array], Any],
+    x: Array,
+    kernel_size: Ints,
+    stride: Ints,
+    *,
+    batch: int = 4,
+    weights: Any = "gaussian",
+    reduce: str | None = None,
+    halo: Ints = 0,
+    mask: Array | None = None,
+    pad_mode: str = "zeros",
+    pad_value: complex = 0,
+    channels_last: bool = False,
+    device: Any = None,
+    progress: bool = False,
+    out: Any = None,
+) -> Any:
+    """Run `function` on `batch` tiles of `x` at a time, and put its results together.
+
+    Floating-point results are blended by weighted mean, and the others come from the tile that weighs most. `function`
+    may change the channels, the type and the scale, and may return several arrays. `x` and `out` may be on disk.
+    """
+    with ERRORS:
+        image = Store("x", x)
+        layout = _layout(image.shape, kernel_size, stride, checks.flag("channels_last", channels_last))
+        lines = _lines(layout.split(image.shape)[2], kernel_size, stride, halo)
+        checks.padding_mode(pad_mode, pad_value, image.dtype)
+        outs = None if out is None else {path: Store(f"out{path}", each) for path, each in by_path(out).items()}
+        for i, store in enumerate(stores := list((outs or {}).values())):
+            store.check_writable([image, *stores[:i]])
+        job = Job(
+            function,
+            image,
+            layout,
+            checks.integer("batch", batch),
+            shares.checked(weights, lines),
+            None if reduce is None else checks.word("reduce", reduce, ("mean", "pick")),
+            None if mask is None else _running(Store("mask", mask), lines),
+            (pad_mode, pad_value),
+            None if device is None else imported("torch").device(device),
+            outs,
+        )
+    with _progress(checks.flag("progress", progress)) as report:
+        result = job.run(lines, report)
+    return result if out is None else out
+
+
+def _layout(shape: Sequence[int], kernel_size: Ints, stride: Ints, channels_last: bool) -> Layout:
+    per_axis: list[Any] = [value for value in (kernel_size, stride) if checks.is_sequence(value)]
+    if not per_axis and len(shape) in (2, 3):
+        raise ValueError(
+            f"x has the shape {shape}, which does not tell its spatial axes: give kernel_size a size for each, "
+            f"such as ({kernel_size}, {kernel_size}) for an image or ({kernel_size},) for signals"
+        )
+    rank = len(per_axis[0]) if per_axis else max(len(shape) - 2, 1)
+    if not 1 <= rank <= 3 or not 0 <= len(shape) - rank <= 2:
+        raise ValueError(
+            f"x must have 1 to 3 spatial axes, one for each size in kernel_size {kernel_size!r}, "
+            f"and at most a batch and a channel axis; got the shape {shape}"
+        )
+    return Layout(channels_last, len(shape) == rank + 2, len(shape) > rank)
+
+
+def _lines(size: Sequence[int], kernel_size: Ints, stride: Ints, halo: Ints) -> list[Line]:
+    axes = checks.windows(size, kernel_size=kernel_size, stride=stride, padding="cover", dilation=1)
+    halos = checks.integers("halo", halo, len(size), 0)
+    if any(axis.stride > axis.kernel - 2 * each for axis, each in zip(axes, halos)):
+        limit = f"kernel_size {kernel_size}" + f" less twice the halo {halo}" * any(halos)
+        raise ValueError(f"stride must not exceed {limit}, or tiles leave gaps; got {stride}")
+    return [Line.over(axis.size, axis.kernel, axis.stride, each) for axis, each in zip(axes, halos)]
+
+
+def _running(mask: Store, lines: Sequence[Line]) -> np.ndarray | None:
+    """Which tiles hold something true; None if all do."""
+    if mask.dtype != "bool":
+        raise TypeError(f"mask must have the type bool, got {mask.dtype}")
+    if mask.shape != (size := tuple(line.size for line in lines)):
+        raise ValueError(f"mask must have the image's spatial shape, {size}, got {mask.shape}")
+    running = np.zeros([len(line.starts) for line in lines], bool)
+    for corner in grid.corners(lines):
+        spans = [line.span(tile) for line, tile in zip(lines, corner)]
+        running[corner] = bool(mask.read(tuple(slice(s.start, min(s.stop, n)) for s, n in zip(spans, size))).any())
+    return None if running.all() else running
+
+
+@contextlib.contextmanager
+def _progress(shown: bool) -> Iterator[Callable[[int, int], None]]:
+    if not shown:
+        yield lambda done, total: None
+        return
+    console = imported("rich.console").Console(stderr=True)
+    with imported("rich.progress").Progress(console=console, redirect_stdout=False) as bar:
+        task = bar.add_task("tiles", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
