@@ -11,6 +11,8 @@ import oracle
 from tvmpatch.api.plan import Spec, plan
 from tvmpatch.core.dtypes import DTYPES
 from tvmpatch.core.workload import Workload
+from tvmpatch.tiling.grid import Layout
+from tvmpatch.tiling.kernels import Row, Window, workload_of
 
 AWKWARD = (1, 2, 5, 7, 16, 17, 33)
 REAL = [name for name in DTYPES if not name.startswith("complex")]
@@ -24,12 +26,13 @@ class Case:
     workload: Workload
     inputs: list
     expected: np.ndarray
+    canvas: np.ndarray | None = None  # what a kernel that works in place starts from
 
     def check(self, result):
         result, dtype = result.reshape(self.expected.shape), self.workload.output.dtype
         if self.expected.dtype == object:  # exact integers; a sum wraps as NumPy's does
             assert not np.any((result.astype(object) - self.expected) % 2**64), self.description
-        elif self.expected.dtype == result.dtype and self.workload.op == "extract" and self.is_copy:
+        elif self.is_copy:
             assert result.tobytes() == self.expected.tobytes(), self.description
         elif DTYPES[dtype].integral:  # a weighted mean, rounded
             assert np.all(abs(result - self.expected) <= 0.501), self.description
@@ -47,7 +50,8 @@ class Case:
 
     @property
     def is_copy(self):
-        return self.workload.weights is None and self.workload.reduce == "sum"
+        w = self.workload
+        return w.reduce == "pick" or (w.op == "extract" and w.weights is None and w.reduce == "sum")
 
 
 def numpy_type(name):
@@ -107,6 +111,30 @@ def draw(seed, kind=None, dtype=None, order=None, style=None, growth=(0, 0, 0), 
     with np.errstate(invalid="ignore", over="ignore"):
         drawn = drawing.patches(order) if "extract" in kind or kind == "combine" else drawing.shifts()
     return Case(f"seed {seed}, {style}: {drawn[0].key}", *drawn)
+
+
+def draw_blend(seed):
+    """A row of tiles, somewhere on a canvas that already holds something."""
+    rng = random.Random(seed)
+    rank, dtype, last = rng.choice((1, 2, 2, 3)), rng.choice(["float32"] * 6 + list(DTYPES)), rng.random() < 0.4
+    size = (*(rng.choice((1, 3, 8, 20)) for _ in range(rank - 1)), rng.choice((1, 5, 16, 33, 64, 100)))
+    window, count = Window(size, rng.randint(max(size[-1] // 9, 1), size[-1]), Layout(last)), rng.choice((1, 2, 5))
+    fields = {"weights": rng.choice(("lines", "array")), "reduce": rng.choice(("sum", "sum", "pick"))}
+    kernel = workload_of("blend", window, dtype, rng.choice((1, 2, 3, 8, 17)), **fields)
+    box = window.box(Row(0, [rng.choice((0, 0, 3)) for _ in size], count))
+    axes = [
+        axis._replace(size=span.stop + rng.choice((0, 0, 2)), before=-span.start)
+        for axis, span in zip(kernel.axes, box)
+    ]
+    w = kernel._replace(axes=(*axes[:-1], axes[-1]._replace(windows=count)))
+    tiles, *shares = (values(rng, buffer.shape, buffer.dtype, fields["reduce"] == "pick") for buffer in w.inputs)
+    canvas = values(rng, w.output.shape, w.result_type)
+    if fields["reduce"] == "pick":  # from the first tile, onto zeros
+        canvas[window.layout.arrange(0, slice(None), box)] = 0
+        shares = [(each > -2).astype(each.dtype) for each in shares]
+        shares[-1].reshape(count, -1)[1:] = 0
+    expected = oracle.blend(canvas, tiles, shares, [span.start for span in box], window.stride, last, fields["reduce"])
+    return kernel, Case(f"seed {seed}: {w.key}", w, [tiles, *shares], expected, canvas)
 
 
 @dataclass

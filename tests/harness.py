@@ -20,11 +20,15 @@ def draw_schedule(seed, workload, target):
     kernel, kind = generic if rng.random() < 0.3 else workload.exact, rng.random()
     if kernel == generic and rng.random() < 0.5:  # export may free only some axes
         kernel = kernel._replace(axes=tuple(map(rng.choice, zip(generic.axes, workload.axes))))
+    return kernel, draw_decisions(seed, kernel, target, kind)
+
+
+def draw_decisions(seed, kernel, target, kind):
     if kind < 0.45:
-        return kernel, None if kind < 0.08 else {}
+        return None if kind < 0.08 else {}
     space = schedules.Space(new_schedule(kernel, seed + 1), kernel, target, {}, sample=True)
     schedules.apply(space)
-    return kernel, space.decisions
+    return space.decisions
 
 
 def guarded(array, at_end):
@@ -48,6 +52,9 @@ def run_on_cpu(case, kernel, target, decisions, folder, threads=0):
     with mock.patch("tvmpatch.compiler.simd.streaming.MIB", 0):  # so that a small result is streamed too
         function = Library(compiler.build(kernel, target, decisions, folder)).function()
     for at_end in (True, False):
-        buffers = [guarded(x, at_end) for x in (*case.inputs, poisoned(case.workload.output))]
+        buffers = [
+            guarded(x, at_end)
+            for x in (*case.inputs, poisoned(case.workload.output) if case.canvas is None else case.canvas)
+        ]
         function(*(x.ctypes.data for x in buffers), *case.workload.scalars(kernel), threads)
         case.check(buffers[-1])

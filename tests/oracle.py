@@ -1,5 +1,6 @@
 """The definitions in docs/api.md in plain NumPy. Nothing here uses tvmpatch."""
 
+import functools
 import itertools
 import math
 
@@ -200,3 +201,17 @@ def cost_volume_grad(
 
 def aggregate(weights, values, shifts):
     return cost_volume_grad(weights, values, values, shifts, groups=weights.shape[1])[0]
+
+
+def blend(canvas, tiles, shares, origin, stride, channels_last, reduce):
+    """`tiles` are one row, and `shares` a table for each, or else a line along each axis."""
+    rank = len(origin)
+    canvas, tiles = canvas[0].copy() if reduce == "pick" else wide(canvas[0]), tiles.reshape(tiles.shape[rank:])
+    target, tiles = (np.moveaxis(canvas, -1, 0), np.moveaxis(tiles, -1, 1)) if channels_last else (canvas, tiles)
+    for i, tile in enumerate(tiles):
+        factors = [wide(each) for each in (*shares[:-1], shares[-1].reshape(len(tiles), -1)[i])]
+        share = functools.reduce(np.multiply.outer, factors).reshape(tile.shape[1:])
+        starts = [*origin[:-1], origin[-1] + i * stride]
+        place = target[:, *(slice(at, at + n) for at, n in zip(starts, share.shape))]
+        place[...] = np.where(share > 0, tile, place) if reduce == "pick" else place + wide(tile) * share
+    return canvas[None]

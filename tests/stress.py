@@ -27,9 +27,13 @@ def check(seed, cuda=False, style=None):
         return check_changing_sizes(seed, style=style)
     runnable = [level for level in targets.X86_LEVELS if set(level.features) <= set(targets.host().features)]
     levels = [targets.host(), *(level for level in runnable if level.machine == targets.host().machine)]
-    case = cases.draw(seed, style=style, **{"most": emulator.MOST_TERMS} if cuda else {})
     target = emulator.TARGET if cuda else levels[seed % len(levels)]
-    kernel, decisions = harness.draw_schedule(seed, case.workload, target)
+    if seed % 20 == 4:
+        kernel, case = cases.draw_blend(seed)
+        decisions = harness.draw_decisions(seed, kernel, target, random.Random(seed).random())
+    else:
+        case = cases.draw(seed, style=style, **{"most": emulator.MOST_TERMS} if cuda else {})
+        kernel, decisions = harness.draw_schedule(seed, case.workload, target)
     with tempfile.TemporaryDirectory() as folder:
         if cuda:
             emulator.check(case, kernel, decisions, Path(folder))

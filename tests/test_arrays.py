@@ -75,18 +75,18 @@ def test_a_dense_input_is_not_copied_and_the_result_is_new():
     assert peak < x.nbytes / 10
 
 
-@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
-def test_memory_is_recycled_only_when_no_view_is_left(wrap, monkeypatch):
-    x = wrap(np.ones((1, 1, 600, 600), np.float32))
-    address = np.asarray(first := tvmpatch.extract(x, 1)).ctypes.data
-    views = [first[0, 0, 0, 0, 5], memoryview(np.asarray(first).ravel())]
+def test_memory_is_recycled_only_when_no_view_is_left(monkeypatch):
+    x = np.ones((1, 1, 600, 600), np.float32)
+    monkeypatch.setattr(recycling, "_blocks", {})
+    address = (first := tvmpatch.extract(x, 1)).ctypes.data
+    views = [first[0, 0, 0, 0, 5], memoryview(first.ravel()), torch.from_numpy(first)]
     del first
     while views:
-        assert np.asarray(tvmpatch.extract(x * 2, 1)).ctypes.data != address and np.all(np.asarray(views.pop()) == 1)
-    assert np.asarray(tvmpatch.extract(x, 1)).ctypes.data == address
+        assert tvmpatch.extract(x * 2, 1).ctypes.data != address and np.all(np.asarray(views.pop()) == 1)
+    assert address in [result.ctypes.data for result in [tvmpatch.extract(x, 1) for _ in range(2)]]
     monkeypatch.setattr(recycling, "LIMIT", 3 * x.nbytes)
     assert len([tvmpatch.extract(x, 1) for _ in range(9)]) == 9
-    assert len(recycling._idle) == 3
+    assert len(recycling._blocks) == 3
 
 
 class OnFakeGpu(np.ndarray):
@@ -127,10 +127,28 @@ def test_out(call):
         "byte order": (X, sevens.astype(">f4")),
         "overlap": (shared[: X.size].reshape(X.shape), shared[X.size - 1 :].reshape(sevens.shape)),
     }
+    if call == "map_tiles":  # it writes by slices
+        del refused["contiguous"], refused["byte order"]
     for why, (x, out) in refused.items():
         with pytest.raises((ValueError, TypeError), match=f"out must.*{why}"):
             CALLS[call](x, out=out)
         assert np.all(out == 7)
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
+@pytest.mark.parametrize("call", CALLS)
+def test_out_in_the_file_that_holds_the_input(call, wrap, tmp_path):
+    expected = CALLS[call](X)
+    (tmp_path / "data").write_bytes(before := X.tobytes() + bytes(expected.nbytes))
+    (tmp_path / "link").hardlink_to(tmp_path / "data")
+    x = wrap(np.memmap(tmp_path / "data", X.dtype, "c", shape=X.shape))
+    over, after = (
+        wrap(np.memmap(tmp_path / "link", X.dtype, "r+", at, expected.shape)) for at in (X.nbytes - 4, X.nbytes)
+    )
+    with pytest.raises(ValueError, match=r"out must not overlap.*mapped file"):
+        CALLS[call](x, out=over)
+    assert (tmp_path / "data").read_bytes() == before
+    np.testing.assert_array_equal(CALLS[call](x, out=after), expected)
 
 
 def test_parameters_of_any_integer_type():
@@ -174,6 +192,10 @@ SHIFTS = [range(2)] * 2
         ),
         (lambda: tvmpatch.combine(X, 27), ValueError, "combine: patches must have the shape"),
         (lambda: tvmpatch.combine(X, 28.0), TypeError, "combine: size must"),
+        (lambda: tvmpatch.combine(X, torch.tensor(28.5)), TypeError, "combine: size must"),
+        (lambda: tvmpatch.combine(X, 2**64 + 28), ValueError, "combine: size must be at most"),
+        (lambda: tvmpatch.extract(X, 2, pad_value=10**400), ValueError, "pad_value must fit"),
+        (lambda: tvmpatch.correlation(X, X, padding=1, pad_size=1), TypeError, "pad_size and padding are one"),
         (lambda: tvmpatch.combine(X, 28, weights=[1, 2]), ValueError, "weights must have the shape"),
         (lambda: tvmpatch.combine(X, 28, reduce="max"), ValueError, "reduce must be one of"),
         (lambda: tvmpatch.cost_volume(X, X.astype("f8"), SHIFTS), TypeError, "a and b must have one type"),

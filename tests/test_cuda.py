@@ -43,6 +43,11 @@ def test_random_schedules(seed):
     stress.check(seed, cuda=True)
 
 
+@pytest.mark.parametrize("seed", range(4, 244, 20))
+def test_blending_in_place(seed):
+    stress.check(seed, cuda=True)
+
+
 def test_a_sample_of_conformance(root, tmp_path):
     for fields, inputs, expected in random.Random(0).sample(
         list(conformance_cases(root / "tests" / "conformance")), 24
@@ -99,6 +104,13 @@ def test_nvcc_compiles_the_defaults_with_no_spills(arch, needs, tmp_path):
     report = toolchain.execute(*toolchain.nvcc(), *flags, *tmp_path.glob("*.cu"), cwd=tmp_path)
     spills = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", report)
     assert spills == [("0", "0", "0")] * 2 * len(kernels)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_nvcc_builds_the_blend(seed, needs, tmp_path):
+    needs("nvcc")
+    library = compiler.build(cases.draw_blend(seed)[0], targets.cuda("sm_80"), {}, tmp_path)
+    assert "tvmpatch_kernel" in toolchain.execute("nm", "-D", "--defined-only", library)
 
 
 @pytest.mark.parametrize("seed", range(6))

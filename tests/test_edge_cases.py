@@ -38,6 +38,7 @@ def test_dilated_window_count():
         lambda: tvmpatch.fold(np.ones((1, 1, 1)), 100, 1, dilation=100, padding=2**63 - 2, stride=2**63 - 1),
         lambda: tvmpatch.unfold(np.ones((2, 4, 3, 3)), 1879048192, padding=1250999896764, stride=1250999896764),
         lambda: tvmpatch.correlation(*np.ones((2, 1, 1, 8, 8)), kernel_size=2),
+        lambda: tvmpatch.cost_volume(*np.ones((2, 1, 1, 16, 16)), [range(1)] * 2, kernel_size=40001, padding=20000),
     ],
 )
 def test_absurd_windows_are_refused_before_compiling(call, fresh):
@@ -111,6 +112,24 @@ def test_a_large_window_is_not_unrolled(size, kernel, fresh):
     image = rng.integers(0, 9, (1, 1, *size)).astype(np.float32)
     np.testing.assert_array_equal(tvmpatch.combine(tvmpatch.extract(image, kernel), size, reduce="mean"), image)
     assert max(library.stat().st_size for library in cache.libraries()) < 200_000
+
+
+@pytest.mark.parametrize("pad_mode", ["zeros", *oracle.NUMPY_MODES])
+def test_frames_of_signals_of_many_lengths(pad_mode):
+    for length in (16000, 9000, 12345, 400, 20001):
+        x, window = rng.random((1, 1, length), np.float32), {"stride": 160, "padding": 200, "pad_mode": pad_mode}
+        frames = tvmpatch.unfold(x, (400,), **window)[:, None]
+        np.testing.assert_array_equal(frames, oracle.extract(x, 400, **window))
+        assert tvmpatch.unfold(x, (400,), stride=160).shape == (1, 400, (length - 400) // 160 + 1)
+
+
+@pytest.mark.parametrize("pad_mode", oracle.NUMPY_MODES)
+@pytest.mark.parametrize("stride", [300, 10**5])
+def test_vast_padding_around_a_small_image(stride, pad_mode):
+    window = {"stride": stride, "padding": 10**5, "pad_mode": pad_mode}
+    patches = tvmpatch.extract(np.arange(256).reshape(1, 1, 16, 16), 3, **window)
+    counts = tvmpatch.combine(np.ones(patches.shape, np.float32), 16, **window)
+    np.testing.assert_array_equal(counts.ravel(), np.bincount(patches.ravel(), minlength=256))
 
 
 def test_infinity_stays_in_its_own_copies():

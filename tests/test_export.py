@@ -71,10 +71,33 @@ def test_bad_calls_from_python(bundle):
         (lambda: kernels["cut up"](torch.ones(1, 3, 4, 4, device="meta")), "meta"),
         (lambda: kernels["back"](columns), "size must give"),
         (lambda: kernels["back"](columns, size=(2, 9)), "smaller than the window"),
+        (lambda: kernels["back"](columns, size=(8.9, 9)), "size must hold integers"),
+        (lambda: kernels["back"](columns, size=(np.array(8.9), 9)), "size must hold integers"),
+        (lambda: kernels["back"](columns, size=(2**64 + 8, 9)), "size must be at most"),
+        (lambda: kernels["back"](columns, size=(8 - 2**64, 9)), "size must be at least"),
         (lambda: kernels["back"](columns, size=(9, 9)), "must have the shape"),
     ):
         with pytest.raises((ValueError, TypeError), match=message):
             call()
+
+
+def test_autograd_is_never_misled(bundle):
+    kernel, x = tvmpatch.load(bundle)["cut up"], torch.from_numpy(X)
+    leaf, buffer = x.clone().requires_grad_(), kernel(x)
+    for call in (
+        lambda: kernel(leaf),
+        lambda: kernel(x, out=buffer.clone().requires_grad_()),
+        lambda: torch.func.jvp(kernel, (x,), (x,)),
+        lambda: torch.jit.trace(lambda x: kernel(x), x),
+    ):
+        with pytest.raises(ValueError, match="no derivative"):
+            call()
+    with torch.no_grad():
+        assert torch.equal(kernel(leaf), buffer)
+    total = (torch.ones_like(buffer, requires_grad=True) * buffer).sum()
+    kernel(x + 1, out=buffer)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        total.backward()
 
 
 def test_bad_calls_from_c_write_nothing(bundle):
@@ -181,11 +204,15 @@ def test_exporting_again(tmp_path, monkeypatch):
         tvmpatch.export(other, folder, "cpu")
     assert contents() == before
 
-    tvmpatch.export(other, folder, "cpu", name="renamed")
-    assert contents()["notes.txt"] == b"mine" and not list(folder.glob("*tvmpatch_out*"))
+    with pytest.raises(ValueError, match="holds the bundle 'out'"):
+        tvmpatch.export(other, folder, "cpu", name="another")
+    assert contents() == before
+
+    tvmpatch.export(other, folder, "cpu")
+    assert contents()["notes.txt"] == b"mine"
     x = np.ones((1, 1, 4, 4), "f")
     assert (old["k"](x).shape, tvmpatch.load(folder)["k"](x).shape) == ((1, 4, 9), (1, 9, 4))
-    (folder / "tvmpatch_out.h").write_text("mine")
+    (folder / "manifest.json").unlink()
     with pytest.raises(ValueError, match="will not replace"):
         tvmpatch.export(SMALL, folder, "cpu")
 
@@ -205,6 +232,24 @@ def test_two_bundles_in_one_cpp_program(bundle, tmp_path, needs):
         libraries = [*bundle.glob(f"*.{suffix}"), *small.glob(f"*.{suffix}")]
         execute("g++", "-Wall", "-Werror", "main.cc", "-I", bundle, "-I", small, *libraries, "-lgomp", cwd=tmp_path)
         assert subprocess.run(tmp_path / "a.out", env={"LD_LIBRARY_PATH": f"{bundle}:{small}"}).returncode == 0
+
+
+def test_the_static_library_in_a_shared_one_obeys_the_hosts_openmp(bundle, tmp_path):
+    (tmp_path / "plugin.c").write_text("""
+        #include "tvmpatch_demo.h"
+        float x[3 * 200 * 200], columns[27 * 100 * 100];
+        int cut(void) { return tvmpatch_demo_cut_up(x, columns, 1, 200, 200); }
+    """)
+    (tmp_path / "host.c").write_text("""
+        #include <omp.h>
+        #include <stdlib.h>
+        int cut(void);
+        int main(void) { return omp_set_num_threads(7), cut() || system("ls /proc/$PPID/task"); }
+    """)
+    library = bundle / "libtvmpatch_demo.a"
+    execute("gcc", "-shared", "-fPIC", "plugin.c", "-I", bundle, library, "-lgomp", "-o", "plugin.so", cwd=tmp_path)
+    execute("gcc", "-fopenmp", "host.c", tmp_path / "plugin.so", cwd=tmp_path)
+    assert len(execute(tmp_path / "a.out").split()) == 7
 
 
 @pytest.fixture

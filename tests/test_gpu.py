@@ -33,6 +33,14 @@ def test_gradients_and_a_view_at_an_odd_offset():
     torch.testing.assert_close(view.grad.cpu(), x.grad)
 
 
+def test_tiles():
+    x, mask = torch.rand(1, 2, 70, 90), torch.arange(70 * 90).view(70, 90) < 999
+    for options in ({}, {"halo": 2, "pad_mode": "reflect"}, {"mask": mask}):
+        expected = tvmpatch.map_tiles(torch.fliplr, x, 32, 20, **options)
+        torch.testing.assert_close(tvmpatch.map_tiles(torch.fliplr, x.cuda(), 32, 20, **options).cpu(), expected)
+        torch.testing.assert_close(tvmpatch.map_tiles(torch.fliplr, x, 32, 20, device="cuda", **options), expected)
+
+
 def test_a_side_stream_without_synchronising():
     x, stream = torch.rand(2, 4, 16, 16), torch.cuda.Stream()
     late, source = torch.zeros_like(x).cuda(), x.cuda()

@@ -71,6 +71,15 @@ def test_changing_sizes_stop_compiling(fresh):
     assert len(fresh) == 1 + 2 * 4
 
 
+def test_changing_constants_compile_nothing(fresh):
+    shifts = [range(-1, 2)] * 2
+    for value in (0, 1.5, -0.0, -3.4028235e38, np.inf, np.nan):
+        expected = oracle.extract(X, 3, padding=1, pad_value=value)
+        assert tvmpatch.extract(X, 3, padding=1, pad_value=value).tobytes() == expected.tobytes()
+        assert tvmpatch.cost_volume(X, X, shifts, fill=value).ravel()[0].tobytes() == np.float32(value).tobytes()
+    assert len(fresh) == 2
+
+
 @pytest.mark.parametrize(
     "damage", [lambda content: content[:5000], lambda content: b"", lambda content: content[:-1] + b"?!"]
 )
@@ -83,7 +92,7 @@ def test_a_damaged_library_is_rebuilt(fresh, python, damage):
     jit.forget()
     check()
     assert len(fresh) == 2
-    assert python(CALL + "check(); print('tvm' in sys.modules)") == "False"
+    assert python(CALL + "check(); print('loaded')", PATH="") == "loaded"
 
 
 def test_the_cache_is_private(fresh):
@@ -171,7 +180,9 @@ def state():
     return process, sys.excepthook, root.level, root.handlers[:], handlers
 before = state()
 check()
-assert "tvm" in sys.modules and state() == before and os.listdir() == ["cache"]
+tvmpatch.export([{"name": "k", "op": "unfold", "shape": [1, 1, 3, 3], "kernel_size": 2}], "cache/bundle", "cpu")
+assert state() == before and os.listdir() == ["cache"] and not {"tvm", "tvm_ffi", "torch"} & set(sys.modules)
+import psutil; assert not psutil.Process().children()
 """
     python(CALL + script)
 
@@ -204,10 +215,9 @@ for padding in (3000, 10**5, 10**9):
         tvmpatch.unfold(x, 3, padding=padding)
     except ValueError as error:
         print(error)
-print("tvm" in sys.modules)
 """
-    *errors, compiled = python(CALL + script).splitlines()
-    assert len(errors) == 3 and all(error.startswith("unfold: ") for error in errors) and compiled == "False"
+    errors = python(CALL + script).splitlines()
+    assert len(errors) == 3 and all(error.startswith("unfold: ") for error in errors) and not cache.libraries()
 
 
 def test_many_calls_leak_nothing_and_scratch_is_small(python):

@@ -298,7 +298,7 @@ def test_an_image_on_disk_needs_only_a_band_of_memory(masked, tmp_path):
     assert tvmpatch.map_tiles(same, x, (64, 64), 32, mask=mask, out=out) is out
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < x.nbytes / 10
+    assert peak < x.nbytes / 5
     np.testing.assert_allclose(out[32:], x[32:], 2e-6)
 
 

@@ -47,8 +47,8 @@ def with_gradients(function, arguments):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_first_and_second_derivatives(name):
-    assert torch.autograd.gradcheck(CALLS[name][0], inputs(name), fast_mode=True)
-    assert torch.autograd.gradgradcheck(CALLS[name][0], inputs(name), fast_mode=True)
+    assert torch.autograd.gradcheck(CALLS[name][0], inputs(name), fast_mode=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(CALLS[name][0], inputs(name), fast_mode=True, check_batched_grad=True)
 
 
 def test_l1_has_one_derivative():
@@ -82,6 +82,9 @@ def test_forward_mode_is_refused_rather_than_wrong():
     (x,) = inputs("extract")
     with pytest.raises(NotImplementedError):
         torch.func.jvp(CALLS["extract"][0], (x,), (x,))
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError):
+        dual = torch.autograd.forward_ad.make_dual(x.detach(), x.detach())
+        tvmpatch.unfold(dual, 1, out=dual.new_empty(2, 4, 30))
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -184,6 +187,12 @@ def test_out_and_mixed_arguments():
     assert x.grad.max() == 4
 
 
+def test_out_in_a_compiled_function():
+    x, out = torch.rand(IMAGE), torch.empty(2, 16, 20)
+    torch.compile(lambda x, out: tvmpatch.unfold(x, 2, out=out), fullgraph=True, backend="aot_eager")(x, out)
+    torch.testing.assert_close(out, F.unfold(x, 2))
+
+
 def test_attention_masks_outside_the_image():
     q, k, v = (torch.rand(IMAGE, requires_grad=True) for _ in range(3))
     scores = tvmpatch.cost_volume(q, k, SHIFTS, fill=-math.inf)
@@ -219,7 +228,7 @@ def test_modules(module, function, shapes):
     arguments = [torch.rand(shape) for shape in shapes]
     for each in (module, copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
         torch.testing.assert_close(each(*arguments), function(*arguments))
-    assert repr(module).startswith(f"{type(module).__name__}({module.names[0]}=")
+    assert repr(eval(repr(module), vars(layers))) == repr(module)
 
 
 def test_dataloader_workers(python):

@@ -1,10 +1,14 @@
+import contextlib
 import ctypes
 import json
+import os
 import signal
 import socket
 import subprocess
 import sys
 import time
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import oracle
@@ -14,6 +18,7 @@ import tvmpatch
 from tvmpatch import compiler, jit, records
 from tvmpatch.api import entries
 from tvmpatch.bench import data, suites
+from tvmpatch.cli.tune import NEEDS
 from tvmpatch.core import targets
 from tvmpatch.tuning import measure, tuner
 from tvmpatch.tuning.keeping import keep
@@ -203,6 +208,59 @@ def test_tuning_through_a_tracker_survives_a_server_stopping(fresh, tmp_path):
     finally:
         for process in (*servers, hub):
             process.terminate()
+
+
+def test_the_documented_server_measures_with_all_its_threads():
+    import psutil
+    from tvm.rpc import tracker
+
+    hub = tracker.Tracker("127.0.0.1", 9500, 9600, silent=True)
+    command = [
+        "-m",
+        "tvm.exec.rpc_server",
+        "--host",
+        "127.0.0.1",
+        "--tracker",
+        f"127.0.0.1:{hub.port}",
+        "--key",
+        "board",
+    ]
+    environment = os.environ | {"OMP_NUM_THREADS": "23", "MKL_DYNAMIC": "FALSE", "OPENBLAS_NUM_THREADS": "1"}
+    server, most = psutil.Popen([sys.executable, *command], env=environment, start_new_session=True), 0
+    try:
+        remote = Remote("127.0.0.1", hub.port, "board")
+        while server.poll() is None and not hub_has_a_server(remote):
+            time.sleep(0.2)
+        with ThreadPoolExecutor(1) as pool:
+            measured = pool.submit(remote.measure, FIELDS | {"shape": [4, 16, 40, 40]}, HOST, [{}], 100)
+            while not measured.done():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    most = max([most, *(process.num_threads() for process in server.children(recursive=True))])
+                time.sleep(0.02)
+        assert measured.result()[0] > 0 and most >= 23
+    finally:
+        os.killpg(server.pid, signal.SIGKILL)
+        hub.terminate()
+
+
+def hub_has_a_server(remote):
+    with contextlib.suppress(ConnectionError):
+        return remote.servers()
+
+
+def test_only_the_tuner_needs_its_packages(root, cli, monkeypatch):
+    project = tomllib.loads((root / "pyproject.toml").read_text())["project"]
+    assert not any("xgboost" in package for package in project["dependencies"])
+    assert set(project["optional-dependencies"]["tune"]) == set(NEEDS.values())
+    monkeypatch.setitem(sys.modules, "xgboost", None)
+    assert cli("tune", *INLINE, fails=True).endswith("pip install xgboost-cpu")
+
+
+def test_one_record_serves_every_constant(tmp_path):
+    first, second = (ENTRY.workload._replace(pad_value=value) for value in ("1.5", "inf"))
+    assert keep(record({"pack": 0}, 1.0, first), tmp_path) and keep(record({"pack": 1}, 0.5, second), tmp_path)
+    assert records.find(ENTRY.kernel, HOST, tmp_path).decisions == {"pack": 1}
+    assert len(list(tmp_path.glob("*/*.json"))) == 1
 
 
 def test_an_unreachable_tracker_and_an_unrunnable_target(cli, fresh):

@@ -43,7 +43,7 @@ def extract(space: Space) -> None:
     # Masks make zero padding almost free. Other padding is worth a copy of the task's rows, if that is small.
     spans = [(count[f"o{i}"] - 1) * axis.stride + axis.extent for i, axis in enumerate(w.axes)]
     fits = math.prod([*spans, count["c"], count["n"]]) * DTYPES[w.dtype].size <= 4 * TILE_BYTES
-    packed = fits and space.choose("pack", int(w.pad_mode != "zeros" or w.reduce == "mean"), [0, 1])
+    packed = fits and space.choose("pack", int(w.pad_mode not in ("zeros", "none") or w.reduce == "mean"), [0, 1])
     for stage, sums in (("padded", "overlap"), ("scale", "raw")):
         if not space.stages(stage):
             continue
@@ -63,8 +63,10 @@ def _tasks(space: Space, loops: Loops, merged: list[str], lanes: int, whole_chan
     names = ["n", *["c"] * (not whole_channels), *w.along("o")]
     if w.order[-1] == "o" and w.volume("k") > 256:  # or a task would write a few elements per tap
         names.insert(-len(w.axes), "k0")
-    names = [name for name in names if name not in merged[1:]]
     room = space.choose("task_kib", 256, [64, 1024]) * 1024 // DTYPES[w.dtype].size
+    if "k0" not in (*names, *merged) and w.order.index("o") < w.order.index("k") and w.volume("ck") > 2 * room:
+        names[1:1] = ["c"] * (whole_channels and w.order[-1] == "k") + ["k0"]  # there may be few such large windows
+    names = [name for name in names if name not in merged[1:]]
     room //= math.prod(extent for name, extent in extents.items() if name not in names)
     room = max(room, 1024 * (w.order[-1] == "o"))
     tasks, free = [], w.axes[0].windows is None

@@ -45,9 +45,9 @@ def build(text, folder):
     return folder / "machine"
 
 
-def run(program, workload, kernel, inputs, reverse=False, aligned=True):
+def run(program, workload, kernel, inputs, reverse=False, aligned=True, canvas=None):
     """Unaligned arrays take the general kernel, with 64-bit indices; aligned ones take the fast one."""
-    arrays = [*inputs, harness.poisoned(workload.output)]
+    arrays = [*inputs, harness.poisoned(workload.output) if canvas is None else canvas]
     files = [program.with_name(f"{i}.bin") for i in range(len(arrays))]
     for array, file in zip(arrays, files):
         file.write_bytes(np.ascontiguousarray(array).tobytes())
@@ -68,4 +68,4 @@ def check(case, kernel, decisions, folder, edit=lambda text: text):
     """Both kernels, and both orders of the threads."""
     program = build(edit(source(kernel, decisions, folder)), folder)
     for reverse, aligned in ((False, True), (True, True), (True, False)):
-        case.check(run(program, case.workload, kernel, case.inputs, reverse, aligned))
+        case.check(run(program, case.workload, kernel, case.inputs, reverse, aligned, case.canvas))

@@ -26,7 +26,7 @@ def _narrowed(loop: tirx.For) -> tirx.Stmt:
     for condition in _conjuncts(term.args[0]):
         if not uses(condition, [loop.loop_var]) or uses(condition, inner):
             continue
-        slope, rest = _linear(condition, loop.loop_var) if loop.kind == tirx.ForKind.SERIAL else (0, None)
+        slope, rest = _linear(condition, loop.loop_var) if loop.kind == tirx.ForKind.SERIAL else (0, 0)
         if slope == 1:
             start = tirx.max(start, -rest)
         elif slope == -1:

@@ -41,7 +41,7 @@ class Workload(NamedTuple):
     # extract and combine
     order: str = "ncko"
     channels_last: bool = False
-    pad_mode: str = "zeros"
+    pad_mode: str = "zeros"  # or for extract "none": the caller keeps the windows inside the image
     pad_value: str = "0"  # numbers are text, so that NaN equals itself and JSON can hold it
     reduce: str = "sum"
     weights: str | None = None  # "array", "hann" or "gaussian"; for blend, "array" or "lines"

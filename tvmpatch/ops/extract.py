@@ -17,7 +17,7 @@ def extract(w: Workload, *pad_value: Expr) -> list[Array]:
     scaled, real = w.weights is not None or w.reduce == "mean", real_type(w.dtype)
     image = placeholder(w.inputs[0], None if scaled else bits_type(w.dtype))
     extra, weight = tap_weights(w)
-    constant = w.pad_mode == "zeros" or w.reduce == "mean"  # a mean ignores the padding
+    constant = w.pad_mode in ("zeros", "none") or w.reduce == "mean"  # a mean ignores the padding
     # Only a free size needs slack to give its tiles a fixed size.
     spans = {
         f"x{i}": a.span if isinstance(a.span, int) else a.span + SLACK * long(a.stride) for i, a in enumerate(w.axes)
@@ -36,7 +36,7 @@ def extract(w: Workload, *pad_value: Expr) -> list[Array]:
         for i, axis in enumerate(w.axes):
             position = index[f"x{i}"] - axis.before
             at[f"x{i}"] = position if constant else source(position, axis.size, w.pad_mode)
-            if constant and not _unpadded(axis.before, axis.span, axis.size):
+            if constant and w.pad_mode != "none" and not _unpadded(axis.before, axis.span, axis.size):
                 inside.append(within(position, axis.size))
         if scaled:
             value = widen(image[at], w.dtype, real)

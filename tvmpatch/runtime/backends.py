@@ -66,6 +66,10 @@ class NumPy:
     def will_write(self, x: Array) -> None:
         pass
 
+    def is_watched(self, *arrays: Array) -> bool:
+        """Whether their library must see what is done with these: for a gradient, a transform or a trace."""
+        return False
+
     def is_tracked(self, x: Array) -> bool:
         """Whether its library follows what is computed from `x`, and would lose sight of a kernel's work."""
         return False
@@ -101,7 +105,7 @@ class Torch(NumPy):
     def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
         """PyTorch's own storage, and never recycled memory: a program may resize it, free it or share it."""
         result = like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
-        if self.is_plain(like) and result.nbytes >= pages.HUGE and like.is_cpu:
+        if math.prod(shape) * DTYPES[dtype].size >= pages.HUGE and like.is_cpu and self.is_plain(like):
             pages.ask_for_huge(result.data_ptr(), result.nbytes)
         return result
 
@@ -116,6 +120,21 @@ class Torch(NumPy):
             or torch._C._is_tracing()
             or not all(map(self.has_memory, tensors))
         )
+
+    def is_transformed(self) -> bool:
+        """Whether torch.func or forward-mode differentiation is at work."""
+        torch = sys.modules["torch"]
+        return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+    def is_watched(self, *arrays: Array) -> bool:
+        learns = sys.modules["torch"].is_grad_enabled() and any(x.requires_grad for x in arrays)
+        return learns or self.is_transformed() or not self.is_plain(*arrays)
+
+    def intact(self, x: Array) -> Array:
+        """For a tensor that PyTorch reads before a kernel does: PyTorch would crash on a freed storage."""
+        if self.is_plain(x):
+            self.check_storage(x)
+        return x
 
     def has_memory(self, x: Array) -> bool:
         torch = sys.modules["torch"]

@@ -9,11 +9,10 @@ from ..core.dtypes import DTYPES, wide_type
 from ..runtime import arrays
 from ..runtime.arrays import Array
 from ..runtime.shelter import imported
-from . import kernels
 from .grid import Layout, Line, Run
-from .kernels import Row, Window
+from .kernels import Kernel, Row, Window, form_of
 from .shares import Shares
-from .stores import Store, is_watched
+from .stores import Store
 
 EXACT = 2**48  # a float64 mean of integers up to this is well within a half of the true one
 
@@ -40,6 +39,7 @@ class Canvas:
         shape = self.window.layout.arrange(*self._extent())
         self.sums = arrays.result(self.library, shape, self.dtype if self.pick else wide_type(self.dtype), [like], None)
         self.sums[...] = 0
+        self.blend: Kernel | None = None
 
     def _extent(self) -> tuple[int, int, list[int]]:
         return self.images, self.channels, [line.length for line in self.lines]
@@ -52,10 +52,14 @@ class Canvas:
 
     def _add(self, rows: Sequence[Row], tiles: Array) -> None:
         reduce = "pick" if self.pick else "sum"
-        if is_watched(tiles, self.sums):
+        if self.library.is_watched(tiles, self.sums):
             self.sums = imported("tvmpatch.torch.tiles").add(self.window, self.sums, rows, tiles, reduce)
-        else:
-            kernels.add(self.window, self.sums, rows, self.library.dense(tiles, self.dtype), reduce)
+            return
+        if self.blend is None:
+            self.blend = Kernel(
+                "blend", self.window, self.sums, self.dtype, weights=form_of(rows[0].shares), reduce=reduce
+            )
+        self.blend(rows, self.library.dense(tiles, self.dtype))
 
     def finish(self) -> Array:
         result = self._finished(slice(self.lines[0].offset, self.lines[0].offset + self.lines[0].size))

@@ -17,14 +17,14 @@ class Line(NamedTuple):
     inner: int  # a tile without its halo
     halo: int
     stride: int
-    starts: Sequence[int]  # of the inner parts, on the canvas
+    starts: tuple[int, ...]  # of the inner parts, on the canvas
     offset: int  # of the image on the canvas
 
     @classmethod
     def over(cls, size: int, kernel: int, stride: int, halo: int) -> "Line":
         inner = kernel - 2 * halo
         last = max(size - inner, 0)
-        return cls(size, inner, halo, stride, [*range(0, last, stride), last], max(inner - size, 0) // 2)
+        return cls(size, inner, halo, stride, (*range(0, last, stride), last), max(inner - size, 0) // 2)
 
     @property
     def kernel(self) -> int:
@@ -65,7 +65,7 @@ class Line(NamedTuple):
                 f"and these do not: {', '.join(odd)}"
             )
         size, inner, halo, stride, offset = (int(n * factor) for n in (*self[:4], self.offset))
-        return Line(size, inner, halo * with_halo, max(stride, 1), [int(n * factor) for n in self.starts], offset)
+        return Line(size, inner, halo * with_halo, max(stride, 1), tuple(int(n * factor) for n in self.starts), offset)
 
     def aligned(self, factors: Iterable[Fraction]) -> "Line":
         """With a small image placed where each of these results has a whole pixel."""

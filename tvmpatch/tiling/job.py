@@ -16,7 +16,7 @@ from .canvas import Band, Blending, Canvas
 from .grid import Layout, Line, Run
 from .results import Form, by_path, each_array
 from .source import Source
-from .stores import Store, is_watched
+from .stores import Store
 
 ERRORS = explaining("map_tiles")  # but never around the caller's function
 
@@ -103,7 +103,7 @@ class Job(NamedTuple):
         weights = shares.shares_of(self.weights, scaled, self.running, pick, real_type(form.dtype))
         blending = Blending(scaled, weights, pick, form.dtype, shape, layout)
         like = arrays.moved(first.read((slice(0),)), (out or self.x).like)
-        if is_watched(like) or (out is None and (pick or wide_type(form.dtype) == form.dtype)):
+        if (out or self.x).library.is_watched(like) or (out is None and (pick or wide_type(form.dtype) == form.dtype)):
             return Canvas(blending, like, out)
         return Band(blending, like, out, self.batch, lines[0].halo, self.padding[0] == "circular")
 

@@ -2,12 +2,14 @@
 arguments, so one serves every image. All arrays here have a batch and a channel axis."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import jit
+from ..core.dtypes import DTYPES
 from ..core.geometry import Axis
 from ..core.workload import Workload
 from ..runtime import arrays
@@ -35,41 +37,45 @@ class Window(NamedTuple):
         return list(map(slice, row.origin, ends))
 
 
-def cut(window: Window, array: Array, rows: Sequence[Row], tiles: Array, **padding: str) -> None:
-    """Fill `tiles`. Both arrays are dense, and alike."""
-    _launch("extract", window, array, rows, tiles, padding)
-
-
-def add(window: Window, array: Array, rows: Sequence[Row], tiles: Array, reduce: str = "sum") -> None:
-    """Add `tiles`, times their shares, to `array`."""
-    weights = "array" if rows[0].shares[0].ndim > 2 else "lines"
-    _launch("blend", window, array, rows, tiles, {"weights": weights, "reduce": reduce})
-
-
 @functools.lru_cache(jit.REMEMBERED)
-def _workload(op: str, window: Window, dtype: str, channels: int, **fields: Any) -> tuple[Workload, tuple[int, ...]]:
+def workload_of(op: str, window: Window, dtype: str, channels: int, **fields: Any) -> Workload:
     leading = [Axis(None, 1, None, size, size) for size in window.size[:-1]]
     axes, last = (*leading, Axis(None, None, None, window.size[-1], window.stride)), window.layout.channels_last
-    w = Workload(op, dtype, 1, channels, axes, "nokc" if last else "nock", last, **fields)
-    return w.exact._replace(batch=1), w.constants
+    return Workload(op, dtype, 1, channels, axes, "nokc" if last else "nock", last, **fields)
 
 
-def _launch(op: str, window: Window, array: Array, rows: Sequence[Row], tiles: Array, fields: dict[str, str]) -> None:
-    library, (images, channels, size) = arrays.adopt("x", array)[0], window.layout.split(array.shape)
-    if not channels:
-        return
-    kernel, constants = _workload(op, window, library.dtype(tiles), channels, **fields)
-    function, context = jit.loaded(kernel, device := library.gpu(array)), library.context(array)
-    tile, start, tile_bytes = library.address(tiles), library.address(array), tiles.nbytes // len(tiles)
-    for row in rows:
-        image = start + row.image * (array.nbytes // images)
-        sizes = [n for extent, origin in zip(size, row.origin) for n in (extent, -origin)]
-        sizes.insert(-1, row.tiles)
-        if op == "extract":
-            function(image, tile, *sizes, *constants, context)
-        elif device is None:
-            function(tile, *map(arrays.NUMPY.address, row.shares), image, *sizes, context)
-        else:
-            shares = [arrays.moved(each, array) for each in row.shares]
-            function(tile, *map(library.address, shares), image, *sizes, context)
-        tile += row.tiles * tile_bytes
+class Kernel:
+    """`extract` or `blend`, between one dense array and batches of dense tiles in its library."""
+
+    def __init__(self, op: str, window: Window, array: Array, dtype: str, **fields: str) -> None:
+        self.library, self.array = arrays.adopt("x", array)
+        _, channels, self.size = window.layout.split(array.shape)
+        self.w, self.device = workload_of(op, window, dtype, channels, **fields), self.library.gpu(array)
+        self.tile_bytes = channels * math.prod(window.size) * DTYPES[dtype].size
+        self.image_bytes = channels * math.prod(self.size) * DTYPES[self.library.dtype(array)].size
+
+    @functools.cached_property
+    def _function(self) -> tuple[jit.Kernel, tuple[int, ...]]:
+        return jit.loaded(self.w.exact._replace(batch=1), self.device), self.w.constants
+
+    def __call__(self, rows: Sequence[Row], tiles: Array) -> None:
+        """`extract` fills the tiles, and `blend` adds them, times their shares, to the array."""
+        if not (rows and self.tile_bytes):
+            return
+        (function, constants), library = self._function, self.library
+        tile, start, context = library.address(tiles), library.address(self.array), library.context(tiles)
+        for image, origin, count, shares in rows:
+            sizes = [n for extent, at in zip(self.size, origin) for n in (extent, -at)]
+            sizes.insert(-1, count)
+            if self.w.op == "extract":
+                function(start + image * self.image_bytes, tile, *sizes, *constants, context)
+            else:
+                shares = shares if self.device is None else [arrays.moved(each, tiles) for each in shares]
+                tables = map((arrays.NUMPY if self.device is None else library).address, shares)
+                function(tile, *tables, start + image * self.image_bytes, *sizes, context)
+            tile += count * self.tile_bytes
+
+
+def form_of(shares: Sequence[np.ndarray]) -> str:
+    """`blend`'s word for these weights."""
+    return "array" if shares[0].ndim > 2 else "lines"

@@ -41,11 +41,13 @@ def map_tiles(
     may change the channels, the type and the scale, and may return several arrays. `x` and `out` may be on disk.
     """
     with ERRORS:
-        image = Store("x", x)
+        image = Store("x", x).intact()
         layout = _layout(image.shape, kernel_size, stride, checks.flag("channels_last", channels_last))
         lines = _lines(layout.split(image.shape)[2], kernel_size, stride, halo)
         checks.padding_mode(pad_mode, pad_value, image.dtype)
-        outs = None if out is None else {path: Store(f"out{path}", each) for path, each in by_path(out).items()}
+        outs = (
+            None if out is None else {path: Store(f"out{path}", each).intact() for path, each in by_path(out).items()}
+        )
         for i, store in enumerate(stores := list((outs or {}).values())):
             store.check_writable([image, *stores[:i]])
         job = Job(
@@ -55,7 +57,7 @@ def map_tiles(
             checks.integer("batch", batch),
             shares.checked(weights, lines),
             None if reduce is None else checks.word("reduce", reduce, ("mean", "pick")),
-            None if mask is None else _running(Store("mask", mask), lines),
+            None if mask is None else _running(Store("mask", mask).intact(), lines),
             (pad_mode, pad_value),
             None if device is None else imported("torch").device(device),
             outs,

@@ -42,7 +42,7 @@ def shares_of(weights: Weights, lines: Sequence[Line], running: np.ndarray | Non
     """`running` tells the tiles that are run, if not all are."""
     shape = [line.inner for line in lines]
     if isinstance(weights, str) and running is None:
-        factors = [_along(line, _taper(weights, line.inner), pick, dtype) for line in lines]
+        factors = [_along(line, weights, pick, dtype) for line in lines]
         counts = [1] * (len(lines) - 1)
         return lambda run: [factor(*tiles) for factor, *tiles in zip(factors, run.corner, (*counts, run.tiles))]
     if isinstance(weights, str):
@@ -52,14 +52,15 @@ def shares_of(weights: Weights, lines: Sequence[Line], running: np.ndarray | Non
     return _Tables(table.astype(dtype), lines, running, pick)
 
 
-@functools.lru_cache(64)
 def _taper(name: str, taps: int) -> np.ndarray:
     ones = np.ones((1, 1, taps, 1))
     return (ones if name == "constant" else combine(ones, taps, weights=name)).ravel()
 
 
-def _along(line: Line, taper: np.ndarray, pick: bool, dtype: str) -> Callable[[int, int], np.ndarray]:
+@functools.lru_cache(12)
+def _along(line: Line, name: str, pick: bool, dtype: str) -> Callable[[int, int], np.ndarray]:
     """On a full grid, weights that are a product over the axes give shares that are one too."""
+    taper = _taper(name, line.inner)
 
     @functools.cache
     def among(distances: tuple[int, ...]) -> np.ndarray:
@@ -70,7 +71,7 @@ def _along(line: Line, taper: np.ndarray, pick: bool, dtype: str) -> Callable[[i
             wins[here] &= taper[here] > theirs if d < 0 else taper[here] >= theirs
         return (wins if pick else taper / total).astype(dtype)
 
-    @functools.lru_cache(1024)
+    @functools.lru_cache(max(2**16 // line.inner, 1))
     def factor(first: int, count: int) -> np.ndarray:
         near = [(line.starts[tile], line.meeting(line.span(tile))) for tile in range(first, first + count)]
         return np.array([among(tuple(line.starts[other] - start for other in others)) for start, others in near])

@@ -9,10 +9,9 @@ from ..core.dtypes import wide_type
 from ..runtime import arrays
 from ..runtime.arrays import Array
 from ..runtime.shelter import imported
-from . import kernels
 from .grid import Layout, Line, Run
-from .kernels import Row, Window
-from .stores import Store, is_watched
+from .kernels import Kernel, Row, Window
+from .stores import Store
 
 
 class Source:
@@ -22,11 +21,13 @@ class Source:
         images, self.channels, size = layout.split(x.shape)
         self.padding = {"pad_mode": pad_mode, "pad_value": checks.number("pad_value", pad_value, x.dtype)}
         self.margins = [line.offset + line.halo for line in lines]  # of padding, before the image
-        self.watched = x.in_memory and is_watched(x.array)
+        self.watched = x.library.is_watched(x.array)
         direct = self.watched or (x.in_memory and x.library.is_dense(x.array))
-        self.array = x.array.reshape(self.window.layout.arrange(images, self.channels, size)) if direct else None
+        self.array: Array = x.array.reshape(self.window.layout.arrange(images, self.channels, size)) if direct else None
         if self.watched:
             self._pad_ahead(pad_value)
+        padded = any(line.halo or line.size < line.inner for line in lines)
+        self.cut = self._kernel(self.array, False) if direct and not (self.watched or padded) else None
 
     def _pad_ahead(self, pad_value: complex) -> None:
         """Then the gradient of a tile is only added to the image's, in a type that can hold the sum."""
@@ -56,17 +57,19 @@ class Source:
             return arrays.cast(tiles, self.x.dtype)
         shape = self.window.layout.arrange(sum(row.tiles for row in rows), self.channels, self.window.size)
         tiles = arrays.result(self.x.library, shape, self.x.dtype, [self.x.like], None)
-        if self.array is not None and rows and not any(map(self._is_padded, rows)):
-            kernels.cut(self.window, self.array, rows, tiles)
+        if self.cut:
+            self.cut(rows, tiles)
             return tiles
         for row, first in zip(rows, itertools.accumulate((row.tiles for row in rows), initial=0)):
             array, place = (self.array, row) if self.array is not None else self._box(row)
-            padding = self.padding if self._is_padded(row) else {}  # the kernel for zeros is the faster one
-            kernels.cut(self.window, array, [place], tiles[first : first + row.tiles], **padding)
+            padded = any(
+                span.start < 0 or span.stop > line.size for span, line in zip(self.window.box(row), self.lines)
+            )
+            self._kernel(array, padded)([place], tiles[first : first + row.tiles])
         return tiles
 
-    def _is_padded(self, row: Row) -> bool:
-        return any(span.start < 0 or span.stop > line.size for span, line in zip(self.window.box(row), self.lines))
+    def _kernel(self, array: Array, padded: bool) -> Kernel:
+        return Kernel("extract", self.window, array, self.x.dtype, **self.padding if padded else {"pad_mode": "none"})
 
     def _box(self, row: Row) -> tuple[Array, Row]:
         """A dense copy of what a row reads of the image, and the row's place in it."""

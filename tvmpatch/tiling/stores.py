@@ -25,6 +25,11 @@ class Store:
     def read(self, index: tuple[Any, ...]) -> Array:
         return self.array[index] if self.in_memory else adopted(self.name, np.asanyarray(self.array[index]))[1]
 
+    def intact(self) -> "Store":
+        if self.library is arrays.TORCH:
+            arrays.TORCH.intact(self.array)
+        return self
+
     def check_writable(self, others: Sequence["Store"]) -> None:
         if not self.in_memory:
             return
@@ -48,18 +53,9 @@ class Store:
 def adopted(name: str, x: Any) -> tuple[arrays.NumPy, Array]:
     library, x = arrays.adopt(name, x)
     if library is arrays.TORCH:
-        tensor = sys.modules["torch"].Tensor
-        if x.layout != sys.modules["torch"].strided or x.is_nested:
+        torch = sys.modules["torch"]
+        if x.layout != torch.strided or x.is_nested:
             raise TypeError(f"{name} must be dense, not sparse or nested")
-        if type(x) is not tensor and type(x).__torch_dispatch__ is tensor.__torch_dispatch__:
-            x = x.as_subclass(tensor)  # one that only carries notes, like MONAI's
-        if arrays.TORCH.is_plain(x):
-            arrays.TORCH.check_storage(x)
+        if type(x) is not torch.Tensor and type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+            x = x.as_subclass(torch.Tensor)  # one that only carries notes, like MONAI's
     return library, x
-
-
-def is_watched(*tensors: Array) -> bool:
-    """Whether PyTorch must see what is done with these: for a gradient, a transform or a trace."""
-    return arrays.is_tensor(tensors[0]) and (
-        not arrays.TORCH.is_plain(*tensors) or any(map(arrays.TORCH.is_tracked, tensors))
-    )

@@ -17,7 +17,8 @@ from . import ops
 def run(w: Workload, inputs: Sequence[Tensor], shape: tuple[Dim, ...]) -> Tensor:
     """The inputs may be reshapes of the kernel's buffers, and the result is one, of `shape`."""
     learned = w.weights == "array" and inputs[1].requires_grad
-    transformed = is_transformed()
+    # The operators' own formula does not work under torch.func, and would drop forward-mode tangents in silence.
+    transformed = arrays.TORCH.is_transformed()
     if not (learned or transformed) and arrays.TORCH.is_plain(*inputs):
         tracked = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
         return _Direct.apply(w, shape, *inputs) if tracked else _direct(w, shape, inputs)
@@ -27,20 +28,8 @@ def run(w: Workload, inputs: Sequence[Tensor], shape: tuple[Dim, ...]) -> Tensor
     return (_Transformable.apply(w, *inputs) if transformed else ops.call(w, inputs)).reshape(shape)
 
 
-def is_transformed() -> bool:
-    """The operators' own formula does not work under torch.func, and would drop forward-mode tangents in silence."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-
-
-def intact(x: Tensor) -> Tensor:
-    """For a tensor that PyTorch reads before a kernel does: PyTorch would crash on a freed storage."""
-    if arrays.TORCH.is_plain(x):
-        arrays.TORCH.check_storage(x)
-    return x
-
-
 def shaped(w: Workload, inputs: Sequence[Tensor]) -> list[Tensor]:
-    return [intact(x).reshape(buffer.shape) for x, buffer in zip(inputs, w.inputs)]
+    return [arrays.TORCH.intact(x).reshape(buffer.shape) for x, buffer in zip(inputs, w.inputs)]
 
 
 def _direct(w: Workload, shape: tuple[int, ...], inputs: Sequence[Tensor]) -> Tensor:

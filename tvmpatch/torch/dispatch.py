@@ -26,7 +26,7 @@ def call_with_tensors(
         arrays.check_out(arrays.TORCH, shape, w.result_type, out)
         if plain := plain and arrays.TORCH.has_memory(out):
             arrays.result(arrays.TORCH, shape, w.result_type, list(tensors.values()), out)
-        if autograd.is_transformed() or (torch.is_grad_enabled() and any(x.requires_grad for x in (*inputs, out))):
+        if arrays.TORCH.is_transformed() or (torch.is_grad_enabled() and any(x.requires_grad for x in (*inputs, out))):
             return out.copy_(autograd.run(w, inputs, shape))
         if plain:
             jit.run(w, arrays.TORCH, inputs, out)
@@ -44,5 +44,5 @@ def _tensors(name: str, given: dict[str, Any], out: Tensor | None) -> dict[str, 
     mixed = name != "combine" and len({x.dtype for x in given.values()}) > 1
     if mixed and not tensors[0].is_meta and torch.is_autocast_enabled(tensors[0].device.type):
         widest = functools.reduce(torch.promote_types, (x.dtype for x in given.values()))
-        return {key: autograd.intact(x).to(widest) for key, x in given.items()}
+        return {key: arrays.TORCH.intact(x).to(widest) for key, x in given.items()}
     return given

@@ -16,22 +16,22 @@ from ..api.operators import combine, extract
 from ..core.dtypes import real_type
 from ..runtime import arrays
 from ..runtime.arrays import TORCH
-from ..tiling import kernels
-from ..tiling.kernels import Row, Window
-from .autograd import is_transformed
+from ..tiling.kernels import Kernel, Row, Window, form_of
 
 
 def cut(window: Window, array: Tensor, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
     """The array to cut the next tiles from, and these tiles."""
-    if TORCH.is_plain(array) and not is_transformed():
+    if TORCH.is_plain(array) and not TORCH.is_transformed():
         return _Cut.apply(window, rows, array.resolve_conj().resolve_neg().contiguous())
     boxes = [extract(array[_box(window, row)], window.size, **_options(window)) for row in rows]
-    return array, torch.cat([box.reshape(row.tiles, *box.shape[1 + len(window.size) :]) for box, row in zip(boxes, rows)])
+    return array, torch.cat(
+        [box.reshape(row.tiles, *box.shape[1 + len(window.size) :]) for box, row in zip(boxes, rows)]
+    )
 
 
 def add(window: Window, array: Tensor, rows: Sequence[Row], tiles: Tensor, reduce: str = "sum") -> Tensor:
     """`array`, with the tiles times their shares added in place."""
-    if TORCH.is_plain(array, tiles) and not is_transformed():
+    if TORCH.is_plain(array, tiles) and not TORCH.is_transformed():
         return _Add.apply(window, rows, reduce, array, tiles)
     for row, part in zip(rows, _weighted(window, rows, tiles, reduce).split([row.tiles for row in rows])):
         patches, size = part[*[None] * len(window.size)], [span.stop - span.start for span in window.box(row)]
@@ -67,7 +67,7 @@ class _Cut(torch.autograd.Function):
         dtype, channels = TORCH.dtype(array), window.layout.split(array.shape)[1]
         shape = window.layout.arrange(sum(row.tiles for row in rows), channels, window.size)
         tiles = arrays.result(TORCH, shape, dtype, [array], None)
-        kernels.cut(window, TORCH.dense(array, dtype), rows, tiles)
+        Kernel("extract", window, TORCH.dense(array, dtype), dtype, pad_mode="none")(rows, tiles)
         return array, tiles
 
     @staticmethod
@@ -86,7 +86,8 @@ class _Add(torch.autograd.Function):
     def forward(ctx: Any, window: Window, rows: Sequence[Row], reduce: str, array: Tensor, tiles: Tensor) -> Tensor:
         ctx.window, ctx.rows, ctx.reduce = window, rows, reduce
         ctx.mark_dirty(array)
-        kernels.add(window, array, rows, TORCH.dense(tiles, TORCH.dtype(tiles)), reduce)
+        dtype, weights = TORCH.dtype(tiles), form_of(rows[0].shares)
+        Kernel("blend", window, array, dtype, weights=weights, reduce=reduce)(rows, TORCH.dense(tiles, dtype))
         return array
 
     @staticmethod

@@ -35,7 +35,7 @@ class Search:
         self._model = ms.cost_model.XGBModel(num_warmup_samples=8, adaptive_training=False)
         with _without_intrinsics():
             self._context = ms.TuneContext(
-                compiler.new_schedule(workload).mod,
+                _without_scalars(compiler.new_schedule(workload).mod["main"]),
                 target=tvm.target.Target(target.tvm),
                 space_generator=ms.space_generator.ScheduleFn(
                     self._sample, sch_rules=[], postprocs=[], mutator_probs={}
@@ -89,6 +89,12 @@ class Search:
         results = [ms.runner.RunnerResult([trial.ratio or FAILED], None) for trial in self._unlearned]
         self._model.update(self._context, candidates, results)
         self._unlearned = []
+
+
+def _without_scalars(function: tvm.tirx.PrimFunc) -> tvm.tirx.PrimFunc:
+    """Meta-schedule takes only arrays as arguments, and a constant's value changes no decision."""
+    scalars = [parameter for parameter in function.params if not tvm.tirx.is_buffer_var(parameter)]
+    return function.specialize({scalar: tvm.tirx.const(0, "uint64") for scalar in scalars})
 
 
 @contextlib.contextmanager

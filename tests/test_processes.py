@@ -1,0 +1,106 @@
+"""Ctrl-C, forks and threads, and the process that compiles."""
+
+import pytest
+
+START = """
+import os, signal, sys, threading, time, numpy as np, tvmpatch
+x = np.random.default_rng(0).random((2, 8, 40, 50), np.float32)
+def check(kernel=3, wrap=np.asarray):
+    windows = np.lib.stride_tricks.sliding_window_view(x, (kernel, kernel), (2, 3))
+    assert np.array_equal(tvmpatch.sliding_window(wrap(x), kernel), windows)
+def forked(work):
+    if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL), signal.alarm(120)
+        work()
+        os._exit(0)
+    return child
+def threads():
+    return len(os.listdir("/proc/self/task"))
+"""
+WRAPS = {"NumPy": "wrap = np.asarray\n", "tensor": "from torch import from_numpy as wrap\n"}
+
+
+@pytest.mark.parametrize("library", WRAPS)
+def test_ctrl_c_at_any_moment_of_the_first_call(library, fresh, python):
+    script = """
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for interrupts in range(1000):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.0005 * 1.3**interrupts)
+        check(3, wrap)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        break
+    except KeyboardInterrupt:
+        pass
+check(3, wrap), check(2, wrap)
+assert interrupts > 10 and not {"torch._dynamo", "sympy", "tvm"} & set(sys.modules)
+"""
+    python(START + WRAPS[library] + script)
+
+
+@pytest.mark.parametrize("library", WRAPS)
+def test_freeing_a_result_runs_nothing_that_could_swallow_ctrl_c(library, python):
+    script = """
+result, called = tvmpatch.unfold(wrap(x), 3), []
+sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame))
+del result
+sys.setprofile(None)
+assert not called, called
+"""
+    python(START + WRAPS[library] + script)
+
+
+@pytest.mark.parametrize("library", WRAPS)
+def test_forks_during_another_threads_first_call(library, fresh, python):
+    script = """
+(thread := threading.Thread(target=check, args=(3, wrap))).start()
+children = [forked(lambda: check(3, wrap)) for pause in (0, 0.002, 0.05, 1) if not time.sleep(pause)]
+thread.join()
+assert [os.waitpid(child, 0)[1] for child in children] == [0] * 4
+"""
+    python(START + WRAPS[library] + script)
+
+
+def test_a_forked_child_may_use_openmp_itself(python):
+    script = """
+check()
+assert os.waitpid(forked(lambda: __import__("torch").ones(2000, 2000).exp()), 0)[1] == 0
+check()
+"""
+    python(START + script, OMP_NUM_THREADS=2)
+
+
+@pytest.mark.parametrize("count", [1, 5])
+def test_pytorchs_number_of_threads_holds_in_every_thread(count, python):
+    script = """
+import torch
+check(3, torch.from_numpy)
+entry = {"name": "k", "op": "unfold", "shape": x.shape, "kernel_size": 3}
+kernel = tvmpatch.load(tvmpatch.export([entry], "bundle", "cpu"))["k"]
+torch.set_num_threads(int(sys.argv[1]))
+def work(call):
+    before = set(os.listdir("/proc/self/task"))
+    call()
+    print(1 + len(set(os.listdir("/proc/self/task")) - before))
+for call in (check, lambda: check(3, torch.from_numpy), lambda: kernel(x)):
+    (thread := threading.Thread(target=work, args=(call,))).start()
+    thread.join()
+"""
+    assert python(START + script, count, OMP_NUM_THREADS=3).split() == [str(count)] * 3
+
+
+def test_the_compilers_process_is_replaced_and_its_errors_arrive(fresh, python):
+    script = """
+from tvmpatch.runtime import worker
+check()
+os.kill(worker.call("os:getpid"), signal.SIGKILL)
+check(2)
+for call in (lambda: worker.call("os:_exit", 1), lambda: tvmpatch.export([], "out", "tpu")):
+    try:
+        call()
+    except (RuntimeError, ValueError) as error:
+        print(error)
+check(4)
+"""
+    ended, refused = python(START + script).splitlines()
+    assert "ended with no answer" in ended and refused.startswith("a target is")
