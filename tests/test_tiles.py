@@ -102,7 +102,8 @@ def drawn(seed):
 
 
 @pytest.mark.parametrize("seed", range(48))
-def test_it_is_the_weighted_mean_of_the_tiles(seed):
+def test_it_is_the_weighted_mean_of_the_tiles(seed, monkeypatch):
+    monkeypatch.setattr("tvmpatch.tiling.canvas.PIECE", 50)
     draw, size, kernel, stride, options = drawn(seed)
     x, last, batch = rng.random((2, 3, *size)), draw.random() < 0.4, draw.choice((1, 3, 50))
     expected, axes = reference(by_tile, x, kernel, stride, **options), (1, -1) if last else (1, 1)
@@ -308,9 +309,11 @@ def test_an_empty_batch():
 
 def test_a_vast_tile_on_a_small_image():
     x = rng.integers(0, 9, (1, 1, 16, 16), np.uint8)
-    np.testing.assert_array_equal(tvmpatch.map_tiles(same, x, 20000, 20000), x)
+    np.testing.assert_array_equal(tvmpatch.map_tiles(same, x, 5000, 5000), x)
+    with pytest.raises(ValueError, match="dwarfs the size"):
+        tvmpatch.map_tiles(same, x, 20000, 20000)
     with pytest.raises(MemoryError, match="too much memory"):
-        tvmpatch.map_tiles(same, np.ones((1, 4096, 2, 2)), 20000, 20000)
+        tvmpatch.map_tiles(same, np.ones((1, 2**16, 2, 2)), 5000, 5000)
 
 
 OPTIONS = [

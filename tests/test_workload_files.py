@@ -79,11 +79,19 @@ def test_recording_a_program(python, tmp_path):
         tvmpatch.aggregate(scores, x.detach(), [range(-1, 2)] * 2)
         tvmpatch.combine(np.ones((1, 1, 2, 3)), 4, weights=[1, 2])
         tvmpatch.im2sequence(np.ones((1, 1, 4, 4)), 2)
+        for value in range(5):
+            tvmpatch.extract(np.ones((1, 1, 4)), 2, padding=1, pad_value=value)
     """
     for _ in range(2):
         python(script, TVMPATCH_RECORD=tmp_path / "calls.json")
     recorded = entries.read(tmp_path / "calls.json")
     summary = [(entry.fields["op"], entry.fields.get("grad"), entry.fields["calls"]) for entry in recorded]
     others = [(op, None, 2) for op in ("unfold", "fold", "cost_volume", "aggregate", "combine", "im2sequence")]
-    assert summary == [("correlation", None, 6), ("correlation", 0, 6), ("correlation", 1, 6), *others]
+    assert summary == [
+        ("correlation", None, 6),
+        ("correlation", 0, 6),
+        ("correlation", 1, 6),
+        *others,
+        ("extract", None, 10),
+    ]
     assert recorded[5].options["fill"] == -np.inf

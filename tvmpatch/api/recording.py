@@ -50,9 +50,11 @@ class Recorder:
             origin |= {"kernel_size": list(w.along("k").values()), "weights": w.weights}
         if planner == "aggregate":
             origin["groups"] = _plain(w.groups)
-        self.origins[json.dumps(origin)] = origin
+        constants = {key: origin[key] is None for key in ("pad_value", "fill") if key in origin}
+        self.origins.setdefault(json.dumps(origin | constants), origin)  # one kernel serves all their values
 
     def ran(self, w: Workload) -> None:
+        w = _without_constants(w)
         with self.lock:
             self.counts[w] += 1
             if new := w not in self.fields:
@@ -65,7 +67,7 @@ class Recorder:
         for grad, origin in itertools.product(({}, {"grad": 0}, {"grad": 1}), reversed(list(self.origins.values()))):
             fields = {"op": origin["op"], **image, **origin, **grad}
             with contextlib.suppress(TypeError, ValueError):
-                if entries.parse({"name": "call", **fields}).workload == w:
+                if _without_constants(entries.parse({"name": "call", **fields}).workload) == w:
                     yield fields
 
     def save(self) -> None:
@@ -93,6 +95,10 @@ class Recorder:
                 listed.append(entry := {"name": next(name for name in names if name not in taken), **fields})
             entry["calls"] = entry.get("calls", 0) + count
         write_whole(self.path, ("[\n" + ",\n".join(f" {json.dumps(each)}" for each in listed) + "\n]\n").encode())
+
+
+def _without_constants(w: Workload) -> Workload:
+    return w.exact._replace(batch=w.batch)
 
 
 def _plain(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Blending one result's tiles, as they come, into its image."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from .shares import Shares
 from .stores import Store
 
 EXACT = 2**48  # a float64 mean of integers up to this is well within a half of the true one
+PIECE = 2**21  # about the most elements to write at a time
 
 
 class Blending(NamedTuple):
@@ -62,17 +64,18 @@ class Canvas:
         self.blend(rows, self.library.dense(tiles, self.dtype))
 
     def finish(self) -> Array:
-        result = self._finished(slice(self.lines[0].offset, self.lines[0].offset + self.lines[0].size))
+        result = self._finished([slice(0, line.size) for line in self.lines])
         result = result if result.shape == self.shape else result.reshape(self.shape)
         if self.out is None:
             return result
         self.out.array[...] = result
         return self.out.given
 
-    def _finished(self, rows: slice) -> Array:
-        """Some rows of the sums, without the padding and in the result's type."""
-        part, spans = self.sums, [rows, *(slice(line.offset, line.offset + line.size) for line in self.lines[1:])]
+    def _finished(self, spans: Sequence[slice], top: int = 0) -> Array:
+        """A part of the image, in the result's type. The sums start at the canvas's row `top`."""
+        part, shifts = self.sums, [self.lines[0].offset - top, *(line.offset for line in self.lines[1:])]
         if self.window.layout.split(part.shape)[2] != tuple(span.stop - span.start for span in spans):
+            spans = [slice(span.start + shift, span.stop + shift) for span, shift in zip(spans, shifts)]
             part = part[self.window.layout.arrange(slice(None), slice(None), spans)]
         if DTYPES[self.dtype].integral and not self.pick:
             if DTYPES[self.dtype].size == 8 and (abs(part) > EXACT).any():
@@ -115,20 +118,23 @@ class Band(Canvas):
         line = self.lines[0]
         while (self.image, self.top) < (image, top):
             done = min((top if self.image == image else line.length) - self.top, self.step)
-            start, stop = max(self.top, line.offset), min(self.top + done, line.offset + line.size)
-            if start < stop:
-                part = self._finished(slice(start - self.top, stop - self.top))
-                self.held.append(
-                    (
-                        slice(start - line.offset, stop - line.offset),
-                        part.clone() if arrays.is_tensor(part) else part.copy(),
-                    )
-                )
+            rows = slice(max(self.top - line.offset, 0), min(self.top + done - line.offset, line.size))
+            ready = self.top + done - self.halo if self.top + done < line.length else None
+            for spans in self._pieces(rows):
+                part = self._finished(spans, self.top)
+                self.held.append((spans, part.clone() if arrays.is_tensor(part) else part.copy()))
+                self._write(ready)
             self._roll(done)
-            self.top += done
-            self._write(self.top == line.length)
-            if self.top == line.length:
-                self.image, self.top = self.image + 1, 0
+            self.image, self.top = (self.image + 1, 0) if ready is None else (self.image, self.top + done)
+
+    def _pieces(self, rows: slice) -> list[list[slice]]:
+        """Those rows in pieces that are small beside the band. A width that is a power of two suits a file's chunks."""
+        others = [slice(0, line.size) for line in self.lines[1:]]
+        if rows.start >= rows.stop or not others:
+            return [[rows]] * (rows.start < rows.stop)
+        column = max(self.channels, 1) * math.prod(span.stop - span.start for span in (rows, *others[1:]))
+        width, size = 1 << (PIECE // column).bit_length(), others[0].stop
+        return [[rows, slice(at, min(at + width, size)), *others[1:]] for at in range(0, size, width)]
 
     def _roll(self, done: int) -> None:
         def rows(start: int, stop: int) -> tuple[slice, ...]:
@@ -141,14 +147,12 @@ class Band(Canvas):
             self.sums[rows(start - done, stop - done)] = self.sums[rows(start, stop)]
         self.sums[rows(self.height - done, self.height)] = 0
 
-    def _write(self, everything: bool) -> None:
+    def _write(self, ready: int | None) -> None:
+        """No tile will read the rows above `ready` again, unless it wraps around. None is the image's end."""
         held, self.held = self.held, []
-        for rows, part in held:
-            if not everything and (rows.stop > self.top - self.halo or (self.wraps and rows.start < self.halo)):
-                self.held.append((rows, part))
+        for spans, part in held:
+            if ready is not None and (spans[0].stop > ready or (self.wraps and spans[0].start < self.halo)):
+                self.held.append((spans, part))
                 continue
-            spans = [rows, *[slice(None)] * (len(self.lines) - 1)]
-            shape = self.layout._replace(batched=False).arrange(
-                1, self.channels, self.window.layout.split(part.shape)[2]
-            )
+            shape = self.layout._replace(batched=False).arrange(1, self.channels, (s.stop - s.start for s in spans))
             self.result.array[self.layout.arrange(self.image, slice(None), spans)] = part.reshape(shape)

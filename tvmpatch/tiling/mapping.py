@@ -1,6 +1,7 @@
 """`map_tiles`, and the checks of its arguments."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from .grid import Layout, Line
 from .job import ERRORS, Job
 from .results import by_path
 from .stores import Store
+
+VAST = 2**25  # pixels; a tile of fewer is filled in a moment
 
 
 def map_tiles(
@@ -89,6 +92,10 @@ def _lines(size: Sequence[int], kernel_size: Ints, stride: Ints, halo: Ints) -> 
     if any(axis.stride > axis.kernel - 2 * each for axis, each in zip(axes, halos)):
         limit = f"kernel_size {kernel_size}" + f" less twice the halo {halo}" * any(halos)
         raise ValueError(f"stride must not exceed {limit}, or tiles leave gaps; got {stride}")
+    if (taps := math.prod(a.kernel for a in axes)) > max(VAST, 64 * math.prod(min(a.size, a.kernel) for a in axes)):
+        raise ValueError(
+            f"kernel_size {kernel_size} dwarfs the size {tuple(size)}: nearly all of a tile's {taps:.1e} pixels would be padding"
+        )
     return [Line.over(axis.size, axis.kernel, axis.stride, each) for axis, each in zip(axes, halos)]
 
 
