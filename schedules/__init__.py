@@ -11,5 +11,6 @@ __all__ = ["Space", "apply"]
 def apply(space: Space, plain: bool = False) -> None:
     """Schedule the workload for the target. The `plain` schedule applies to anything, and is the tuner's reference."""
     schedules = CUDA if space.target.is_cuda else CPU
-    schedules["plain" if plain else space.workload.op](space)
+    degenerate = "degenerate" in space.sch.mod["main"].attrs  # it lacks stages that its own schedule expects
+    schedules["plain" if plain or degenerate else space.workload.op](space)
     finish_sums(space)

@@ -22,7 +22,7 @@ def test_random_call_on_a_random_schedule(seed):
     stress.check(seed)
 
 
-@pytest.mark.parametrize("seed", [600, 3561])  # LLVM's masked store; a constant index below 0
+@pytest.mark.parametrize("seed", [600, 3561, 5748])  # LLVM's masked store; an index below 0; all filled
 def test_calls_that_found_faults(seed):
     stress.check(seed, style="small")
 

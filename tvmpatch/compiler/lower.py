@@ -13,11 +13,27 @@ from ..core.workload import Workload
 from ..ops import define
 from .cascade import cascade
 from .in_place import in_place
+from .nests import nest, sequence
 from .skipping import skip_missing_terms
 
 
 def new_schedule(workload: Workload, seed: int | None = None) -> s_tir.Schedule:
-    return s_tir.Schedule(define(workload), seed=seed, error_render_level="fast")
+    return s_tir.Schedule(_without_unread_stages(define(workload)), seed=seed, error_render_level="fast")
+
+
+def _without_unread_stages(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Where all the windows lie in the padding, TVM may prove that a stage is never read, and then cannot place it."""
+    root, kept, needed = function.body.block, [], {"out"}
+    for stage in reversed(stages := tirx.stmt_list(root.body)):
+        block = nest(stage)[1].block
+        if block.name_hint in needed:
+            kept.insert(0, stage)
+            needed |= {region.source.name for region in block.reads}
+    if len(kept) == len(stages):
+        return function
+    buffers = [buffer for buffer in root.alloc_buffers if buffer.name in needed]
+    body = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", sequence(*kept), alloc_buffers=buffers))
+    return function.with_body(body).with_attr("degenerate", True)
 
 
 def schedule(workload: Workload, target: Target, decisions: Mapping[str, Any] | None) -> schedules.Space:

@@ -18,27 +18,26 @@ def _has_few_windows(axis: Axis) -> bool:
     return isinstance(axis.windows, int) and axis.windows < axis.taps_per_phase
 
 
-def _covering(axis: Axis, position: Expr, j: Expr) -> Reader:
-    """The `j`-th (tap, window) that reads `position`, and the conditions for it to exist.
+def _first_reader(axis: Axis, padded: Expr) -> tuple[Expr, Expr, int, int, list[Expr]]:
+    """A position's phase in the stride fixes the first tap that can read it, and that tap's window. Each next reader is
+    `period` taps on and `hop` windows back. So no tap is tried in vain, and the modulo is taken once.
+    Last come the conditions for the phase to have readers."""
+    common = math.gcd(axis.stride, axis.dilation)
+    period, hop = axis.stride // common, axis.dilation // common
+    tap = padded % axis.stride // common * pow(hop, -1, period) % period
+    window = padded // axis.stride - tap * axis.dilation // axis.stride  # as one quotient, TVM may divide by 0 on it
+    return tap, window, period, hop, [padded % common <= 0] * (common > 1)
 
-    The position's phase in the stride fixes the first such tap; the others follow at a fixed distance.
-    So no tap is tried in vain, and the modulo is taken once. Where there are fewer windows than such taps, `j` is the
-    window instead.
-    """
+
+def _covering(axis: Axis, position: Expr, j: Expr) -> Reader:
+    """The `j`-th reader of `position`. Where there are fewer windows than taps that could be, `j` is the window."""
     padded = position + axis.before
     if _has_few_windows(axis):
         distance = padded - j * axis.stride
         return distance // axis.dilation, j, [within(distance, axis.extent), distance % axis.dilation <= 0]
-    common = math.gcd(axis.stride, axis.dilation)
-    period, hop = axis.stride // common, axis.dilation // common
-    first = padded % axis.stride // common * pow(hop, -1, period) % period
-    tap, window = first + j * period, (padded - first * axis.dilation) // axis.stride - j * hop
-    conditions = [within(window, axis.windows)]
-    if axis.kernel % period:
-        conditions.append(tap < axis.kernel)
-    if common > 1:
-        conditions.append(padded % common <= 0)
-    return tap, window, conditions
+    tap, window, period, hop, aligned = _first_reader(axis, padded)
+    tap, window = tap + j * period, window - j * hop
+    return tap, window, [within(window, axis.windows), *[tap < axis.kernel] * (axis.kernel % period > 0), *aligned]
 
 
 def _readers(axis: Axis, mode: str, i: int) -> tuple[dict[str, Dim], Callable[[Expr, Index], Reader]]:
@@ -93,13 +92,13 @@ def under_a_window(w: Workload, index: Index) -> list[Expr]:
     """The conditions for some tap to read a position in the image."""
     conditions = []
     for i, axis in enumerate(w.axes):
-        x = index[f"x{i}"]
-        if axis.dilation > 1 or axis.kernel < axis.stride:  # there may be gaps
-            nearest = axis._replace(windows=long(axis.windows))
-            excess = _covering(nearest, x, long(0))[1] - (axis.windows - 1)
-            hop = axis.dilation // math.gcd(axis.stride, axis.dilation)
-            tap, _, needs = _covering(nearest, x, tirx.max((excess + hop - 1) // hop, long(0)))
-            conditions += [*needs, tap < axis.kernel]
-        elif not all(isinstance(dim, int) for dim in axis[:3]) or not 0 <= axis.before <= axis.span - axis.size:
-            conditions.append(within(x + axis.before, axis.span))
+        padded = index[f"x{i}"] + axis.before
+        if not all(isinstance(dim, int) for dim in axis[:3]) or not 0 <= axis.before <= axis.span - axis.size:
+            conditions.append(within(padded, axis.span))
+        if axis.dilation == 1:
+            conditions += [padded % axis.stride < axis.kernel] * (axis.kernel < axis.stride)
+            continue
+        tap, window, period, hop, aligned = _first_reader(axis, padded)
+        last = window - (axis.kernel - 1 - tap) // period * hop  # the window of the last tap that can read it
+        conditions += [*aligned, tap < axis.kernel, window >= 0, last < axis.windows, window % hop < axis.windows]
     return conditions
