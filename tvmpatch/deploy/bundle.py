@@ -67,7 +67,7 @@ def load(directory: str | os.PathLike[str]) -> dict[str, "Kernel"]:
         on_gpu = manifest["targets"][0]["name"].startswith("cuda")
         return {key: Kernel(key, each, _opened[checksum], on_gpu) for key, each in manifest["kernels"].items()}
     except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:
-        raise ValueError(f"the bundle {directory} is damaged: {error!r}") from None
+        raise ValueError(f"the bundle {directory} is damaged: {error!r}; export it again") from None
 
 
 class Kernel:
