@@ -13,10 +13,11 @@ import torch
 from local_attention import local_attention, with_unfold
 
 import tvmpatch
-from tvmpatch import jit
-from tvmpatch.bench import data, suites
-from tvmpatch.bench.timing import race
-from tvmpatch.runtime import arrays, recycling
+from tvmpatch.bench import suites
+from tvmpatch.frontends import arrays, recycling
+from tvmpatch.measure import data
+from tvmpatch.measure.timing import race
+from tvmpatch.runtime import jit
 
 PEAK = """
 import torch, local_attention
@@ -34,9 +35,9 @@ def calls():
     jit.compiler()
     seconds = []
     for entry in suites.shipped()["model layers"]:
-        inputs, out = data.inputs_of(entry.workload), np.empty(entry.plan.shape, np.float32)
+        inputs, out = data.inputs_of(entry.op), np.empty(entry.plan.shape, np.float32)
         start = time.perf_counter()
-        jit.run(entry.workload, arrays.NUMPY, inputs, out)
+        arrays.NUMPY.run(entry.op, inputs, [out])
         seconds.append(time.perf_counter() - start)
         jit.forget()
     print(f"First call, compiler imported: median {np.median(seconds):.2f} s, longest {max(seconds):.2f} s")

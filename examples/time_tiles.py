@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import tvmpatch
-from tvmpatch.bench.timing import race
+from tvmpatch.measure.timing import race
 
 JOBS = [((1, 1, 128, 128, 128), 64, 16), ((1, 1, 128, 128, 128), 64, 32), ((1, 3, 1024, 1024), 256, 128)]
 TEN_TIMES = [(1, 1, 1280, 128, 128), (1, 1, 1280, 128, 128), (1, 3, 3200, 3200)]

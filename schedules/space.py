@@ -1,49 +1,65 @@
 """A schedule under construction, whose choices have names, defaults and alternatives."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+import random
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from tvm import s_tir
 
 from tvmpatch.core.geometry import Dim
 from tvmpatch.core.targets import Target
-from tvmpatch.core.workload import Workload
+
+from .margins import Margins
+from .primitives import Primitive, Tasks
 
 Loop = Any
 Loops = dict[str, Loop]
+Option = TypeVar("Option", int, str)
+
+
+class Rule(NamedTuple):
+    schedule: Callable[["Space"], None]
+    margins: Callable[[Any], Margins]
 
 
 class Space:
-    """With `sample`, the choices missing from `decisions` are drawn by meta-schedule; otherwise they are defaults.
+    """The choices missing from `decisions` are drawn from `sample`, or with none are the defaults.
 
     A decision that is not among a choice's options is passed over, so a record can guide a nearby shape.
     """
 
+    sch: s_tir.Schedule
+
     def __init__(
-        self,
-        sch: s_tir.Schedule,
-        workload: Workload,
-        target: Target,
-        decisions: Mapping[str, Any],
-        sample: bool = False,
+        self, op: Any, target: Target, decisions: Mapping[str, Any], sample: random.Random | None = None
     ) -> None:
-        self.sch, self.workload, self.target = sch, workload, target
-        self._given, self._sample = decisions, sample
+        self.op, self.target, self._given, self._sample = op, target, decisions, sample
         self.decisions: dict[str, Any] = {}
 
-    def choose(self, name: str, default: int, others: Iterable[int]) -> int:
+    def choose(self, name: str, default: Option, others: Iterable[Option]) -> Option:
         options = list(dict.fromkeys([default, *others]))
-        known = self._given.get(name) in options
-        decision = options.index(self._given[name] if known else default) if known or not self._sample else None
-        drawn = self.sch.sample_categorical(list(range(len(options))), [1 / len(options)] * len(options), decision)
-        self.decisions[name] = options[int(self.sch.get(drawn))]
+        if self._given.get(name) in options:
+            self.decisions[name] = options[options.index(self._given[name])]
+        else:
+            self.decisions[name] = self._sample.choice(options) if self._sample else default
         return self.decisions[name]
 
+    def mark(self, loop: Loop, primitive: Primitive) -> None:
+        self.sch.annotate(loop, *primitive.annotation)
+
     def stages(self, *names: str) -> list[str]:
-        """Those of `names` that this workload has."""
-        blocks = self.sch.get_child_blocks(self.sch.get_sblock("root"))
-        present = {self.sch.get(block).name_hint for block in blocks}
-        return [name for name in names if name in present]
+        """Those of `names` that this operator has; or all, in their order."""
+        present = [self.sch.get(block).name_hint for block in self.sch.get_child_blocks(self.sch.get_sblock("root"))]
+        return [name for name in names or present if name in present]
+
+    def summed(self, stage: str) -> list[str]:
+        """The axes that a stage sums over."""
+        axes = self.sch.get(self.sch.get_sblock(stage)).iter_vars
+        return [axis.var.name.removeprefix("v_") for axis in axes if axis.iter_type == axis.CommReduce]
+
+    def scattered(self, stage: str) -> list[str]:
+        """The axes along which its terms name their places."""
+        return str(self.sch.get(self.sch.get_sblock(stage)).annotations.get("scattered", "")).split()
 
     def loops(self, stage: str) -> Loops:
         """A stage's own loops by axis name, before any of them is split."""
@@ -64,9 +80,7 @@ class Space:
     def accumulate(self, stage: str, loop: Loop, unroll: Sequence[str] = (), most: int = 64) -> Loops:
         """Compute a reduction at `loop` in registers. The reduction axes in `unroll` go innermost, and are unrolled
         from the last one back while they hold at most `most` terms."""
-        loops = self.place(stage, loop, "local")
-        axes = self.sch.get(self.sch.get_sblock(stage)).iter_vars
-        summed = [name for name, axis in zip(loops, axes) if axis.iter_type == axis.CommReduce]
+        loops, summed = self.place(stage, loop, "local"), self.summed(stage)
         tile = [loops[name] for name in loops if name not in summed]
         inner = [loops[name] for name in unroll if name in summed]
         outer = [loops[name] for name in summed if name not in unroll]
@@ -83,7 +97,7 @@ class Space:
     def parallel(self, *loops: Loop) -> None:
         for loop in loops:
             self.sch.parallel(loop)
-        self.sch.annotate(loops[0], "tasks", 1)  # TVM drops a loop of one iteration unless it has an annotation
+        self.mark(loops[0], Tasks())
 
     def unroll(self, *loops: Loop) -> None:
         for loop in loops:

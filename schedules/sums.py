@@ -1,11 +1,13 @@
 """What every schedule does to its reductions, once their loops are in place."""
 
 import math
+import re
 from typing import Any
 
 import tvm_ffi
 from tvm import s_tir, tirx
 
+from .primitives import Cascade, Sparse
 from .space import Loop, Space
 
 SHORT = 256  # terms; a running sum of so few is accurate enough
@@ -17,7 +19,9 @@ def finish_sums(space: Space) -> None:
     sch = space.sch
     for stage in sch.get_child_blocks(sch.get_sblock("root")):
         block, named = sch.get(stage), _reduction_loops(space, stage)
-        loops, sparse = [loop for _, loop in named], any(name[0] in "mr" for name, _ in named)
+        if "scattered" in block.annotations:
+            continue
+        loops, sparse = [loop for _, loop in named], any(re.fullmatch(r"[mr]\d", name) for name, _ in named)
         terms = math.prod(space.extent(loop) or FREE for loop in loops)
         long = terms > SHORT and str(block.body.buffer.dtype).startswith("float")
         if (sparse or long) and block.init is not None:
@@ -26,7 +30,7 @@ def finish_sums(space: Space) -> None:
             _cascade(space, loops)
         if sparse:  # few of an element's copies in the padding exist: see `tvmpatch.compiler.skipping`
             for loop in loops[:-1] if named[-1][0][0] == "j" else loops:
-                sch.annotate(loop, "sparse", 1)
+                space.mark(loop, Sparse())
 
 
 def _reduction_loops(space: Space, stage: Any) -> list[tuple[str, Loop]]:
@@ -55,5 +59,5 @@ def _cascade(space: Space, loops: list[Loop]) -> None:
             continue
         while extent > periods[-1] * BLOCK:
             periods.append(periods[-1] * BLOCK)
-        space.sch.annotate(loop, "cascade", periods)
+        space.mark(loop, Cascade(periods))
         terms = -(-extent // periods[-1])

@@ -8,11 +8,11 @@ import ml_dtypes
 import numpy as np
 import oracle
 
-from tvmpatch.api.plan import Spec, plan
 from tvmpatch.core.dtypes import DTYPES
-from tvmpatch.core.workload import Workload
+from tvmpatch.core.op import Op
+from tvmpatch.core.plan import Spec, plan
 from tvmpatch.tiling.grid import Layout
-from tvmpatch.tiling.kernels import Row, Window, workload_of
+from tvmpatch.tiling.kernels import Row, Window, row_op
 
 AWKWARD = (1, 2, 5, 7, 16, 17, 33)
 REAL = [name for name in DTYPES if not name.startswith("complex")]
@@ -23,13 +23,13 @@ STYLES = {"small": 76, "long window": 14, "long sum": 5, "large image": 5}  # wi
 @dataclass
 class Case:
     description: str
-    workload: Workload
+    op: Op
     inputs: list
     expected: np.ndarray
     canvas: np.ndarray | None = None  # what a kernel that works in place starts from
 
     def check(self, result):
-        result, dtype = result.reshape(self.expected.shape), self.workload.output.dtype
+        result, dtype = result.reshape(self.expected.shape), self.op.output.dtype
         if self.expected.dtype == object:  # exact integers; a sum wraps as NumPy's does
             assert not np.any((result.astype(object) - self.expected) % 2**64), self.description
         elif self.is_copy:
@@ -43,15 +43,15 @@ class Case:
             finite = np.isfinite(expected)
             if dtype == "float16":  # a sum past its range is rightly infinite
                 result, expected = (np.where(finite, x.clip(-65504, 65504), x) for x in (result, expected))
-            if self.workload.op == "aggregate":  # it adds up the weights first, which can turn a NaN into an infinity
+            if self.op.name == "aggregate":  # it adds up the weights first, which can turn a NaN into an infinity
                 result, expected = (np.where(np.isinf(x), np.nan, x) for x in (result, expected))
             scale = 1 + np.abs(self.expected[finite]).max(initial=0)
             np.testing.assert_allclose(result, expected, rounding, 4 * summing * scale, err_msg=self.description)
 
     @property
     def is_copy(self):
-        w = self.workload
-        return w.reduce == "pick" or (w.op == "extract" and w.weights is None and w.reduce == "sum")
+        w = self.op
+        return getattr(w, "reduce", None) == "pick" or (w.name == "extract" and w.weights is None and w.reduce == "sum")
 
 
 def numpy_type(name):
@@ -92,7 +92,7 @@ def taps_in_all(size, kernel, window):
 
 
 def planned(function, options, **arrays):
-    return plan(function, {name: Spec(x.shape, x.dtype.name) for name, x in arrays.items()}, options).workload
+    return plan(function, {name: Spec(x.shape, x.dtype.name) for name, x in arrays.items()}, options).op
 
 
 def draw(seed, kind=None, dtype=None, order=None, style=None, growth=(0, 0, 0), most=4_000_000):
@@ -120,15 +120,15 @@ def draw_blend(seed):
     size = (*(rng.choice((1, 3, 8, 20)) for _ in range(rank - 1)), rng.choice((1, 5, 16, 33, 64, 100)))
     window, count = Window(size, rng.randint(max(size[-1] // 9, 1), size[-1]), Layout(last)), rng.choice((1, 2, 5))
     fields = {"weights": rng.choice(("lines", "array")), "reduce": rng.choice(("sum", "sum", "pick"))}
-    kernel = workload_of("blend", window, dtype, rng.choice((1, 2, 3, 8, 17)), **fields)
+    kernel = row_op("blend", window, dtype, rng.choice((1, 2, 3, 8, 17)), **fields)
     box = window.box(Row(0, [rng.choice((0, 0, 3)) for _ in size], count))
     axes = [
         axis._replace(size=span.stop + rng.choice((0, 0, 2)), before=-span.start)
         for axis, span in zip(kernel.axes, box)
     ]
-    w = kernel._replace(axes=(*axes[:-1], axes[-1]._replace(windows=count)))
+    w = kernel.replace(axes=(*axes[:-1], axes[-1]._replace(windows=count)))
     tiles, *shares = (values(rng, buffer.shape, buffer.dtype, fields["reduce"] == "pick") for buffer in w.inputs)
-    canvas = values(rng, w.output.shape, w.result_type)
+    canvas = values(rng, w.output.shape, w.output.dtype)
     if fields["reduce"] == "pick":  # from the first tile, onto zeros
         canvas[window.layout.arrange(0, slice(None), box)] = 0
         shares = [(each > -2).astype(each.dtype) for each in shares]
@@ -231,7 +231,7 @@ class Drawing:
         tables = [table.astype(w.inputs[1].dtype) for table in extra.values()]
         if kind == "combine":
             return w, [patches, *tables], oracle.combine(patches, size, **options, **blend | extra)
-        return w.gradient(0)[0], [x, *tables], oracle.combine_grad(x, kernel, **options, **blend | extra)
+        return w.gradients["patches"].op, [x, *tables], oracle.combine_grad(x, kernel, **options, **blend | extra)
 
     def _table(self, kernel, reduce):
         """A mean's may have zeros, or be too small to multiply by."""
@@ -273,5 +273,9 @@ class Drawing:
         if self.kind == "cost_volume":
             return w, [a, b], oracle.cost_volume(a, b, **options)
         index, dy = rng.randrange(2), self.values(w.output.shape)
-        gradient, operands = w.gradient(index)
-        return gradient, [(dy, a, b)[i] for i in operands], oracle.cost_volume_grad(dy, a, b, **options)[index]
+        gradient, operands, _ = w.gradients["ab"[index]]
+        return (
+            gradient,
+            [{"d_out": dy, "a": a, "b": b}[name] for name in operands],
+            oracle.cost_volume_grad(dy, a, b, **options)[index],
+        )

@@ -8,27 +8,24 @@ from unittest import mock
 import numpy as np
 from cases import numpy_type
 
-from tvmpatch import compiler, schedules
-from tvmpatch.compiler.lower import new_schedule
+from tvmpatch import compiler
 from tvmpatch.runtime.library import Library
 
 
 def draw_schedule(seed, workload, target):
     """A kernel for `workload`, exact or size-generic, with default, sampled or plain decisions."""
     rng = random.Random(-seed)
-    generic = workload.family._replace(channels=workload.channels) if seed % 2 else workload.generic
+    generic = workload.family.replace(channels=workload.channels) if seed % 2 else workload.generic
     kernel, kind = generic if rng.random() < 0.3 else workload.exact, rng.random()
     if kernel == generic and rng.random() < 0.5:  # export may free only some axes
-        kernel = kernel._replace(axes=tuple(map(rng.choice, zip(generic.axes, workload.axes))))
+        kernel = kernel.replace(axes=tuple(map(rng.choice, zip(generic.axes, workload.axes))))
     return kernel, draw_decisions(seed, kernel, target, kind)
 
 
 def draw_decisions(seed, kernel, target, kind):
     if kind < 0.45:
         return None if kind < 0.08 else {}
-    space = schedules.Space(new_schedule(kernel, seed + 1), kernel, target, {}, sample=True)
-    schedules.apply(space)
-    return space.decisions
+    return compiler.schedule(kernel, target, {}, random.Random(seed)).decisions
 
 
 def guarded(array, at_end):
@@ -53,8 +50,7 @@ def run_on_cpu(case, kernel, target, decisions, folder, threads=0):
         function = Library(compiler.build(kernel, target, decisions, folder)).function()
     for at_end in (True, False):
         buffers = [
-            guarded(x, at_end)
-            for x in (*case.inputs, poisoned(case.workload.output) if case.canvas is None else case.canvas)
+            guarded(x, at_end) for x in (*case.inputs, poisoned(case.op.output) if case.canvas is None else case.canvas)
         ]
-        function(*(x.ctypes.data for x in buffers), *case.workload.scalars(kernel), threads)
+        function(*(x.ctypes.data for x in buffers), *case.op.scalars(kernel), threads)
         case.check(buffers[-1])

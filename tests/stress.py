@@ -17,9 +17,9 @@ import cases
 import emulator
 import harness
 
-from tvmpatch import jit
 from tvmpatch.core import targets
-from tvmpatch.runtime import arrays
+from tvmpatch.frontends import arrays
+from tvmpatch.runtime import jit
 
 
 def check(seed, cuda=False, style=None):
@@ -33,7 +33,7 @@ def check(seed, cuda=False, style=None):
         decisions = harness.draw_decisions(seed, kernel, target, random.Random(seed).random())
     else:
         case = cases.draw(seed, style=style, **{"most": emulator.MOST_TERMS} if cuda else {})
-        kernel, decisions = harness.draw_schedule(seed, case.workload, target)
+        kernel, decisions = harness.draw_schedule(seed, case.op, target)
     with tempfile.TemporaryDirectory() as folder:
         if cuda:
             emulator.check(case, kernel, decisions, Path(folder))
@@ -49,10 +49,8 @@ def check_changing_sizes(seed, **choices):
         for most in (0, 1, 2, 5, 17):
             growth = [rng.randint(most // 2, most) * each for each in changing]
             case = cases.draw(seed, growth=growth, most=400_000, **choices)
-            *inputs, out = (
-                harness.guarded(x, most % 2) for x in (*case.inputs, harness.poisoned(case.workload.output))
-            )
-            jit.run(case.workload, arrays.NUMPY, inputs, out)
+            *inputs, out = (harness.guarded(x, most % 2) for x in (*case.inputs, harness.poisoned(case.op.output)))
+            arrays.NUMPY.run(case.op, inputs, [out])
             case.check(out)
     jit.forget()
 

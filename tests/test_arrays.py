@@ -6,7 +6,9 @@ import torch
 
 import tvmpatch
 from tvmpatch.core import targets
-from tvmpatch.runtime import arrays, gpu, recycling
+from tvmpatch.frontends import recycling
+from tvmpatch.frontends.gpu import CUDA
+from tvmpatch.runtime import gpu
 
 X = np.random.default_rng(0).integers(-9, 9, (2, 4, 9, 20)).astype(np.float32)
 
@@ -93,15 +95,13 @@ class OnFakeGpu(np.ndarray):
     """Stands in for a CuPy array: it says that it is on a GPU, but a CPU kernel can read it."""
 
     def __dlpack_device__(self):
-        return arrays.CUDA, 0
+        return CUDA, 0
 
     def __dlpack__(self, stream=None):
         return np.asarray(self).__dlpack__()
 
 
 def test_another_librarys_gpu_array(monkeypatch):
-    real = arrays.adopt
-    monkeypatch.setattr(arrays, "adopt", lambda name, x: (arrays.ON_GPU, x) if type(x) is OnFakeGpu else real(name, x))
     monkeypatch.setattr(gpu, "target", lambda device: targets.host())
     result = CALLS["unfold"](X.view(OnFakeGpu)[..., ::-1])
     assert type(result) is OnFakeGpu

@@ -2,9 +2,10 @@ import json
 
 import pytest
 
-from tvmpatch.api import entries
-from tvmpatch.bench import data, peers, rows, suites
+from tvmpatch.bench import peers, rows, suites
 from tvmpatch.core import targets
+from tvmpatch.measure import contest, data
+from tvmpatch.workloads import entries
 
 
 def test_the_command(cli, tmp_path):
@@ -41,16 +42,16 @@ def test_a_wrong_result_stops_it(cli, monkeypatch):
     ],
 )
 def test_the_peers_compute_the_same(fields):
-    w = entries.parse({"name": "small", "shape": [2, 6, 7, 9], **fields}).workload
+    w = entries.parse({"name": "small", "shape": [2, 6, 7, 9], **fields}).op
     inputs = data.inputs_of(w)
     eager = {name: peer for name, peer in peers.peers(w).items() if "compile" not in name}
     assert len(eager) >= 2
     for name, peer in eager.items():
         assert data.agrees(
-            peer(*(inputs if "NumPy" in name else map(data.to_tensor, inputs))), rows.reference(w, inputs)
+            peer(*(inputs if "NumPy" in name else map(data.to_tensor, inputs))), contest.problem(w).expected[0]
         ), name
 
 
 def test_unseen_shapes_are_new_each_time():
-    first, second = ({entry.workload for entry in suites.unseen(seed)} for seed in (1, 2))
+    first, second = ({entry.op for entry in suites.unseen(seed)} for seed in (1, 2))
     assert len(first) == 12 and len(first - second) >= 8

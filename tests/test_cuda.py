@@ -11,12 +11,12 @@ import pytest
 import stress
 
 from tvmpatch import compiler
-from tvmpatch.api import entries
 from tvmpatch.bench import suites
 from tvmpatch.core import targets
 from tvmpatch.core.dtypes import DTYPES
 from tvmpatch.runtime import toolchain
 from tvmpatch.tuning.kit import conformance_cases
+from tvmpatch.workloads import entries
 
 ORDERS = ["".join(order) for order in itertools.permutations("ncko")]
 CASES = [
@@ -35,7 +35,7 @@ def cpp(needs):
 @pytest.mark.parametrize(("seed", "choice"), list(enumerate(CASES)), ids=str)
 def test_every_operator_order_and_type_on_the_default_schedule(seed, choice, tmp_path):
     case = cases.draw(seed, *choice, style="small")
-    emulator.check(case, case.workload.exact, {}, tmp_path)
+    emulator.check(case, case.op.exact, {}, tmp_path)
 
 
 @pytest.mark.parametrize("seed", range(1000, 1040))
@@ -55,7 +55,7 @@ def test_a_sample_of_conformance(root, tmp_path):
         entry = entries.parse(fields)
         named = dict(zip(entry.inputs, inputs))
         program = emulator.build(emulator.source(entry.kernel, {}, tmp_path), tmp_path)
-        result = emulator.run(program, entry.workload, entry.kernel, [named[name] for name in entry.plan.operands])
+        result = emulator.run(program, entry.op, entry.kernel, [named[name] for name in entry.plan.operands])
         np.testing.assert_allclose(result.reshape(expected.shape), expected, 1e-5, 1e-5, err_msg=fields["name"])
 
 
@@ -97,7 +97,7 @@ def test_the_kernels_have_the_shape_that_makes_them_fast():
 def test_nvcc_compiles_the_defaults_with_no_spills(arch, needs, tmp_path):
     needs("nvcc")
     kernels = [entry.kernel for entry in MODELS]
-    kernels += [kernel.gradient(i)[0] for kernel in kernels if kernel.op == "cost_volume" for i in (0, 1)]
+    kernels += [each.op for kernel in kernels if kernel.name == "cost_volume" for each in kernel.gradients.values()]
     for i, kernel in enumerate(kernels):
         compiler.emit(kernel, targets.cuda(arch), {}, tmp_path / f"kernel{i}")
     flags = [f"-arch={arch}", f"-I{toolchain.RUNTIME}", "-cubin", "-Xptxas=-v"]
@@ -117,5 +117,5 @@ def test_nvcc_builds_the_blend(seed, needs, tmp_path):
 def test_nvcc_builds_a_library_of_each_kind(seed, needs, tmp_path):
     needs("nvcc")
     case = cases.draw(seed, cases.KINDS[seed], ["uint8", "int64", "float16", "bfloat16", "float64", "float16"][seed])
-    library = compiler.build(case.workload.generic, targets.cuda("sm_80"), {}, tmp_path)
+    library = compiler.build(case.op.generic, targets.cuda("sm_80"), {}, tmp_path)
     assert "tvmpatch_kernel" in toolchain.execute("nm", "-D", "--defined-only", library)

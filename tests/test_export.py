@@ -70,7 +70,7 @@ def test_bad_calls_from_python(bundle):
         (lambda: kernels["cut up"](X, X), "the inputs are input"),
         (lambda: kernels["cut up"](torch.ones(1, 3, 4, 4, device="meta")), "meta"),
         (lambda: kernels["back"](columns), "size must give"),
-        (lambda: kernels["back"](columns, size=(2, 9)), "smaller than the window"),
+        (lambda: kernels["back"](columns, size=(2, 9)), "no window fits"),
         (lambda: kernels["back"](columns, size=(8.9, 9)), "size must hold integers"),
         (lambda: kernels["back"](columns, size=(np.array(8.9), 9)), "size must hold integers"),
         (lambda: kernels["back"](columns, size=(2**64 + 8, 9)), "size must be at most"),

@@ -6,9 +6,8 @@ import pytest
 import torch
 
 import tvmpatch
-from tvmpatch import jit
-from tvmpatch.bench import data
-from tvmpatch.runtime import arrays
+from tvmpatch.frontends import arrays
+from tvmpatch.measure import data
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
 
@@ -20,8 +19,8 @@ def step(x):
 @pytest.mark.parametrize("seed", range(60))
 def test_random_calls(seed):
     case = cases.draw(seed)
-    *inputs, out = (data.to_tensor(x.copy(), True) for x in (*case.inputs, harness.poisoned(case.workload.output)))
-    jit.run(case.workload, arrays.TORCH, inputs, out)
+    *inputs, out = (data.to_tensor(x.copy(), True) for x in (*case.inputs, harness.poisoned(case.op.output)))
+    arrays.TORCH.run(case.op, inputs, [out])
     case.check(arrays.as_numpy(out))
 
 

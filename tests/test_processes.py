@@ -104,3 +104,18 @@ check(4)
 """
     ended, refused = python(START + script).splitlines()
     assert "ended with no answer" in ended and refused.startswith("a target is")
+
+
+def test_gradients_compile_beside_the_forward_call_and_a_wait_is_explained_once(fresh, python):
+    script = """
+import logging, torch
+from tvmpatch.runtime import cache, jit
+logging.basicConfig(stream=sys.stdout)
+jit.PATIENCE, a = 0.01, torch.tensor(x, requires_grad=True)
+result = tvmpatch.correlation(a, a)
+os.waitpid(forked(lambda: None), 0)  # a fork waits for the compilations
+assert len(cache.libraries()) == 3
+check()
+"""
+    (line,) = python(START + script).splitlines()
+    assert line.startswith("WARNING:tvmpatch:") and "compiling" in line

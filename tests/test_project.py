@@ -14,21 +14,23 @@ from tvmpatch.runtime.toolchain import execute
 
 ROOT = Path(__file__).parents[1]
 # What each layer may import of the project and of the heavy libraries.
+BELOW = {"core", "ops", "runtime", "frontends", "api", "workloads"}
 LAYERS = {
     "core": set(),
+    "ops": {"core"},
     "runtime": {"core"},
-    "records": {"core", "runtime"},
-    "ops": {"core", "tvm"},
-    "schedules": {"core", "tvm"},
+    "schedules": {"core", "ops", "tvm"},
     "compiler": {"core", "ops", "schedules", "runtime", "tvm"},
-    "jit": {"core", "records", "runtime"},
-    "api": {"core", "runtime", "jit", "torch"},
-    "tiling": {"core", "runtime", "jit", "api"},
-    "torch": {"core", "runtime", "jit", "api", "tiling", "PyTorch"},
-    "deploy": {"core", "runtime", "records", "jit", "api", "compiler"},
-    "bench": {"core", "runtime", "jit", "api", "deploy", "PyTorch"},
-    "tuning": {"core", "runtime", "records", "jit", "api", "deploy", "bench", "compiler", "schedules", "tvm"},
-    "cli": {"core", "runtime", "records", "jit", "api", "deploy", "bench", "tuning"},
+    "frontends": {"core", "runtime", "PyTorch"},
+    "api": {"core", "ops", "frontends"},
+    "torch": {"frontends", "api", "PyTorch"},
+    "tiling": {"core", "runtime", "frontends", "api", "PyTorch"},
+    "workloads": {"core", "runtime", "api"},
+    "deploy": BELOW | {"compiler"},
+    "measure": BELOW | {"PyTorch"},
+    "bench": BELOW | {"deploy", "measure", "PyTorch"},
+    "tuning": BELOW | {"deploy", "measure", "compiler", "tvm"},
+    "cli": BELOW | {"deploy", "measure", "bench", "tuning"},
 }
 
 
@@ -73,7 +75,7 @@ def test_an_install_works_outside_the_checkout(source, tmp_path, python, needs):
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"tvmpatch", "bin"}
     script = """
         import sys, numpy as np, tvmpatch
-        from tvmpatch import records
+        from tvmpatch.runtime import records
         from tvmpatch.bench import suites
         from tvmpatch.core.targets import X86_LEVELS
         assert tvmpatch.unfold(np.ones((1, 1, 3, 3)), 2).sum() == 16 and suites.shipped()

@@ -90,6 +90,26 @@ def test_streamed_results(dtype, width, order, level, tmp_path):
     harness.run_on_cpu(cases.Case(w.key, w, [x], oracle.extract(x, **options)), kernel, target, decisions, tmp_path)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_a_definition_runs_as_written_under_stock_tvm(seed):
+    from tvmpatch import compiler  # isort: skip
+    import tvm
+
+    case = cases.draw(seed, cases.KINDS[seed % 6], "float32", style="small")
+    function = compiler.define(case.op)
+    buffers = [parameter for parameter in function.params if tvm.tirx.is_buffer_var(parameter)]
+    words = {
+        name: tvm.tirx.const(word % 2**32, "uint64")
+        for name, word in zip(function.params[len(buffers) :], case.op.words)
+    }
+    arrays = [
+        tvm.runtime.tensor(x.view(str(buffer.dtype)).reshape([int(n) for n in buffer.ty.shape]))
+        for x, buffer in zip((*case.inputs, harness.poisoned(case.op.output)), buffers)
+    ]
+    tvm.compile(function.specialize(words), "llvm")(*arrays)
+    case.check(arrays[-1].numpy().view(np.float32))
+
+
 def test_a_wrong_or_unwritten_element_is_caught():
     case = cases.draw(1, "combine", "float32")
     case.check(case.expected.astype(np.float32))

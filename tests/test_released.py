@@ -14,9 +14,9 @@ import torch
 
 import tvmpatch
 import tvmpatch.torch as layers
-from tvmpatch import jit, records
-from tvmpatch.api import entries
 from tvmpatch.core.targets import X86_LEVELS
+from tvmpatch.runtime import jit, records
+from tvmpatch.workloads import entries
 
 STORED = Path(__file__).with_name("released") / "0.1.0"
 X = np.random.default_rng(0).random((2, 3, 5, 6), np.float32)
@@ -25,7 +25,7 @@ X = np.random.default_rng(0).random((2, 3, 5, 6), np.float32)
 def test_a_workload_file():
     listed = entries.read(STORED / "calls.json")
     assert [entry.fields for entry in listed] == json.loads((STORED / "calls.json").read_text())
-    assert [(entry.workload.op, entry.plan.shape) for entry in listed] == [
+    assert [(entry.op.name, entry.plan.shape) for entry in listed] == [
         ("cost_volume", (2, 9, 8, 9)),
         ("aggregate", (2, 4, 8, 9)),
         ("aggregate", (2, 4, 8, 9)),
@@ -40,7 +40,7 @@ def test_a_workload_file():
 @pytest.mark.parametrize("name", ["extract-1", "cost_volume-1"])
 def test_a_record_stays_in_use_with_no_warning(name):
     (kernel,) = (entry.kernel for entry in entries.read(STORED / "calls.json") if entry.name == name)
-    (path,) = STORED.glob(f"records/*/{kernel.op}-*.json")
+    (path,) = STORED.glob(f"records/*/{kernel.name}-*.json")
     with warnings.catch_warnings(action="error"):
         record = records.find(kernel, X86_LEVELS[0], STORED / "records")
         assert jit.decisions_for(kernel, X86_LEVELS[0], record) == json.loads(path.read_text())["decisions"]

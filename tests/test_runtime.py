@@ -15,9 +15,8 @@ import oracle
 import pytest
 
 import tvmpatch
-from tvmpatch import jit
 from tvmpatch.core import targets
-from tvmpatch.runtime import cache, toolchain
+from tvmpatch.runtime import cache, jit, toolchain
 
 X = np.random.default_rng(0).random((2, 8, 40, 50), np.float32)
 CALL = """

@@ -10,8 +10,8 @@ from torch.nn import functional as F
 
 import tvmpatch
 import tvmpatch.torch as layers
-from tvmpatch.api.plan import Spec, plan
-from tvmpatch.torch import ops
+from tvmpatch.core.plan import Spec, plan
+from tvmpatch.frontends.torch import ops
 
 SHIFTS = [range(-1, 2), range(2, -1, -2)]
 IMAGE, PATCHES, COSTS = (2, 4, 5, 6), (2, 4, 2, 2, 4, 5), (2, 2, 3, 2, 5, 6)
@@ -127,11 +127,11 @@ def test_export_with_dynamic_shapes(strict):
 @pytest.mark.parametrize("gradient", [False, True])
 @pytest.mark.parametrize(("name", "options"), [("extract", {"kernel_size": 2}), ("cost_volume", {"shifts": SHIFTS})])
 def test_opcheck(name, options, gradient):
-    w = plan(name, dict.fromkeys("x" if name == "extract" else "ab", Spec(IMAGE, "float32")), options).workload
-    w = w.gradient(0)[0] if gradient else w
+    w = plan(name, dict.fromkeys("x" if name == "extract" else "ab", Spec(IMAGE, "float32")), options).op
+    w = next(iter(w.gradients.values())).op if gradient else w
     arguments = [torch.rand(buffer.shape, requires_grad=True) for buffer in w.inputs]
     assert set(
-        torch.library.opcheck(getattr(torch.ops.tvmpatch, w.op).default, (arguments, *ops.pack(w))).values()
+        torch.library.opcheck(getattr(torch.ops.tvmpatch, w.name).default, (arguments, *ops.pack(w))).values()
     ) == {"SUCCESS"}
 
 

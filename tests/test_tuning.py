@@ -2,6 +2,8 @@ import contextlib
 import ctypes
 import json
 import os
+import random
+import re
 import signal
 import socket
 import subprocess
@@ -15,14 +17,17 @@ import oracle
 import pytest
 
 import tvmpatch
-from tvmpatch import compiler, jit, records
-from tvmpatch.api import entries
-from tvmpatch.bench import data, suites
+from tvmpatch import compiler
+from tvmpatch.bench import suites
 from tvmpatch.cli.tune import NEEDS
 from tvmpatch.core import targets
-from tvmpatch.tuning import measure, tuner
+from tvmpatch.measure import contest, data
+from tvmpatch.runtime import jit, records
+from tvmpatch.runtime.library import Library
+from tvmpatch.tuning import candidates, laboratory, search, tuner
 from tvmpatch.tuning.keeping import keep
 from tvmpatch.tuning.remote import Remote
+from tvmpatch.workloads import entries
 
 FIELDS = {"name": "small", "op": "unfold", "shape": [1, 4, 20, 20], "kernel_size": 3}
 INLINE = ["correlation", "--shape", "1,16,24,40", "max_displacement=2", "padding=2"]
@@ -30,7 +35,7 @@ ENTRY, HOST = entries.parse(FIELDS), targets.host()
 SHIPPED = sorted(records.shipped_folder().glob("*/*.json"))
 
 
-def record(decisions, seconds=1.0, workload=ENTRY.workload):
+def record(decisions, seconds=1.0, workload=ENTRY.op):
     return records.Record(workload, HOST.name, decisions, seconds, 2.0, "a test's made-up machine")
 
 
@@ -57,7 +62,7 @@ def test_tuning_and_carrying_on(cli, fresh, tmp_path):
 def pretend(monkeypatch, timing):
     """Have the worker give the times of `timing(decisions)`."""
     monkeypatch.setattr(
-        measure, "measure", lambda fields, target, candidates, rounds: [timing(each) for each in candidates]
+        candidates, "measure", lambda entry, target, field, rounds: [timing(each.decisions) for each in field]
     )
 
 
@@ -72,12 +77,12 @@ def test_a_winner_is_used_at_once_and_failures_lose_nothing(fresh, monkeypatch, 
         return 1e-6 if decisions["pack"] else 2e-6
 
     pretend(monkeypatch, timing)
-    monkeypatch.setattr(tuner, "TIME_LIMIT", 3)
+    monkeypatch.setattr(laboratory, "TIME_LIMIT", 3)
     call()
     run = tuner.Tuner([ENTRY], HOST, records.user_folder())
     run.run(40)
     errors = sorted(trial["error"].split("(")[0] for trial in trials(tmp_path / "logs") if trial["error"])
-    assert errors == ["ChildProcessError", "TimeoutError"] and run.tasks[0].kept
+    assert errors == ["ChildProcessError", "TimeoutError"] and run.tasks[0].outcome == "new record"
     call()
     assert [decisions.get("pack") for _, _, decisions in fresh] == [None, 1]
 
@@ -90,17 +95,33 @@ def test_nothing_is_kept_unless_it_beats_the_default_and_time_goes_where_it_is_s
     assert [task.trials for task in run.tasks] == [0, 12] and not list(records.user_folder().glob("*/*.json"))
 
 
-def test_a_candidate_that_leaves_an_element_unwritten_is_refused(monkeypatch):
-    bound = data.bound
+def test_a_candidate_that_leaves_an_element_unwritten_is_refused():
+    right = contest.entrant(jit.load(ENTRY.kernel, HOST), ENTRY.op, ENTRY.kernel)
 
-    def lazy(function, w, kernel, buffers):
-        run, last = bound(function, w, kernel, buffers), buffers[-1].flat[-1]
-        return lambda: (run(), buffers[-1].put(-1, last))
+    def lazy(inputs, results):
+        run, last = right(inputs, results), results[0].flat[-1]
+        return lambda: (run(), results[0].put(-1, last))
 
-    assert measure.measure(FIELDS, HOST, [{}], 1)[0] > 0
-    monkeypatch.setattr(data, "bound", lazy)
+    posed, machine = contest.problem(ENTRY.op), contest.Machine()
+    assert candidates.timed({0: right}, posed, machine, 1)[0] > 0
     with pytest.raises(ArithmeticError, match="wrong result"):
-        measure.measure(FIELDS, HOST, [{}], 1)
+        candidates.timed({0: right, 1: lazy}, posed, machine, 1)
+
+
+def test_the_model_sees_every_decision():
+    spaces = search.draw(ENTRY.op, HOST, [], [], 40, random.Random(0))
+    drawn = [search.candidate(space.sch, 0, space.decisions) for space in spaces]
+    assert len({each.numpy().tobytes() for each in search.Features().extract_from(None, drawn)}) == len(spaces) > 20
+
+
+def test_the_report_says_where_the_time_is(cli, fresh, monkeypatch, tmp_path):
+    pretend(monkeypatch, lambda decisions: 1e-3)
+    monkeypatch.setattr("tvmpatch.cli.tune.QUIET", 0)
+    listed = [FIELDS | {"calls": 1, "program_seconds": 10}, FIELDS | {"name": "hot", "kernel_size": 2, "calls": 999}]
+    (tmp_path / "calls.json").write_text(json.dumps(listed))
+    output = cli("tune", tmp_path / "calls.json", "--trials", 1)
+    rows = r"hot +unfold 1x4x20x20 +99.9% +2 .*1.00x +the default is best\s+small .* 0.1% +0 .* - +not tried"
+    assert re.search(rf"at most 10.0% of its time.*2 trials done.*{rows}", output, re.DOTALL), output
 
 
 def test_ctrl_c_keeps_what_was_measured(fresh, tmp_path):
@@ -161,19 +182,19 @@ def test_an_unusable_record_is_skipped_with_one_warning(damage, fresh):
 
 @pytest.mark.parametrize(("batch", "offered"), [(1, {32}), (4, {20, 32}), (8, {0, 32})])
 def test_the_search_changes_streaming_only_where_it_would_notice(batch, offered):
-    w = entries.parse({"name": "7MB", "op": "unfold", "shape": [batch, 64, 58, 58], "kernel_size": 3}).workload
+    w = entries.parse({"name": "7MB", "op": "unfold", "shape": [batch, 64, 58, 58], "kernel_size": 3}).op
     drawn = (compiler.schedule(w, targets.X86_LEVELS[0], {"stream_mib": mib}).decisions for mib in (0, 20, 32))
     assert {decisions["stream_mib"] for decisions in drawn} == offered
 
 
 def test_records_are_shipped_for_the_benchmark():
-    benchmark = {entry.workload for entry in suites.shipped()["model layers"]}
+    benchmark = {entry.op for entry in suites.shipped()["model layers"]}
     tuned = {stored.target for stored in map(records.read, SHIPPED) if stored.workload in benchmark}
     assert tuned == {"x86-64-avx2", "x86-64-avx512"}
 
 
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: f"{path.parent.name}/{path.stem}")
-def test_a_shipped_record_replays(path):
+def test_a_shipped_record_replays(path, tmp_path):
     stored, (target,) = records.read(path), (level for level in targets.X86_LEVELS if level.name == path.parent.name)
     w, kernel = stored.workload, stored.workload.exact
     assert (
@@ -182,9 +203,8 @@ def test_a_shipped_record_replays(path):
     assert compiler.schedule(kernel, target, stored.decisions).decisions == stored.decisions
     if not set(target.features) <= set(HOST.features):
         pytest.skip(f"this processor cannot run {target.name}")
-    (inputs, expected), out = measure.problem(w), data.poisoned(w.output.shape, w.result_type)
-    data.bound(measure.library(kernel, target, tuple(stored.decisions.items())).function(), w, kernel, [*inputs, out])()
-    assert data.agrees(out, expected)
+    function = Library(compiler.build(kernel, target, stored.decisions, tmp_path)).function()
+    assert not contest.qualify({0: contest.entrant(function, w, kernel)}, contest.problem(w), contest.Machine())[1]
 
 
 def test_tuning_through_a_tracker_survives_a_server_stopping(fresh, tmp_path):
@@ -210,10 +230,12 @@ def test_tuning_through_a_tracker_survives_a_server_stopping(fresh, tmp_path):
             process.terminate()
 
 
-def test_the_documented_server_measures_with_all_its_threads():
+def test_the_documented_server_measures_with_all_its_threads(tmp_path):
     import psutil
     from tvm.rpc import tracker
 
+    entry = entries.parse(FIELDS | {"shape": [4, 16, 40, 40]})
+    built = candidates.build(entry, HOST, {}, tmp_path / "built", served=True)
     hub = tracker.Tracker("127.0.0.1", 9500, 9600, silent=True)
     command = [
         "-m",
@@ -232,7 +254,7 @@ def test_the_documented_server_measures_with_all_its_threads():
         while server.poll() is None and not hub_has_a_server(remote):
             time.sleep(0.2)
         with ThreadPoolExecutor(1) as pool:
-            measured = pool.submit(remote.measure, FIELDS | {"shape": [4, 16, 40, 40]}, HOST, [{}], 100)
+            measured = pool.submit(remote.measure, entry, HOST, [built], 100)
             while not measured.done():
                 with contextlib.suppress(psutil.NoSuchProcess):
                     most = max([most, *(process.num_threads() for process in server.children(recursive=True))])
@@ -257,7 +279,7 @@ def test_only_the_tuner_needs_its_packages(root, cli, monkeypatch):
 
 
 def test_one_record_serves_every_constant(tmp_path):
-    first, second = (ENTRY.workload._replace(pad_value=value) for value in ("1.5", "inf"))
+    first, second = (ENTRY.op.replace(pad_value=value) for value in ("1.5", "inf"))
     assert keep(record({"pack": 0}, 1.0, first), tmp_path) and keep(record({"pack": 1}, 0.5, second), tmp_path)
     assert records.find(ENTRY.kernel, HOST, tmp_path).decisions == {"pack": 1}
     assert len(list(tmp_path.glob("*/*.json"))) == 1

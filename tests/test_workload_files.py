@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from tvmpatch.api import entries
+from tvmpatch.workloads import entries
 
 GOOD = {"name": "größe", "op": "unfold", "shape": [1, 3, 8, 8], "kernel_size": 3}
 
@@ -94,4 +94,26 @@ def test_recording_a_program(python, tmp_path):
         *others,
         ("extract", None, 10),
     ]
+    assert [entry.name for entry in recorded[:3]] == ["correlation-1", "correlation-1-grad0", "correlation-1-grad1"]
+    assert 0 < recorded[0].fields["program_seconds"] < 60
     assert recorded[5].options["fill"] == -np.inf
+
+
+def test_no_call_is_dropped_and_compile_prepares_them_all(python, root, tmp_path, fresh):
+    script = """
+        import sys, torch, tvmpatch, tvmpatch.torch
+        from tvmpatch.runtime import jit
+        jit.observers.append((ran := []).append)
+        x = torch.rand(2, 3, 8, 9, requires_grad=True)
+        torch.export.load(sys.argv[1]).module()(x)
+        (first,) = torch.autograd.grad(tvmpatch.correlation(x, x).square().sum(), x, create_graph=True)
+        first.sum().backward()
+        tvmpatch.map_tiles(abs, x.detach(), 4, 2)
+        print(len(ran))
+    """
+    program, calls = root / "tests/released/0.1.0/program.pt2", tmp_path / "calls.json"
+    count = python(script, program, TVMPATCH_RECORD=calls)
+    assert sum(entry.fields["calls"] for entry in entries.read(calls)) == int(count)
+    cache = {"TVMPATCH_CACHE_DIR": tmp_path / "prepared"}
+    assert "kernels are in" in python("from tvmpatch.cli import main; main()", "compile", calls, **cache)
+    assert python(script, program, PATH="", **cache) == count

@@ -1,6 +1,5 @@
 """Operators that slide a window over an image, compiled and tuned with TVM."""
 
-from .api import recording
 from .api.correlation import correlation, correlation_grad, spatial_correlation_sample
 from .api.operators import aggregate, combine, cost_volume, extract
 from .api.patches import (
@@ -17,6 +16,7 @@ from .api.sequence import im2sequence, im2sequence_grad
 from .deploy.bundle import load
 from .deploy.exporter import export
 from .tiling.mapping import map_tiles
+from .workloads import recording
 
 __all__ = [
     "SlidingWindow",

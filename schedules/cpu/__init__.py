@@ -1,17 +1,21 @@
 """CPU schedules. A vectorized loop may hold tests, strides and accumulators: see `tvmpatch.compiler.simd`."""
 
+from .. import margins
+from ..space import Rule
 from .aggregate import aggregate
 from .blend import blend
 from .combine import combine
 from .cost_volume import cost_volume
 from .extract import extract
-from .plain import plain
+from .general import general, plain
 
-SCHEDULES = {
-    "extract": extract,
-    "combine": combine,
-    "cost_volume": cost_volume,
-    "aggregate": aggregate,
-    "blend": blend,
-    "plain": plain,
+# By operator and algorithm.
+RULES = {
+    ("extract", "direct"): Rule(extract, margins.of_extract),
+    ("cut", "direct"): Rule(extract, margins.of_extract),
+    ("combine", "direct"): Rule(combine, margins.of_combine),
+    ("blend", "direct"): Rule(blend, margins.of_combine),
+    ("cost_volume", "direct"): Rule(cost_volume, margins.of_cost_volume),
+    ("aggregate", "direct"): Rule(aggregate, margins.of_aggregate),
 }
+GENERAL, PLAIN = Rule(general, margins.none), Rule(plain, margins.none)

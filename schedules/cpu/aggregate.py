@@ -1,13 +1,14 @@
 """A tile of channels by rows stays in registers while the shifts stream past. The channels share each weight, and
 with the vertical shifts unrolled, the rows share their loads of the values."""
 
+from ..primitives import Aligned
 from ..space import Space, even_tile
 from .common import pack, real_lanes, vectorize
 from .tiles import pack_inputs, pixel_tiles
 
 
 def aggregate(space: Space) -> None:
-    w, sch, lanes = space.workload, space.sch, real_lanes(space)
+    w, sch, lanes = space.op, space.sch, real_lanes(space)
     loops, rank = space.loops("out"), len(w.axes)
     budget = space.target.registers * 3 // 4
     shared = rank > 1 and 2 < w.axes[-2].shifts <= 11 and abs(w.axes[-2].step) == 1
@@ -21,7 +22,7 @@ def aggregate(space: Space) -> None:
     space.parallel(*tiles.tasks)
     vectorize(space, [tiles.lanes], lanes)
     if space.choose("aligned", 0, [1]):
-        sch.annotate(tiles.lanes, "aligned", 1)
+        space.mark(tiles.lanes, Aligned())
     space.unroll(inner, *tiles.registers)
     unrolled = rank > 1 and space.choose("unroll", int(shared), [0, 1])
     space.accumulate("sums", tiles.lanes, [f"s{rank - 2}"] if unrolled else [], 11)

@@ -6,7 +6,7 @@ from .common import lanes_of, real_lanes, tile, vectorize
 
 
 def blend(space: Space) -> None:
-    w, sch = space.workload, space.sch
+    w, sch = space.op, space.sch
     lanes = min(lanes_of(space, w.dtype), 16) if w.reduce == "pick" else real_lanes(space)
     loops, last = space.loops("out"), len(w.axes) - 1
     tail = [loops.pop(name) for name in ("c", "z") if name in loops and (name == "z" or w.channels_last)]

@@ -1,13 +1,14 @@
 """Each vector holds positions of one phase of the stride, so it has a fixed set of taps and reads them densely.
 The phases are summed in registers and interleaved as they are stored."""
 
-from ..elementwise import inner_taps
+from ..graph import inner_taps
+from ..primitives import Prefetch
 from ..space import Loop, Space
 from .common import real_lanes, shares, tile, vectorize, volume
 
 
 def combine(space: Space) -> None:
-    w, sch, lanes = space.workload, space.sch, real_lanes(space)
+    w, sch, lanes = space.op, space.sch, real_lanes(space)
     loops, rank, stride = space.loops("out"), len(w.axes), w.axes[-1].stride
     tail = [loops.pop(name) for name in ("c", "z") if name in loops and (name == "z" or w.channels_last)]
     columns = loops.pop(f"x{rank - 1}")
@@ -44,8 +45,8 @@ def combine(space: Space) -> None:
     else:
         element = vector[-1]
     vectorize(space, [*vector, *inside], lanes)
-    sch.annotate(vector[0], "store_ahead", lanes * space.choose("stores_ahead", 16, [0]))
-    sch.annotate(vector[0], "load_ahead", lanes * space.choose("loads_ahead", 0, [4, 8, 16]))
+    ahead = space.choose("stores_ahead", 16, [0]), space.choose("loads_ahead", 0, [4, 8, 16])
+    space.mark(vector[0], Prefetch(*(lanes * vectors for vectors in ahead)))
     most = space.choose("unroll", 27, [1, 4, 9]) if w.pad_mode == "zeros" and stride <= 4 else 9
     for stage in space.stages("scale"):
         sch.compute_inline(stage)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tvmpatch.core.dtypes import DTYPES, real_type
 
+from ..primitives import Prefetch, Stream, Vectors
 from ..space import Loop, Loops, Space, even_tile, sized
 
 ENOUGH_TASKS = 16
@@ -18,19 +19,19 @@ def lanes_of(space: Space, dtype: str) -> int:
 
 
 def real_lanes(space: Space) -> int:
-    return lanes_of(space, real_type(space.workload.dtype))
+    return lanes_of(space, real_type(space.op.dtype))
 
 
 def vectorize(space: Space, loops: Sequence[Loop], lanes: int) -> None:
     """Make a nest of loops the lanes of vectors. All but the first must be short and of known length."""
     for loop in loops:
         space.sch.vectorize(loop)
-    space.sch.annotate(loops[0], "lanes", lanes)
+    space.mark(loops[0], Vectors(lanes))
 
 
 def stream(space: Space, loops: Sequence[Loop]) -> None:
     """Let a large result bypass the cache. The vectorized `loops` write runs of it, each after the one before."""
-    w, dtype = space.workload, DTYPES[space.workload.dtype]
+    w, dtype = space.op, DTYPES[space.op.dtype]
     run = math.prod(space.extent(loop) or 1 for loop in loops) * dtype.size // dtype.parts
     peel = len(loops) == 1 and run >= LONG_ROW and run % 64 != 0
     if space.target.machine != "x86_64" or not (peel or run % 16 == 0):
@@ -40,8 +41,7 @@ def stream(space: Space, loops: Sequence[Loop]) -> None:
     # A record serves every batch size, so the tuner may change only what it can measure at its own.
     others = [n for n in (0, 20, 32) if w.batch is None or (0 < n < mib * w.batch) != (0 < default < mib * w.batch)]
     if least := space.choose("stream_mib", default, others):
-        space.sch.annotate(loops[0], "stream", least)
-        space.sch.annotate(loops[0], "peel", int(peel))
+        space.mark(loops[0], Stream(least, peel))
 
 
 def lane_loops(space: Space, loops: Loops, enough: int, most: int) -> list[str]:
@@ -79,5 +79,5 @@ def pack(space: Space, stage: str, loop: Loop, lanes: int, ahead: int = 0) -> Lo
     loops = space.place(stage, loop)
     inner = lane_loops(space, loops, lanes // 2, lanes)
     vectorize(space, [loops[name] for name in inner], lanes)
-    space.sch.annotate(loops[inner[0]], "load_ahead", ahead)
+    space.mark(loops[inner[0]], Prefetch(loads=ahead))
     return loops

@@ -1,13 +1,18 @@
 """A tile of rows by horizontal shifts stays in registers while the channels stream past. Each row is at another
-vertical shift, so that they all need the same row of the second image, and each load feeds several multiply-adds."""
+vertical shift, so that they all need the same row of the second image, and each load feeds several multiply-adds.
 
+Shifts that fall wholly in the padding are not skipped: an infinity times the padding would be NaN or 0 by schedule.
+The result is not streamed, as writing each plane in long runs is faster.
+"""
+
+from ..primitives import Aligned, Prefetch, Rows, Skew
 from ..space import Space, even_tile
 from .common import real_lanes, vectorize
 from .tiles import pack_inputs, pixel_tiles
 
 
 def cost_volume(space: Space) -> None:
-    w, sch, lanes = space.workload, space.sch, real_lanes(space)
+    w, sch, lanes = space.op, space.sch, real_lanes(space)
     loops, rank = space.loops("out"), len(w.axes)
     overlapping = rank > 1 and w.axes[-2].kernel > w.axes[-2].stride  # then neighbouring rows share whole terms
     gap = 0 if overlapping else _sharing_gap(space)
@@ -25,21 +30,21 @@ def cost_volume(space: Space) -> None:
     space.parallel(*tiles.tasks)
     vectorize(space, [tiles.lanes], lanes)
     if space.choose("aligned", int(not skewed and w.axes[-1].kernel == 1 and lanes > 8), [0, 1]):
-        sch.annotate(tiles.lanes, "aligned", 1)
-    sch.annotate(tiles.lanes, "store_ahead", lanes * space.choose("vectors_ahead", 1, [0, 2]))
+        space.mark(tiles.lanes, Aligned())
+    space.mark(tiles.lanes, Prefetch(lanes * space.choose("vectors_ahead", 1, [0, 2])))
     space.unroll(across, *tiles.registers)
     sums = space.accumulate("sums", tiles.lanes, [f"k{rank - 2}"] if overlapping else [], 16)
     if skewed:
-        sch.annotate(shifts[-1], "skewed", gap)
+        space.mark(shifts[-1], Skew(gap))
         for loop in (*tiles.registers, sums[f"o{rank - 2}"]):
-            sch.annotate(loop, "rows", 1)
+            space.mark(loop, Rows())
     pack_inputs(space, tiles, lanes)
 
 
 def _sharing_gap(space: Space) -> int:
     """How many rows apart two windows are that meet the same row at neighbouring shifts, negative if those fall;
     0 if none are near."""
-    axes = space.workload.axes
+    axes = space.op.axes
     if len(axes) < 2 or axes[-2].shifts < 3 or axes[-2].step % axes[-2].stride:
         return 0
     gap = axes[-2].step // axes[-2].stride

@@ -4,13 +4,14 @@ import math
 
 from tvmpatch.core.dtypes import DTYPES
 
+from ..primitives import Prefetch
 from ..space import Loop, Loops, Space, sized
 from .common import TILE_BYTES, lane_loops, lanes_of, pack, real_lanes, shares, stream, tile, vectorize
 from .transpose import block_of_channels, transposing
 
 
 def extract(space: Space) -> None:
-    w, sch = space.workload, space.sch
+    w, sch = space.op, space.sch
     lanes = real_lanes(space) if w.weights or w.reduce == "mean" else lanes_of(space, w.dtype)
     if (block := block_of_channels(space, lanes)) and space.choose("transpose", 1, [0]):
         transposing(space, block, lanes)
@@ -36,7 +37,7 @@ def extract(space: Space) -> None:
     space.parallel(*tasks)
     vectorize(space, [loops[name] for name in merged], lanes)
     ahead = space.choose("prefetch", 2048, [0, 4096, 8192]) // DTYPES[w.dtype].size
-    sch.annotate(loops[merged[0]], "store_ahead", ahead)
+    space.mark(loops[merged[0]], Prefetch(ahead))
     if not (outer or free_rows):  # those write short pieces, far apart
         stream(space, [loops[name] for name in merged])
 
@@ -58,7 +59,7 @@ def extract(space: Space) -> None:
 
 def _tasks(space: Space, loops: Loops, merged: list[str], lanes: int, whole_channels: bool) -> list[Loop]:
     """Take the loops over tasks out of `loops`. A task has all the taps of some windows of one image."""
-    w = space.workload
+    w = space.op
     extents = {name: sized(space.extent(loop), 1 if name == "n" else 128) for name, loop in loops.items()}
     names = ["n", *["c"] * (not whole_channels), *w.along("o")]
     if w.order[-1] == "o" and w.volume("k") > 256:  # or a task would write a few elements per tap

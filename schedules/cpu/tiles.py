@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from ..primitives import Overshoots, Ring, Rolls
 from ..space import Loop, Loops, Space, even_tile, sized
 from .common import TILE_BYTES, pack
 
@@ -20,7 +21,7 @@ class Tiles:
 def pixel_tiles(space: Space, loops: Loops, letter: str, rows: int, lanes: int) -> Tiles:
     """Cut the pixels into tasks of a few rows. A task copies its inputs with their halo. It is as wide as the cache
     allows, since long rows are what the processor prefetches."""
-    w, sch = space.workload, space.sch
+    w, sch = space.op, space.sch
     extents = list(w.along(letter).values())
     last = len(extents) - 1
 
@@ -35,7 +36,7 @@ def pixel_tiles(space: Space, loops: Loops, letter: str, rows: int, lanes: int) 
     width = space.choose("task_columns", max(fitting, default=64), [32, 64, 128, 256, 512])
     vectors = even_tile(extents[-1] and -(-extents[-1] // lanes), width // lanes)
     across, columns, lane = sch.split(loops[f"{letter}{last}"], [None, vectors, lanes])
-    sch.annotate(lane, "overshoots", 1)
+    space.mark(lane, Overshoots())
     tasks = [loops["n"], loops["g"], *(loops[f"{letter}{i}"] for i in range(last - 1)), across]
     if not last:
         return Tiles(tasks, columns, lane, [], 0, nbytes(vectors * lanes))
@@ -46,7 +47,7 @@ def pixel_tiles(space: Space, loops: Loops, letter: str, rows: int, lanes: int) 
 
 def pack_inputs(space: Space, tiles: Tiles, lanes: int) -> None:
     """Copy each task's inputs. Huge strides or shifts would make the copy huge, so then they are read in place."""
-    w, sch = space.workload, space.sch
+    w, sch = space.op, space.sch
     if tiles.nbytes > 64 * TILE_BYTES:
         for stage in space.stages("first", "second"):
             sch.compute_inline(stage)
@@ -58,8 +59,8 @@ def pack_inputs(space: Space, tiles: Tiles, lanes: int) -> None:
         loops = pack(space, stage, tiles.tasks[-1], lanes, planes * plane)
         rows = loops.get(f"x{len(w.axes) - 2}")
         if stage == "second" and tiles.advance and (space.extent(rows) or 0) > tiles.advance:
-            sch.annotate(tiles.tasks[-1], "rolls", tiles.advance)
-            sch.annotate(rows, "ring", 1)
+            space.mark(tiles.tasks[-1], Rolls(tiles.advance))
+            space.mark(rows, Ring())
         if rows_outermost:  # so that the channels of a row are near each other
             sch.transform_layout(stage, ("write", 0), lambda *i: (*i[:2], *i[3:-1], i[2], i[-1]))
         sch.storage_align(stage, 0, len(w.axes) + 1, lanes, 0)

@@ -6,7 +6,7 @@ from .common import bind, channels_that_fit, pixel_tiles, share
 
 
 def aggregate(space: Space) -> None:
-    w, sch = space.workload, space.sch
+    w, sch = space.op, space.sch
     loops, rank = space.loops("out"), len(w.axes)
     pixels = pixel_tiles(space, loops, "x", space.choose("rows", 2, [1, 4]) if rank > 1 else 1)
     room = channels_that_fit(space, [size + (a.shifts - 1) * abs(a.step) for size, a in zip(pixels.sizes, w.axes)])

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tvmpatch.core.dtypes import DTYPES, real_type
 
+from ..primitives import ThreadEach
 from ..space import Loop, Loops, Space, sized
 
 SHARED_BYTES = 40 * 1024  # under the 48 KiB that every GPU gives a block unasked
@@ -14,7 +15,7 @@ SHARED_BYTES = 40 * 1024  # under the 48 KiB that every GPU gives a block unaske
 def thread_each(space: Space, loops: Sequence[Loop], threads: int) -> None:
     """One thread per iteration of `loops`, with neighbours in the last loop side by side."""
     space.parallel(*loops)
-    space.sch.annotate(loops[0], "thread_each", threads)
+    space.mark(loops[0], ThreadEach(threads))
 
 
 def share(space: Space, stage: str, loop: Loop) -> None:
@@ -39,7 +40,7 @@ class Pixels(NamedTuple):
 
 def pixel_tiles(space: Space, loops: Loops, letter: str, rows: int) -> Pixels:
     """A warp runs along a row, so that its accesses coalesce and meet no bank conflicts."""
-    sch, extents = space.sch, list(space.workload.along(letter).values())
+    sch, extents = space.sch, list(space.op.along(letter).values())
     last = len(extents) - 1
     width = space.choose("threads_across", 128 if not last else 16 if sized(extents[-1]) <= 16 else 32, [16, 32, 64])
     across, column = sch.split(loops[f"{letter}{last}"], [None, width])
@@ -54,4 +55,4 @@ def pixel_tiles(space: Space, loops: Loops, letter: str, rows: int) -> Pixels:
 
 def channels_that_fit(space: Space, *tiles: Sequence[int]) -> int:
     """How many channels of these tiles shared memory holds."""
-    return SHARED_BYTES // (sum(map(math.prod, tiles)) * DTYPES[real_type(space.workload.dtype)].size)
+    return SHARED_BYTES // (sum(map(math.prod, tiles)) * DTYPES[real_type(space.op.dtype)].size)

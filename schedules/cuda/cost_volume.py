@@ -6,7 +6,7 @@ from .common import bind, channels_that_fit, pixel_tiles, share
 
 
 def cost_volume(space: Space) -> None:
-    w, sch = space.workload, space.sch
+    w, sch = space.op, space.sch
     loops, rank = space.loops("out"), len(w.axes)
     shared = rank > 1 and w.axes[-2].shifts > 2 and abs(w.axes[-2].step) == w.axes[-2].stride
     rows = space.choose("rows", 2 if shared else 1, [1, 2, 4]) if rank > 1 else 1

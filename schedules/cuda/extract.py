@@ -5,13 +5,14 @@ import math
 
 from tvmpatch.core.dtypes import DTYPES
 
-from ..elementwise import TAPERS, elementwise
+from ..graph import arrange
+from ..primitives import BlockEach, GatherLanes
 from ..space import Loop, Loops, Space, even_tile, sized
 from .common import SHARED_BYTES, share, thread_each
 
 
 def extract(space: Space) -> None:
-    w = space.workload
+    w = space.op
     loops, threads = space.loops("out"), space.choose("threads", 256, [64, 128, 512])
     fastest = next(
         letter for letter in reversed(w.order) if any(n != 1 for n in w.layout(letter).values()) or letter == "n"
@@ -21,16 +22,19 @@ def extract(space: Space) -> None:
     if tile and w.reduce == "sum" and space.choose("shared", int(transposes), [0, 1]):
         _through_shared(space, loops, tile, threads)
         return
-    outer = list(loops.values())
-    if w.reduce == "sum":
-        _store_vectors(space, outer, len(outer) - 1, gather=fastest != "c" or not w.channels_last)
-    thread_each(space, outer, threads)
-    elementwise(space, outer[-1])
+
+    def spread(loops: Loops) -> None:
+        outer = list(loops.values())
+        if w.reduce == "sum":
+            _store_vectors(space, outer, len(outer) - 1, gather=fastest != "c" or not w.channels_last)
+        thread_each(space, outer, threads)
+
+    arrange(space, spread)
 
 
 def _tile(space: Space) -> dict[str, int] | None:
     """The most windows and channels whose pixels fit in shared memory; None if not even one window does."""
-    w = space.workload
+    w = space.op
     most = space.choose("tile", 4096, [1024, 16384])  # elements of the result
     sizes = dict.fromkeys(w.layout("co"), 1)
     last = f"o{len(w.axes) - 1}"
@@ -66,8 +70,8 @@ def _through_shared(space: Space, loops: Loops, tile: dict[str, int], threads: i
     inner = list(loops.values())
     sch.reorder(*blocks, *inner)
     space.parallel(*blocks)
-    sch.annotate(blocks[0], "block_each", threads)
-    for stage in space.stages(*TAPERS):
+    space.mark(blocks[0], BlockEach(threads))
+    for stage in space.stages("taper_k0", "taper_k1", "taper_k2"):
         sch.compute_inline(stage)
     share(space, "padded", blocks[-1])
     _store_vectors(space, inner, whole, gather=True)
@@ -77,7 +81,7 @@ def _through_shared(space: Space, loops: Loops, tile: dict[str, int], threads: i
 def _store_vectors(space: Space, loops: list[Loop], whole: int, gather: bool) -> None:
     """Vectorize up to 16 bytes, if they evenly divide the last few of `loops`, of which `whole` are not tiled.
     What is left of those stays in `loops`. Without `gather`, the reads are vectors too."""
-    dtype = DTYPES[space.workload.dtype]
+    dtype = DTYPES[space.op.dtype]
     lanes = max(space.choose("store_bytes", 16, [1, 8]) * dtype.parts // dtype.size, 1)
     best, count, run = 1, 0, 1
     for taken in range(1, whole + 1):
@@ -91,5 +95,5 @@ def _store_vectors(space: Space, loops: list[Loop], whole: int, gather: bool) ->
     outer, vector = space.sch.split(space.sch.fuse(*loops[-count:]), [None, best])
     loops[-count:] = [outer]
     space.sch.vectorize(vector)
-    if gather or count > 1 or space.workload.weights:
-        space.sch.annotate(vector, "gather", 1)
+    if gather or count > 1 or space.op.weights:
+        space.mark(vector, GatherLanes())

@@ -47,25 +47,26 @@ def build(text, folder):
 
 def run(program, workload, kernel, inputs, reverse=False, aligned=True, canvas=None):
     """Unaligned arrays take the general kernel, with 64-bit indices; aligned ones take the fast one."""
-    arrays = [*inputs, harness.poisoned(workload.output) if canvas is None else canvas]
+    arrays = [*inputs, *(map(harness.poisoned, workload.results) if canvas is None else [canvas])]
     files = [program.with_name(f"{i}.bin") for i in range(len(arrays))]
     for array, file in zip(arrays, files):
         file.write_bytes(np.ascontiguousarray(array).tobytes())
     offset = (
         0
         if aligned
-        else max(DTYPES[b.dtype].size // DTYPES[b.dtype].parts for b in (*workload.inputs, workload.output))
+        else max(DTYPES[b.dtype].size // DTYPES[b.dtype].parts for b in (*workload.inputs, *workload.results))
     )
     command = [program, int(reverse), offset, len(files), *files, *workload.scalars(kernel)]
     environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0:symbolize=0"}
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment)
     if result.returncode:
         raise Fault(result.stderr)
-    return np.fromfile(files[-1], arrays[-1].dtype).reshape(arrays[-1].shape)
+    results = [np.fromfile(file, x.dtype).reshape(x.shape) for file, x in zip(files, arrays)][len(inputs) :]
+    return results if len(results) > 1 else results[0]
 
 
 def check(case, kernel, decisions, folder, edit=lambda text: text):
     """Both kernels, and both orders of the threads."""
     program = build(edit(source(kernel, decisions, folder)), folder)
     for reverse, aligned in ((False, True), (True, True), (True, False)):
-        case.check(run(program, case.workload, kernel, case.inputs, reverse, aligned, case.canvas))
+        case.check(run(program, case.op, kernel, case.inputs, reverse, aligned, case.canvas))

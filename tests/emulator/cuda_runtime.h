@@ -1,4 +1,6 @@
 #pragma once
+#include <string.h>
+
 #include "cuda.h"
 
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
@@ -13,6 +15,11 @@ inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess;
 inline cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* where, const void* address) {
   return *where = {0, address}, cudaSuccess;
 }
+
+inline cudaError_t cudaMallocAsync(void** memory, size_t bytes, cudaStream_t) {
+  return *memory = memset(malloc(bytes), 0xFF, bytes), cudaSuccess;
+}
+inline cudaError_t cudaFreeAsync(void* memory, cudaStream_t) { return free(memory), cudaSuccess; }
 
 cudaError_t run_grid(const cudaLaunchConfig_t& config, void (*thread)(void*), void* closure);
 

@@ -2,7 +2,7 @@
 //
 //   machine REVERSED OFFSET ARRAYS FILE... SIZE...
 //
-// The last file is the result, and is written back. Each array starts OFFSET bytes into its allocation.
+// The files are written back, with the results. Each array starts OFFSET bytes into its allocation.
 #include <sanitizer/asan_interface.h>
 #include <stdio.h>
 #include <string.h>
@@ -109,18 +109,20 @@ int main(int argc, char** argv) {
   reversed = atoi(argv[1]);
   int offset = atoi(argv[2]), arrays = atoi(argv[3]);
   int64_t w[16] = {};
-  size_t bytes = 0;
+  size_t bytes[16];
   for (int i = 0; i < arrays; i++) {
     FILE* file = fopen(argv[4 + i], "rb");
-    fseek(file, 0, SEEK_END), bytes = ftell(file), rewind(file);
-    w[i] = (int64_t)malloc(offset + bytes) + offset;
-    if (fread((void*)w[i], 1, bytes, file) != bytes) fail("cannot read an array");
+    fseek(file, 0, SEEK_END), bytes[i] = ftell(file), rewind(file);
+    w[i] = (int64_t)malloc(offset + bytes[i]) + offset;
+    if (fread((void*)w[i], 1, bytes[i], file) != bytes[i]) fail("cannot read an array");
     fclose(file);
   }
   for (int i = arrays; 4 + i < argc; i++) w[i] = atoll(argv[4 + i]);
   if (tvmpatch_kernel(w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], w[9], w[10], w[11], w[12], w[13], w[14], w[15]))
     fail(tvmpatch_error());
-  FILE* file = fopen(argv[3 + arrays], "wb");
-  fwrite((void*)w[arrays - 1], 1, bytes, file);
-  fclose(file);
+  for (int i = 0; i < arrays; i++) {
+    FILE* file = fopen(argv[4 + i], "wb");
+    fwrite((void*)w[i], 1, bytes[i], file);
+    fclose(file);
+  }
 }

@@ -1,1 +1,1 @@
-"""The public functions."""
+"""The public functions, as planners."""

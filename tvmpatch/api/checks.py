@@ -1,5 +1,6 @@
 """Checks of the arguments that the functions share. Each names the argument, what came and what is needed."""
 
+import functools
 import math
 import numbers
 import operator
@@ -10,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from ..core.dtypes import DTYPES
-from ..core.formula import Formula
+from ..core.formula import Formula, refuse
 from ..core.geometry import Axis, Dim, slide
-from .plan import Spec
+from ..core.plan import Spec
 
 Ints = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
@@ -55,8 +56,8 @@ def sizes(name: str, value: Any, rank: int, least: int = 1) -> list[Dim]:
         for item in items
     ):
         raise TypeError(f"{name} must hold integers, got {value!r}")
-    if any(item < least for item in items):
-        raise ValueError(f"{name} must be at least {least} on each axis, got {value!r}")
+    for item in items:
+        refuse(item < least, f"{name} must be at least {least} on each axis", lambda: f", got {value!r}")
     if any(type(item) is int and item > LARGEST_SIZE for item in items):
         raise ValueError(f"{name} must be at most {LARGEST_SIZE} on each axis, got {value!r}")
     return items
@@ -156,14 +157,16 @@ def windows(size: Sequence[Dim], crop: bool = False, **arguments: Any) -> tuple[
         raise ValueError(
             f"{kernel[0]} {kernel[1]!r} is too large: a window has at most {LARGEST} taps, and spans no more"
         )
+
+    def too_small(axis: Axis) -> str:
+        return (
+            f": {kernel[0]} {kernel[1]!r} with {dilation[0]} {dilation[1]!r} "
+            f"spans {axis.extent}, more than the size {axis.size} with {padding[0]} {padding[1]!r}"
+        )
+
     for i, axis in enumerate(laid):
-        if axis.size < 1:
-            raise ValueError(f"the image must not be empty, got the size {tuple(size)}")
-        if axis.windows < 1:
-            raise ValueError(
-                f"no window fits on spatial axis {i}: {kernel[0]} {kernel[1]!r} with {dilation[0]} {dilation[1]!r} "
-                f"spans {axis.extent}, more than the size {axis.size} with {padding[0]} {padding[1]!r}"
-            )
+        refuse(axis.size < 1, "the image must not be empty", lambda: f", got the size {tuple(size)}")
+        refuse(axis.windows < 1, f"no window fits on spatial axis {i}", functools.partial(too_small, axis))
     return laid
 
 

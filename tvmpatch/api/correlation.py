@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from ..core.workload import Workload
-from ..runtime.arrays import Array
+from ..core.plan import PLANNERS, Plan, Spec
+from ..frontends.base import Array
+from ..ops import CostVolume
 from . import checks
 from .checks import Ints, Padding
+from .function import public
 from .keywords import with_synonyms
-from .plan import PLANNERS, Plan, Spec, public
 
 
 @public("data1", "data2")
@@ -35,17 +36,16 @@ def correlation(
     reach = most // step * step
     axes = checks.shifted(axes, range(-reach, reach + 1, step))
     metric = "dot" if checks.flag("is_multiply", is_multiply) else "l1"
-    w = Workload("cost_volume", data1.dtype, *data1.shape[:2], axes, metric=metric, normalize=True)  # type: ignore[call-arg, misc]
-    return Plan(w, ("data1", "data2"), (w.batch, axes[0].shifts ** 2, *w.along("o").values()))
+    w = CostVolume(data1.dtype, *data1.shape[:2], axes, metric=metric, normalize=True)  # type: ignore[call-arg, misc]
+    return Plan.of(w, ("data1", "data2"), (w.batch, axes[0].shifts ** 2, *w.along("o").values()))
 
 
 @public("d_out", "data1", "data2", label="correlation_grad")
 def correlation_gradient(d_out: Spec, data1: Spec, data2: Spec, index: int, options: dict[str, Any]) -> Plan:
-    forward = PLANNERS["correlation"](data1, data2, **options)
+    forward = PLANNERS["correlation"].function(data1, data2, **options)
     checks.real_pair("d_out", d_out, "data1", data1)
     checks.shaped("d_out", d_out, forward.shape)
-    w, operands = forward.workload.gradient(index)
-    return Plan(w, tuple(("d_out", "data1", "data2")[i] for i in operands), data1.shape)
+    return forward.gradient(index, data1.shape)
 
 
 @with_synonyms
@@ -84,5 +84,5 @@ def spatial_correlation_sample(
     counts = checks.integers("patch_size", patch_size, len(size))
     steps = checks.integers("dilation_patch", dilation_patch, len(size))
     shifts = [range(-((n - 1) // 2) * step, (n // 2 + 1) * step, step) for n, step in zip(counts, steps)]
-    w = Workload("cost_volume", input1.dtype, batch, channels, checks.shifted(axes, shifts))
-    return Plan(w, ("input1", "input2"), tuple(w.layout("nso").values()))
+    w = CostVolume(input1.dtype, batch, channels, checks.shifted(axes, shifts))
+    return Plan.of(w, ("input1", "input2"), tuple(w.layout("nso").values()))

@@ -5,10 +5,11 @@ from typing import Any
 
 from ..core.dtypes import DTYPES, product_type
 from ..core.geometry import Axis
-from ..core.workload import Workload
+from ..core.plan import Plan, Spec
+from ..ops import Aggregate, Combine, CostVolume, Extract
 from . import checks
 from .checks import Ints, Padding
-from .plan import Plan, Spec, public
+from .function import public
 
 
 @public("x")
@@ -32,11 +33,11 @@ def extract(
     batch, channels, size = checks.image("x", x, channels_last)
     axes = checks.windows(size, kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation)
     pad_mode, constant = checks.padding_mode(pad_mode, pad_value, x.dtype)
-    w = Workload("extract", x.dtype, batch, channels, axes, checks.order(order), channels_last, pad_mode, constant)
-    return Plan(w, ("x",), w.output.shape)
+    w = Extract(x.dtype, batch, channels, axes, checks.order(order), channels_last, pad_mode, pad_value=constant)
+    return Plan.of(w, ("x",))
 
 
-@public("patches", "weights")
+@public("patches", tables=("weights",))
 def combine(
     patches: Spec,
     size: Ints,
@@ -66,8 +67,7 @@ def combine(
             raise TypeError(f"weights must be real, got {weights.dtype}")
     elif weights is not None:
         weights = checks.word("weights", weights, ("hann", "gaussian"))
-    w = Workload(
-        "combine",
+    w = Combine(
         patches.dtype,
         found["n"][0],
         found["c"][0],
@@ -79,7 +79,7 @@ def combine(
         weights="array" if isinstance(weights, Spec) else weights,
     )
     checks.shaped("patches", patches, w.inputs[0].shape)
-    return Plan(w, ("patches", "weights")[: len(w.inputs)], w.output.shape)
+    return Plan.of(w, ("patches", "weights")[: len(w.inputs)])
 
 
 @public("a", "b")
@@ -107,8 +107,7 @@ def cost_volume(
     axes = checks.windows(size, True, kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation)
     if channels % (groups := checks.integer("groups", groups)):
         raise ValueError(f"groups must divide the {channels} channels, got {groups}")
-    w = Workload(
-        "cost_volume",
+    w = CostVolume(
         a.dtype,
         batch,
         channels,
@@ -118,7 +117,7 @@ def cost_volume(
         normalize=checks.flag("normalize", normalize),
         fill=None if fill is None else checks.number("fill", fill, product_type(a.dtype)),
     )
-    return Plan(w, ("a", "b"), w.output.shape)
+    return Plan.of(w, ("a", "b"))
 
 
 @public("weights", "values")
@@ -136,6 +135,6 @@ def aggregate(weights: Spec, values: Spec, shifts: Sequence[range]) -> Plan:
     )
     if channels % (groups := checks.integer("the groups of weights", weights.shape[1])):
         raise ValueError(f"the {groups} groups of weights must divide the {channels} channels of values")
-    w = Workload("aggregate", values.dtype, batch, channels, axes, groups=groups)
+    w = Aggregate(values.dtype, batch, channels, axes, groups=groups)
     checks.shaped("weights", weights, w.inputs[0].shape)
-    return Plan(w, ("weights", "values"), w.output.shape)
+    return Plan.of(w, ("weights", "values"))

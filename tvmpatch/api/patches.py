@@ -6,33 +6,35 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..core.geometry import Dim
-from ..core.workload import Workload
-from ..runtime.arrays import Array
+from ..core.op import Op
+from ..core.plan import Plan, Spec
+from ..frontends.base import Array
+from ..ops import Extract
 from . import checks
 from .checks import Ints, Padding
-from .plan import Plan, Spec, public
+from .function import public
 
 
-def windows_of(x: Spec, order: str, channels_last: bool = False, **window: Any) -> Workload:
+def windows_of(x: Spec, order: str, channels_last: bool = False, **window: Any) -> Extract:
     batch, channels, size = checks.image("the image", x, channels_last)
-    return Workload("extract", x.dtype, batch, channels, checks.windows(size, **window), order, channels_last)
+    return Extract(x.dtype, batch, channels, checks.windows(size, **window), order, channels_last)
 
 
-def flat(w: Workload, *groups: str) -> tuple[Dim, ...]:
+def flat(w: Extract, *groups: str) -> tuple[Dim, ...]:
     """The patches' shape with each group of letters as one axis."""
     return tuple(w.volume(letters) for letters in groups)
 
 
-def adjoint(forward: Workload, name: str, patches: Spec, expected: Sequence[Dim], shape: Sequence[Dim]) -> Plan:
+def adjoint(forward: Op, name: str, patches: Spec, expected: Sequence[Dim], shape: Sequence[Dim]) -> Plan:
     checks.shaped(name, patches, expected)
-    return Plan(forward._replace(op="combine"), (name,), tuple(shape))
+    return Plan.of(forward.become("combine"), (name,), tuple(shape))
 
 
 @public("inp")
 def sliding_window(inp: Spec, kernel_size: Ints, padding: Padding = 0, stride: Ints = 1, dilation: Ints = 1) -> Plan:
     """MegEngine's: `(N, C, H, W)` to `(N, C, OH, OW, KH, KW)`."""
     w = windows_of(inp, "ncok", kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation)
-    return Plan(w, ("inp",), w.output.shape)
+    return Plan.of(w, ("inp",))
 
 
 @public("inp")
@@ -59,7 +61,7 @@ class SlidingWindow:
         return sliding_window(inp, self.kernel_size, self.padding, self.stride, self.dilation, out=out)
 
 
-def _columns(name: str, image: Spec, patch_size: Ints, stride: Ints, dilation: Ints) -> Workload:
+def _columns(name: str, image: Spec, patch_size: Ints, stride: Ints, dilation: Ints) -> Extract:
     if len(image.shape) < 3:
         raise ValueError(f"{name} must be (..., C, H, W), got {image.shape}")
     batched = image._replace(shape=(math.prod(image.shape[:-3]), *image.shape[-3:]))
@@ -70,7 +72,7 @@ def _columns(name: str, image: Spec, patch_size: Ints, stride: Ints, dilation: I
 def unpack_patch2col(image: Spec, patch_size: Ints, stride: Ints = 1, dilation: Ints = 1) -> Plan:
     """mshadow's: `(..., C, H, W)` to `(C*KH*KW, N*OH*OW)`, where the leading axes form N."""
     w = _columns("image", image, patch_size, stride, dilation)
-    return Plan(w, ("image",), flat(w, "ck", "no"))
+    return Plan.of(w, ("image",), flat(w, "ck", "no"))
 
 
 @public("columns")
@@ -98,7 +100,7 @@ def extract_image_patches(
 
     ksizes, strides, rates = spatial("ksizes", ksizes), spatial("strides", strides), spatial("rates", rates)
     w = windows_of(images, "nokc", True, ksizes=ksizes, strides=strides, padding=padding, rates=rates)
-    return Plan(w, ("images",), (*w.layout("no").values(), *flat(w, "kc")))
+    return Plan.of(w, ("images",), (*w.layout("no").values(), *flat(w, "kc")))
 
 
 @public("input")
@@ -117,8 +119,8 @@ def unfold(
     unbatched = len(input.shape) == rank + 1
     image = input._replace(shape=(1,) * unbatched + input.shape)
     w = windows_of(image, "ncko", kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation)
-    w = w._replace(pad_mode=checks.word("pad_mode", pad_mode, checks.PAD_MODES))
-    return Plan(w, ("input",), flat(w, "n", "ck", "o")[unbatched:])
+    w = w.replace(pad_mode=checks.word("pad_mode", pad_mode, checks.PAD_MODES))
+    return Plan.of(w, ("input",), flat(w, "n", "ck", "o")[unbatched:])
 
 
 @public("input")
@@ -149,5 +151,5 @@ def fold(
     w = windows_of(
         Spec(shape, input.dtype), "ncko", kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation
     )
-    w = w._replace(reduce=checks.word("reduce", reduce, ("sum", "mean")))
+    w = w.replace(reduce=checks.word("reduce", reduce, ("sum", "mean")))
     return adjoint(w, "input", input, flat(w, "n", "ck", "o")[unbatched:], shape[unbatched:])

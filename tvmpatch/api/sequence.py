@@ -7,20 +7,21 @@ from typing import Any
 import numpy as np
 
 from ..core.dtypes import sum_type
-from ..runtime import arrays
-from ..runtime.arrays import Array
+from ..core.plan import PLANNERS, Plan, Spec, explaining, plan
+from ..frontends import arrays
+from ..frontends.base import Array
 from . import checks
 from .checks import Ints, Padding
+from .function import public
 from .keywords import with_synonyms
 from .patches import adjoint, flat, windows_of
-from .plan import PLANNERS, Plan, Spec, explaining, plan, public
 
 
 @public("x", label="im2sequence")
 def sequence_rows(x: Spec, kernels: Ints, strides: Ints = 1, paddings: Padding = 0) -> Plan:
     checks.axes("x", x, 4)
     w = windows_of(x, "nock", kernels=kernels, strides=strides, paddings=checks.by_side(paddings), dilation=1)
-    return Plan(w, ("x",), flat(w, "no", "ck"))
+    return Plan.of(w, ("x",), flat(w, "no", "ck"))
 
 
 @public("d_rows", label="im2sequence_grad")
@@ -28,8 +29,8 @@ def sequence_rows_grad(
     d_rows: Spec, input_shape: Sequence[int], kernels: Ints, strides: Ints = 1, paddings: Padding = 0
 ) -> Plan:
     shape = checks.shape("input_shape", input_shape, 4)
-    forward = PLANNERS["sequence_rows"](Spec(shape, d_rows.dtype), kernels, strides, paddings)
-    return adjoint(forward.workload, "d_rows", d_rows, forward.shape, shape)
+    forward = PLANNERS["sequence_rows"].function(Spec(shape, d_rows.dtype), kernels, strides, paddings)
+    return adjoint(forward.op, "d_rows", d_rows, forward.shape, shape)
 
 
 @with_synonyms

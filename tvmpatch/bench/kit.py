@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from ..api import entries
 from ..core import targets
 from ..deploy.bundle import Kernel, load
-from ..runtime import arrays
-from . import data, limits
+from ..frontends import arrays
+from ..measure import contest, data
+from ..measure.timing import race
+from ..workloads import entries
+from . import limits
 from .peers import peers
-from .timing import race
 
 FORMAT = 1
 
@@ -34,41 +35,33 @@ def run(folder: Path, rounds: int = 7) -> dict[str, Any]:
     return {"format": FORMAT, **fields, "workloads": rows}
 
 
-def _placed(x: np.ndarray, on_gpu: bool) -> Any:
-    return data.to_tensor(x, True) if on_gpu else x
+def _entrant(kernel: Kernel) -> contest.Entrant:
+    return lambda inputs, results: functools.partial(kernel, *inputs, out=arrays.returned(results))
 
 
 def _conforms(kernel: Kernel, stored: Any) -> bool:
-    inputs = [_placed(stored[f"{kernel.name}.{i}"], kernel.on_gpu) for i in range(len(kernel.inputs))]
-    expected = stored[f"{kernel.name}.expected"]
-    out = _placed(data.poisoned(expected.shape, expected.dtype.name), kernel.on_gpu)
-    return data.agrees(kernel(*inputs, out=out), expected)
+    inputs = [stored[f"{kernel.name}.{i}"] for i in range(len(kernel.inputs))]
+    posed = contest.Problem(inputs, [stored[f"{kernel.name}.expected"]])
+    return not contest.qualify({kernel.name: _entrant(kernel)}, posed, contest.Machine(kernel.on_gpu))[1]
 
 
 def _time(workload: dict[str, Any], kernels: dict[str, Kernel], on_gpu: bool, rounds: int) -> dict[str, Any]:
     """A workload's first kernel has the plain schedule, and its second the default one."""
-    entry = entries.parse(workload["entry"])
-    w, operands = entry.workload, data.inputs_of(entry.workload)
-    inputs = [_placed(x, on_gpu) for x in data.arguments(entry, operands)]
-    plain, *candidates = workload["kernels"]
-    expected, poison = arrays.as_numpy(kernels[plain](*inputs)), data.poisoned(entry.plan.shape, w.result_type)
-    out, calls, wrong = _placed(poison.copy(), on_gpu), {}, []
-    for name in candidates:
-        out[...] = _placed(poison, on_gpu)
-        if data.agrees(kernels[name](*inputs, out=out), expected):
-            calls[name] = functools.partial(kernels[name], *inputs, out=out)
-        else:
-            wrong.append(name)
+    entry, machine = entries.parse(workload["entry"]), contest.Machine(on_gpu)
+    w, operands, (plain, *candidates) = entry.op, data.inputs_of(entry.op), workload["kernels"]
+    shapes = [spec.shape for spec in entry.plan.results]
+    posed = contest.solved(data.arguments(entry, operands), w, shapes, _entrant(kernels[plain]), machine)
+    calls, wrong = contest.qualify({name: _entrant(kernels[name]) for name in candidates}, posed, machine)
     tensors = [data.to_tensor(x, on_gpu) for x in operands] if data.has_torch() else []
     rivals = peers(w, on_gpu, data.has_torch())
     others = {
         name: functools.partial(peer, *(operands if "NumPy" in name else tensors)) for name, peer in rivals.items()
     }
-    wrong += [name for name, call in others.items() if not data.agrees(call(), expected)]
+    wrong += [name for name, call in others.items() if not data.agrees(call(), posed.expected[0])]
     copies = {f"copy by {name}": call for name, call in limits.copies(w, on_gpu).items()}
-    times = race({**calls, **others, **copies}, rounds, on_gpu)
+    times = race({**calls, **others, **copies}, rounds, machine.clock)
     best = min(calls, key=times.__getitem__, default=None)
-    again = race({name: calls[name] for name in (candidates[0], best) if name in calls}, 2 * rounds, on_gpu)
+    again = race({name: calls[name] for name in (candidates[0], best) if name in calls}, 2 * rounds, machine.clock)
     print(f"{entry.name}:", ", ".join(f"{name} {1000 * seconds:.3f} ms" for name, seconds in times.items()), *wrong)
     decisions = {name: workload["kernels"][name] for name in again}
     timed = [{"decisions": decisions[name], "seconds": seconds} for name, seconds in again.items()]

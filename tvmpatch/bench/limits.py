@@ -6,18 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from ..core.workload import Workload
-from . import data
-from .timing import Call
+from ..core.op import Op
+from ..measure import data
+from ..measure.timing import Call
 
 
-def moved(w: Workload) -> int:
-    return sum(buffer.nbytes for buffer in (*w.inputs, w.output))
-
-
-def copies(w: Workload, on_gpu: bool) -> dict[str, Call]:
+def copies(w: Op, on_gpu: bool) -> dict[str, Call]:
     """Ways to move the workload's bytes, half read and half written, between two existing buffers on all cores."""
-    source, sink = (data.sample([max(moved(w) // 8, 1)], "float32") for _ in range(2))
+    source, sink = (data.sample([max(w.nbytes // 8, 1)], "float32") for _ in range(2))
     calls: dict[str, Call] = {}
     if data.has_torch():
         calls["PyTorch"] = functools.partial(data.to_tensor(sink, on_gpu).copy_, data.to_tensor(source, on_gpu))

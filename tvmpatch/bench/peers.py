@@ -9,30 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from ..core.workload import Workload
-from ..runtime import arrays
-from ..runtime.arrays import Array
+from ..core.op import Op
+from ..frontends import arrays
+from ..frontends.base import Array
+from ..ops import Aggregate, Combine, CostVolume, Extract
 
 Peer = Callable[..., Array]
 EAGER = "PyTorch eager"
 MOST_COMPILED = 100  # shifts in a loop; torch.compile takes minutes over more
 
 
-def peers(w: Workload, on_gpu: bool = False, with_torch: bool = True) -> dict[str, Peer]:
+def peers(w: Any, on_gpu: bool = False, with_torch: bool = True) -> dict[str, Peer]:
     """By name; those named NumPy take arrays and the others tensors. Options that the frameworks lack have no peers."""
-    unusual = w.weights or w.fill or w.transposed or w.reduce != "sum" or w.pad_mode != "zeros" or w.pad_value != "0"
-    windowed = any(a.kernel > 1 or a.stride > 1 or a.before or a.size != a.windows for a in w.axes)
-    if unusual or w.result_type != w.dtype or (windowed and w.op in ("cost_volume", "aggregate")):
+    if (written := _written(w)) is None or w.output.dtype != w.dtype:
         return {}
-    if w.op == "aggregate" and w.metric == "l1":
-        return {}
-    pairs: dict[str, tuple[Peer, Peer]] = {
-        "extract": (_copy_view, _unfold),
-        "combine": (_add_views, _fold),
-        "cost_volume": (_compare_view, _compare_shifts),
-        "aggregate": (_sum_shifts, _sum_shifts),
-    }
-    view, eager = pairs[w.op]
+    view, eager = written
     found: dict[str, Peer] = {} if on_gpu or w.dtype == "bfloat16" else {"NumPy view": functools.partial(view, w)}
     if not with_torch:
         return found
@@ -40,7 +31,7 @@ def peers(w: Workload, on_gpu: bool = False, with_torch: bool = True) -> dict[st
 
     torch.compiler.reset()
     functions = {"PyTorch view": view} if view is not eager else {}
-    if w.op not in ("extract", "combine") or (len(w.axes) == 2 and getattr(torch, w.dtype).is_floating_point):
+    if w.products or (len(w.axes) == 2 and getattr(torch, w.dtype).is_floating_point):
         functions[EAGER] = eager
     for name, function in functions.items():
         found[name] = functools.partial(function, w)
@@ -49,9 +40,43 @@ def peers(w: Workload, on_gpu: bool = False, with_torch: bool = True) -> dict[st
             found["torch.compile" + " view" * (name != EAGER)] = torch.compile(
                 found[name], dynamic=False, fullgraph=True
             )
-    if w.op == "combine":
+    if view is _add_views:
         found["PyTorch index_add_"] = _index_add(w, "cuda" if on_gpu else "cpu")
     return found
+
+
+@functools.singledispatch
+def _written(w: Op) -> tuple[Peer, Peer] | None:
+    """As a strided view, and as PyTorch's users usually write it."""
+    return None
+
+
+@_written.register
+def _(w: Extract) -> tuple[Peer, Peer] | None:
+    return (_copy_view, _unfold) if _is_usual(w) and w.pad_value == "0" else None
+
+
+@_written.register
+def _(w: Combine) -> tuple[Peer, Peer] | None:
+    return (_add_views, _fold) if _is_usual(w) else None
+
+
+@_written.register
+def _(w: CostVolume) -> tuple[Peer, Peer] | None:
+    return (_compare_view, _compare_shifts) if _is_per_pixel(w) else None
+
+
+@_written.register
+def _(w: Aggregate) -> tuple[Peer, Peer] | None:
+    return (_sum_shifts, _sum_shifts) if _is_per_pixel(w) and w.metric == "dot" and not w.transposed else None
+
+
+def _is_usual(w: Extract | Combine) -> bool:
+    return not w.weights and w.reduce == "sum" and w.pad_mode == "zeros"
+
+
+def _is_per_pixel(w: CostVolume | Aggregate) -> bool:
+    return not w.fill and all(a.kernel == a.stride == 1 and not a.before and a.size == a.windows for a in w.axes)
 
 
 def _library(x: Array) -> Any:
@@ -67,7 +92,7 @@ def _dense(x: Array) -> Array:
     return x.contiguous() if arrays.is_tensor(x) else np.ascontiguousarray(x)
 
 
-def _padded(w: Workload, x: Array, pads: Sequence[tuple[int, int]]) -> Array:
+def _padded(w: Any, x: Array, pads: Sequence[tuple[int, int]]) -> Array:
     if not any(map(any, pads)):
         return x
     every = [pads[int(name[1])] if name[0] == "x" else (0, 0) for name in w.image]
@@ -76,7 +101,7 @@ def _padded(w: Workload, x: Array, pads: Sequence[tuple[int, int]]) -> Array:
     return np.pad(x, every)
 
 
-def _window_pads(w: Workload) -> list[tuple[int, int]]:
+def _window_pads(w: Any) -> list[tuple[int, int]]:
     return [(a.before, max(a.span - a.before - a.size, 0)) for a in w.axes]
 
 
@@ -84,19 +109,19 @@ def _strided(x: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
     return x.as_strided(shape, strides) if arrays.is_tensor(x) else np.lib.stride_tricks.as_strided(x, shape, strides)
 
 
-def _windows(w: Workload, padded: Array, order: str) -> Array:
+def _windows(w: Any, padded: Array, order: str) -> Array:
     strides = dict(zip(w.image, padded.stride() if arrays.is_tensor(padded) else padded.strides))
     for i, axis in enumerate(w.axes):
         strides |= {f"o{i}": strides[f"x{i}"] * axis.stride, f"k{i}": strides[f"x{i}"] * axis.dilation}
     return _strided(padded, list(w.layout(order).values()), [strides[name] for name in w.layout(order)])
 
 
-def _copy_view(w: Workload, x: Array) -> Array:
+def _copy_view(w: Any, x: Array) -> Array:
     view = _windows(w, _padded(w, x, _window_pads(w)), w.order)
     return view.clone(memory_format=_library(x).contiguous_format) if arrays.is_tensor(x) else view.copy()
 
 
-def _torch_window(w: Workload) -> tuple[dict[str, Any], list[tuple[int, int]]]:
+def _torch_window(w: Any) -> tuple[dict[str, Any], list[tuple[int, int]]]:
     """PyTorch's arguments, and the padding that they cannot express."""
     pads = _window_pads(w)
     symmetric = all((a.size + 2 * a.before - a.extent) // a.stride + 1 == a.windows for a in w.axes)
@@ -104,29 +129,29 @@ def _torch_window(w: Workload) -> tuple[dict[str, Any], list[tuple[int, int]]]:
     return (window | {"padding": [a.before for a in w.axes]}, [(0, 0)] * 2) if symmetric else (window, pads)
 
 
-def _unfold(w: Workload, x: Array) -> Array:
+def _unfold(w: Any, x: Array) -> Array:
     window, pads = _torch_window(w)
     columns = _library(x).nn.functional.unfold(_arranged(_padded(w, x, pads), [*w.image], [*w.layout("ncx")]), **window)
     return _dense(_arranged(columns.view(*w.layout("ncko").values()), [*w.layout("ncko")], [*w.layout(w.order)]))
 
 
-def _cropped(w: Workload, x: Array, pads: Sequence[tuple[int, int]]) -> Array:
+def _cropped(w: Any, x: Array, pads: Sequence[tuple[int, int]]) -> Array:
     spans = {f"x{i}": slice(before, before + a.size) for i, ((before, _), a) in enumerate(zip(pads, w.axes))}
     return _dense(x[tuple(spans.get(name, slice(None)) for name in w.image)])
 
 
-def _fold(w: Workload, patches: Array) -> Array:
+def _fold(w: Any, patches: Array) -> Array:
     window, pads = _torch_window(w)
     columns = _arranged(patches, [*w.layout(w.order)], [*w.layout("ncko")]).reshape(w.batch, -1, w.volume("o"))
     image = _library(patches).nn.functional.fold(columns, [a.size + sum(pad) for a, pad in zip(w.axes, pads)], **window)
     return _cropped(w, _arranged(image, [*w.layout("ncx")], [*w.image]), pads)
 
 
-def _padded_shape(w: Workload) -> list[int]:
+def _padded_shape(w: Any) -> list[int]:
     return [size + (sum(_window_pads(w)[int(name[1])]) if name[0] == "x" else 0) for name, size in w.image.items()]
 
 
-def _add_views(w: Workload, patches: Array) -> Array:
+def _add_views(w: Any, patches: Array) -> Array:
     total = _library(patches).zeros(_padded_shape(w), dtype=patches.dtype, device=patches.device)
     taps = _arranged(patches, [*w.layout(w.order)], [*w.layout("knoc" if w.channels_last else "knco")])
     for tap in itertools.product(*map(range, w.along("k").values())):
@@ -140,12 +165,12 @@ def _add_views(w: Workload, patches: Array) -> Array:
     return _cropped(w, total, _window_pads(w))
 
 
-def _index_add(w: Workload, device: str) -> Peer:
+def _index_add(w: Any, device: str) -> Peer:
     import torch
 
     shape = _padded_shape(w)
     size = [extent for name, extent in zip(w.image, shape) if name[0] == "x"]
-    plane = w._replace(batch=1, channels=1, channels_last=False)
+    plane = w.replace(batch=1, channels=1, channels_last=False)
     pixels = "".join(letter for letter in w.order if letter in "ko")
     index = _windows(plane, torch.arange(math.prod(size), device=device).view(1, 1, *size), pixels).flatten()
     letters, axis = (f"n{pixels}c", 1) if w.channels_last else (f"nc{pixels}", 2)
@@ -159,7 +184,7 @@ def _index_add(w: Workload, device: str) -> Peer:
     return add
 
 
-def _shifted(w: Workload, x: Array) -> tuple[Array, list[range]]:
+def _shifted(w: Any, x: Array) -> tuple[Array, list[range]]:
     """`x` padded and by group, and where in it each shift starts."""
     shifts = [range(a.first, a.first + a.shifts * a.step, a.step) for a in w.axes]
     pads = [(max(-min(each), 0), max(max(each), 0)) for each in shifts]
@@ -167,19 +192,19 @@ def _shifted(w: Workload, x: Array) -> tuple[Array, list[range]]:
     return _grouped(w, _padded(w, x, pads)), starts
 
 
-def _grouped(w: Workload, x: Array) -> Array:
+def _grouped(w: Any, x: Array) -> Array:
     return x.reshape(w.batch, w.groups, -1, *x.shape[2:])
 
 
-def _at(w: Workload, padded: Array, start: Sequence[int]) -> Array:
+def _at(w: Any, padded: Array, start: Sequence[int]) -> Array:
     return padded[(..., *(slice(s, s + a.size) for s, a in zip(start, w.axes)))]
 
 
-def _scaled(w: Workload, total: Array) -> Array:
+def _scaled(w: Any, total: Array) -> Array:
     return total / (w.channels // w.groups) if w.normalize else total
 
 
-def _compare_shifts(w: Workload, a: Array, b: Array) -> Array:
+def _compare_shifts(w: Any, a: Array, b: Array) -> Array:
     a, (b, starts) = _grouped(w, a), _shifted(w, b)
     pairs = (_at(w, b, start) for start in itertools.product(*starts))
     return _scaled(
@@ -187,7 +212,7 @@ def _compare_shifts(w: Workload, a: Array, b: Array) -> Array:
     )
 
 
-def _compare_view(w: Workload, a: Array, b: Array) -> Array:
+def _compare_view(w: Any, a: Array, b: Array) -> Array:
     if any(axis.step < 0 for axis in w.axes) or (w.metric == "l1" and not arrays.is_tensor(a)):
         return _compare_shifts(w, a, b)
     a, (b, starts) = _grouped(w, a), _shifted(w, b)
@@ -201,7 +226,7 @@ def _compare_view(w: Workload, a: Array, b: Array) -> Array:
     return _scaled(w, (a * view if w.metric == "dot" else abs(a - view)).sum(2))
 
 
-def _sum_shifts(w: Workload, weights: Array, values: Array) -> Array:
+def _sum_shifts(w: Any, weights: Array, values: Array) -> Array:
     values, starts = _shifted(w, values)
     weights = weights.reshape(w.batch, w.groups, -1, *w.along("x").values())
     return _scaled(w, sum(weights[:, :, i, None] * _at(w, values, s) for i, s in enumerate(itertools.product(*starts))))

@@ -5,20 +5,18 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from .. import jit
-from ..api import plan
-from ..api.entries import PLANNER_OF, Entry
-from ..core import targets
+from ..api.function import FUNCTIONS
 from ..core.dtypes import DTYPES
 from ..core.targets import Target
-from ..core.workload import Workload
-from ..runtime import arrays
-from ..runtime.arrays import Array
-from . import data, limits
+from ..frontends import arrays
+from ..frontends.base import Array
+from ..measure import contest, data
+from ..measure.timing import Call, race
+from ..runtime import jit
+from ..workloads import arguments
+from ..workloads.entries import KERNEL, Entry
+from . import limits
 from .peers import EAGER, peers
-from .timing import Call, race
 
 
 class Row(NamedTuple):
@@ -47,37 +45,27 @@ def mean_speedup(rows: Sequence[Row]) -> float | None:
     return statistics.geometric_mean(speedups) if speedups else None
 
 
-def reference(w: Workload, inputs: Sequence[np.ndarray]) -> np.ndarray:
-    """The result of the plain CPU schedule."""
-    kernel, result = w.exact, data.poisoned(w.output.shape, w.result_type)
-    data.bound(jit.load(kernel, targets.host(), plain=True), w, kernel, [*inputs, result])()
-    return result
-
-
 def measure(entry: Entry, target: Target, rounds: int) -> Row:
     jit.forget()  # or an earlier row's sizes would count as this one's changing
-    w, on_gpu, inputs = entry.workload, target.is_cuda, data.inputs_of(entry.workload)
-    expected = reference(w, inputs)
-    tensors = [data.to_tensor(x, on_gpu) for x in inputs] if data.has_torch() else []
-    own = tensors if on_gpu else inputs
+    w, on_gpu, posed, machine = entry.op, target.is_cuda, contest.problem(entry.op), contest.Machine(target.is_cuda)
+    inputs, tensors = posed.inputs, [data.to_tensor(x, on_gpu) for x in posed.inputs] if data.has_torch() else []
 
-    calls: dict[Any, Call] = {"tvmpatch": _public(entry, *own)}
+    calls: dict[Any, Call] = {"tvmpatch": _public(entry, *(tensors if on_gpu else inputs))}
     rivals = peers(w, on_gpu, data.has_torch())
     calls |= {name: functools.partial(peer, *(inputs if "NumPy" in name else tensors)) for name, peer in rivals.items()}
-    wrong = [name for name, call in calls.items() if not data.agrees(call(), expected)]
-    for name, kernel in (("into_out", w.exact), ("generic", w.generic)):
-        out: Array = data.poisoned(w.output.shape, w.result_type)
-        out = data.to_tensor(out, True) if on_gpu else out
-        calls[name] = data.bound(jit.load(kernel, target), w, kernel, [*own, out])
-        calls[name]()
-        wrong += [name] * (not data.agrees(out, expected))
-    if wrong:
-        raise RuntimeError(f"{entry.name}: a wrong result from {', '.join(wrong)}")
+    wrong = [
+        name for name, call in calls.items() if not w.in_place and not data.agrees(_first(call()), posed.expected[0])
+    ]
+    kernels = {"into_out": w.exact, "generic": w.generic}
+    entrants = {name: contest.entrant(jit.load(kernel, target), w, kernel) for name, kernel in kernels.items()}
+    qualified, failed = contest.qualify(entrants, posed, machine)
+    if wrong or failed:
+        raise RuntimeError(f"{entry.name}: a wrong result from {', '.join(wrong + failed)}")
 
-    moves = w.op in ("extract", "combine")
+    calls, moves = calls | qualified, not w.products
     bounds, products = (limits.copies(w, on_gpu), 0) if moves else limits.matrix_products(on_gpu)
     calls |= {("limit", name): call for name, call in bounds.items()}
-    times = race(calls, rounds, on_gpu, apart=[] if moves else [("limit", "NumPy")])
+    times = race(calls, rounds, machine.clock, apart=[] if moves else [("limit", "NumPy")])
     limit = min(times["limit", name] for name in bounds) * (1 if moves else w.products / products)
     trains = EAGER in rivals and "grad" not in entry.fields and DTYPES[w.dtype].kind == "float"
     training = _training(entry, rivals[EAGER], tensors, rounds) if trains else {}
@@ -87,19 +75,22 @@ def measure(entry: Entry, target: Target, rounds: int) -> Row:
     )
 
 
+def _first(results: Any) -> Array:
+    return results[0] if isinstance(results, tuple) else results
+
+
 def _public(entry: Entry, *inputs: Array) -> Call:
     """The entry's call, on the kernel's inputs."""
-    if "grad" not in entry.fields:
+    if "grad" not in entry.fields and entry.fields["op"] != KERNEL:
         shaped = {name: x.reshape(spec.shape) for (name, spec), x in zip(entry.inputs.items(), inputs)}
-        return functools.partial(plan.FUNCTIONS[PLANNER_OF[entry.fields["op"]]], **shaped, **entry.options)
+        return functools.partial(FUNCTIONS[arguments.planner_of(entry.fields["op"])], **shaped, **entry.options)
 
-    def gradient() -> Array:
-        library, _ = arrays.adopt("d_out", inputs[0])
-        result = arrays.result(library, entry.plan.shape, entry.workload.result_type, inputs, None)
-        jit.run(entry.workload, library, inputs, result)
-        return result
+    def kernel() -> Array:
+        library, _ = arrays.adopt("the input", inputs[0])
+        library.run(entry.op, inputs, results := arrays.results(library, entry.plan.results, inputs, None))
+        return arrays.returned(results)
 
-    return gradient
+    return kernel
 
 
 def _training(entry: Entry, eager: Callable[..., Array], inputs: list[Array], rounds: int) -> dict[str, float]:
@@ -119,4 +110,4 @@ def _training(entry: Entry, eager: Callable[..., Array], inputs: list[Array], ro
     if not all(data.agrees(a, arrays.as_numpy(b)) for a, b in zip(step(own), step(eager))):
         raise RuntimeError(f"{entry.name}: tvmpatch and PyTorch disagree on a gradient")
     calls = {"tvmpatch": lambda: step(own), EAGER: lambda: step(eager), "forward": lambda: own(*leaves)}
-    return race(calls, max(rounds // 2, 1), result.is_cuda)
+    return race(calls, max(rounds // 2, 1), contest.Machine(result.is_cuda).clock)

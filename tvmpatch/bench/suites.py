@@ -4,8 +4,8 @@ import random
 from pathlib import Path
 from typing import Any
 
-from ..api import entries
-from ..api.entries import Entry
+from ..workloads import entries
+from ..workloads.entries import Entry
 
 
 def shipped() -> dict[str, list[Entry]]:

@@ -12,7 +12,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (tune.tune, bench.bench, export.export, info.info, info.cache, tune.kit, tune.adopt):
+for command in (tune.tune, bench.bench, export.export, info.compile, info.info, info.cache, tune.kit, tune.adopt):
     app.command()(command)
 
 

@@ -10,12 +10,12 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
-from .. import jit
-from ..bench import data, suites
+from ..bench import suites
 from ..bench.peers import EAGER
 from ..bench.rows import Row, mean_speedup, measure
 from ..core import targets
-from ..runtime import cache, gpu
+from ..measure import data
+from ..runtime import cache, gpu, jit
 from . import charts, options
 from .options import Only, Plot, Shape, Source, TargetName, milliseconds
 

@@ -3,10 +3,12 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..bench.rows import Row, mean_speedup
-from ..tuning.history import Trial
+
+if TYPE_CHECKING:  # the tuner's package imports TVM
+    from ..tuning.history import Trial
 
 
 def _axes(width: float, height: float) -> Any:
@@ -33,7 +35,7 @@ def benchmark(rows: Sequence[Row], machine: str, path: Path) -> None:
     axes.figure.savefig(path)
 
 
-def tuning(curves: Mapping[str, tuple[float, Sequence[Trial]]], path: Path) -> None:
+def tuning(curves: Mapping[str, tuple[float, Sequence["Trial"]]], path: Path) -> None:
     axes = _axes(8, 4.5)
     for name, (default, trials) in curves.items():
         best = list(itertools.accumulate((trial.ratio or 1 for trial in trials), min, initial=1.0))

@@ -1,18 +1,18 @@
-"""`tvmpatch info` and `tvmpatch cache`."""
+"""`tvmpatch info`, `compile` and `cache`."""
 
 import contextlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from enum import StrEnum
 from typing import Annotated
 
 import typer
 
-from .. import jit, records
 from ..core import targets
+from ..core.op import Op
 from ..core.targets import Target
-from ..core.workload import Workload
 from ..runtime import cache as disk
-from ..runtime import gpu, toolchain
+from ..runtime import gpu, jit, records, toolchain, worker
 from . import options
 from .options import Only, Shape, Source, TargetName, milliseconds
 
@@ -68,16 +68,26 @@ def _overview(target: Target) -> None:
     print(*(f"{name}: {value}" for name, value in lines.items()), f"records for this target: {len(in_use)}", sep="\n")
     for record in in_use:
         times = f"{milliseconds(record.seconds)} ms, default {milliseconds(record.default_seconds)} ms"
-        print(f"  {record.workload.op} {_shape(record.workload)} {record.workload.dtype}: {times}, {record.path}")
+        print(f"  {record.workload.name} {_shape(record.workload)} {record.workload.dtype}: {times}, {record.path}")
 
 
-def _shape(workload: Workload) -> str:
-    return "x".join(map(str, workload.image.values()))
+def _shape(workload: Op) -> str:
+    return "x".join(map(str, (workload.batch, *workload.extents)))
 
 
 class Action(StrEnum):
     list = "list"
     clear = "clear"
+
+
+def compile(source: Source = None, shape: Shape = None, only: Only = None, target: TargetName = "cpu") -> None:
+    """Fill the cache with the kernels of these workloads, as for a container image."""
+    listed = options.timeable(options.workloads(source, shape, only))
+    chosen = targets.host() if target == "cpu" else worker.call("tvmpatch.compiler:parse_target", target)
+    kernels = jit.kernels_for([entry.op for entry in listed], chosen)
+    with ThreadPoolExecutor(worker.MOST) as pool:
+        list(pool.map(jit.fill_cache, kernels, [chosen] * len(kernels)))
+    print(f"{len(kernels)} kernels are in {disk.folder()}")
 
 
 def cache(

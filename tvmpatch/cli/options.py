@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from ..api import entries
-from ..api.entries import Entry
+from ..workloads import arguments, entries
+from ..workloads.entries import Entry
 
 Source = Annotated[
     list[str] | None,
@@ -34,7 +34,7 @@ def workloads(source: list[str] | None, shape: str | None, only: list[str] | Non
     if not source:
         raise ValueError("give a workload file, or a function's name with --shape")
     if shape is None:
-        if len(source) > 1 or (source[0] in entries.PLANNER_OF and not Path(source[0]).exists()):
+        if len(source) > 1 or (source[0] in arguments.functions() and not Path(source[0]).exists()):
             raise ValueError(f"an inline workload needs --shape; got {' '.join(source)}")
         return selected(entries.read(source[0]), only)
     fields: dict[str, Any] = {"name": source[0], "op": source[0], "shape": _value(f"[{shape.strip('[]()')}]")}
@@ -57,7 +57,7 @@ def selected(listed: list[Entry], only: list[str] | None) -> list[Entry]:
 
 def timeable(listed: list[Entry]) -> list[Entry]:
     if free := [entry.name for entry in listed if entry.free]:
-        raise ValueError(f"{free[0]!r} has a free size, and only exact shapes can be timed")
+        raise ValueError(f"{free[0]!r} has a free size, and only exact shapes can be timed or compiled ahead")
     return listed
 
 

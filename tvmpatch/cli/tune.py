@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,14 +10,16 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from .. import jit, records
+from ..runtime import jit, records
+from ..workloads.entries import Entry
 from . import charts, options
 from .options import Logs, Only, Plot, Shape, Source, TargetName, milliseconds
 
 if TYPE_CHECKING:
-    from ..tuning.tuner import Task
+    from ..tuning.task import Task
 
 USUAL_TRIALS = 32
+QUIET = 10  # seconds between lines, where there is no progress bar
 # The modules that a search needs, each with a package that has it. Any build of XGBoost serves.
 NEEDS = {"xgboost": "xgboost-cpu", "cloudpickle": "cloudpickle", "psutil": "psutil", "tornado": "tornado"}
 
@@ -51,11 +54,21 @@ def tune(
     tuner = Tuner(listed, jit.compiler().parse_target(target), folder, Remote.parse(rpc) if rpc else None)
     total = math.inf if trials is None and minutes is not None else (trials or USUAL_TRIALS) * len(tuner.tasks)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    progress = Progress(*columns, console=console, refresh_per_second=2, disable=not console.is_terminal)
+    bar, told = progress.add_task("timing the defaults", total=None if math.isinf(total) else total), time.monotonic()
+
+    def on_trial(task: "Task") -> None:
+        nonlocal told
+        progress.update(bar, advance=1, description=task.entry.name)
+        if not console.is_terminal and time.monotonic() > told + QUIET:
+            told = time.monotonic()
+            console.print(f"{sum(each.trials for each in tuner.tasks)} trials done, the last of {task.entry.name}")
+
+    console.print(f"Timing the default schedules. Workloads: {len(tuner.tasks)}.")
     try:
-        with Progress(*columns, console=console, refresh_per_second=2) as progress:
-            bar = progress.add_task("tuning", total=None if math.isinf(total) else total)
+        with progress:
             seconds = math.inf if minutes is None else 60 * minutes
-            tuner.run(total, seconds, lambda task: progress.update(bar, advance=1, description=task.entry.name))
+            tuner.run(total, seconds, on_trial, lambda: console.print(_to_win(listed, tuner.tasks)))
     except KeyboardInterrupt:
         console.print("Interrupted. What was measured is kept, and the same command carries on from it.")
         raise
@@ -66,20 +79,38 @@ def tune(
         f"Records are in {folder}" + (". Set TVMPATCH_LOGS to use them." if folder != records.user_folder() else "")
     )
     if plot:
-        charts.tuning({task.entry.name: (task.default_seconds, task.search.trials) for task in measured}, plot)
+        charts.tuning({task.entry.name: (task.default_seconds, task.measured) for task in measured}, plot)
+
+
+def _to_win(listed: list[Entry], tasks: list["Task"]) -> str:
+    spent = sum(task.calls * task.default_seconds for task in tasks)
+    if not (program := sum(entry.fields.get("program_seconds", 0) for entry in listed)):
+        return f"With the default schedules these calls take {milliseconds(spent)} ms in all: the most there is to win."
+    return (
+        f"With the default schedules these calls take {milliseconds(spent)} ms of the {milliseconds(program)} ms "
+        f"that the program ran, so tuning can win at most {min(spent / program, 1):.1%} of its time."
+    )
 
 
 def _table(tasks: list["Task"]) -> Table:
-    table = Table("workload", "trials", "earlier", "failed", "default ms", "tuned ms", "speed-up", "record", box=None)
-    for task in tasks:
-        trials = task.search.trials
-        counts = task.trials, len(trials) - task.trials, sum(trial.ratio is None for trial in trials)
-        times = (
-            milliseconds(task.default_seconds),
-            milliseconds(task.seconds),
-            f"{task.default_seconds / task.seconds:.2f}x",
-        )
-        table.add_row(task.entry.name, *map(str, counts), *times, "new" if task.kept else "nothing faster")
+    headings = (
+        "workload",
+        "call",
+        "share",
+        "trials",
+        "earlier",
+        "failed",
+        "default ms",
+        "tuned ms",
+        "speed-up",
+        "outcome",
+    )
+    table = Table(*headings, box=None)
+    for task in sorted(tasks, key=lambda task: -task.share):
+        counts = task.trials, len(task.measured) - task.trials, sum(trial.ratio is None for trial in task.measured)
+        tuned = milliseconds(task.seconds), f"{task.default_seconds / task.seconds:.2f}x"
+        times = milliseconds(task.default_seconds), *(("-", "-") if task.outcome == "not tried" else tuned)
+        table.add_row(task.entry.name, task.entry.summary, f"{task.share:.1%}", *map(str, counts), *times, task.outcome)
     return table
 
 

@@ -1,4 +1,4 @@
-"""From a workload to a library. Importing this package imports TVM, so calls use it through `runtime.worker`."""
+"""From an operator to a library. Importing this package imports TVM, so calls use it through `runtime.worker`."""
 
 import importlib
 import sys
@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..core.op import Op
 from ..core.targets import Target
-from ..core.workload import Workload
 from ..runtime import toolchain
 from ..runtime.library import SYMBOL
 
@@ -16,28 +16,28 @@ importlib.import_module("tvm")
 sys.excepthook = _hook  # TVM installs one that ends the program's child processes
 
 from . import cpu, cuda
-from .lower import new_schedule, schedule
+from .defining import define, schedule
 from .targets import parse_target
 
-__all__ = ["build", "decide", "emit", "listing", "new_schedule", "parse_target", "schedule"]
+__all__ = ["build", "decide", "define", "emit", "listing", "parse_target", "schedule"]
 
 
-def decide(kernel: Workload, target: Target, decisions: Mapping[str, Any]) -> dict[str, Any]:
+def decide(kernel: Op, target: Target, decisions: Mapping[str, Any]) -> dict[str, Any]:
     """All the decisions that the schedule takes, given these."""
     return schedule(kernel, target, decisions).decisions
 
 
-def emit(kernel: Workload, target: Target, decisions: Mapping[str, Any] | None, stem: Path) -> list[Path]:
+def emit(kernel: Op, target: Target, decisions: Mapping[str, Any] | None, stem: Path) -> list[Path]:
     """Write the files of one kernel, whose entry point is named like `stem`. See `schedule` for `decisions`."""
     return (cuda if target.is_cuda else cpu).emit(kernel, target, decisions, stem)
 
 
-def listing(kernel: Workload, target: Target, decisions: Mapping[str, Any]) -> str:
+def listing(kernel: Op, target: Target, decisions: Mapping[str, Any]) -> str:
     """The kernel's assembly, or its CUDA source."""
     return (cuda if target.is_cuda else cpu).listing(kernel, target, decisions)
 
 
-def build(kernel: Workload, target: Target, decisions: Mapping[str, Any] | None, folder: Path) -> Path:
+def build(kernel: Op, target: Target, decisions: Mapping[str, Any] | None, folder: Path) -> Path:
     """Build a library of one kernel in `folder`."""
     library = folder / "kernel.so"
     toolchain.link(emit(kernel, target, decisions, folder / SYMBOL), target, library)

@@ -1,6 +1,6 @@
 """Summing in blocks, and those in blocks, so that a long sum is as accurate as a short one.
 
-A reduction's loop has the annotation "cascade": a period for each level. After that many iterations, the level's sum
+A reduction's loop has a period for each level. After that many iterations, the level's sum
 is carried into the next level and starts again from 0. The first level is the accumulator itself, so the work inside
 the loop stays as it was scheduled.
 """
@@ -9,15 +9,19 @@ from typing import Any
 
 from tvm import tirx
 
+from tvmpatch.schedules.primitives import (
+    Cascade,
+)
+
 from .nests import changed, integer, last_store, rewrite_loops, sequence, uses
 
 
 def cascade(body: tirx.Stmt) -> tirx.Stmt:
-    return rewrite_loops(body, "cascade", _cascaded)
+    return rewrite_loops(body, Cascade, _cascaded)
 
 
 def _cascaded(loop: tirx.For) -> tirx.Stmt:
-    total, periods = last_store(loop), [int(period) for period in loop.annotations["cascade"]]
+    total, periods = last_store(loop), Cascade.of(loop).periods
     tile = _tile(loop, total)
     counters = [each.loop_var for each in tile if isinstance(each, tirx.For)] or [integer(0)]
     shape = [each.extent for each in tile if isinstance(each, tirx.For)] or [integer(1)]

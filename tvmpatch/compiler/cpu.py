@@ -7,10 +7,15 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from tvmpatch.schedules.primitives import (
+    Rolls,
+)
+
+from ..core.op import Op
 from ..core.targets import Target
-from ..core.workload import Workload
+from .defining import schedule
 from .entry import Signature
-from .lower import flatten, run, schedule
+from .lower import flatten, run
 from .nests import find_loop, integer, merge, sequence
 from .overshoot import skip_overshoot
 from .rolling import in_runs, wrap_rows
@@ -28,19 +33,15 @@ EXPORTED {entry} {{
 """
 
 
-def emit(kernel: Workload, target: Target, decisions: Mapping[str, Any] | None, stem: Path) -> list[Path]:
+def emit(kernel: Op, target: Target, decisions: Mapping[str, Any] | None, stem: Path) -> list[Path]:
     """Write an object file, and the C source of its entry point, which is named like `stem`."""
     symbol, signature = stem.name, Signature.of(kernel)
     function = schedule(kernel, target, decisions).sch.mod["main"]
     generate(function, target, f"{symbol}_body").write_to_file(f"{stem}_body.o")
-    sized = signature.workload
-    effort = sum(buffer.nbytes for buffer in (*sized.inputs, sized.output))
-    if kernel.op in ("cost_volume", "aggregate"):
-        effort += sized.products
     source = ENTRY.format(
         body=signature.declare(f"{symbol}_body"),
         entry=signature.entry(symbol),
-        effort=effort,
+        effort=signature.op.nbytes + signature.op.products,
         small=SMALL,
         symbol=symbol,
         arguments=signature.arguments,
@@ -49,7 +50,7 @@ def emit(kernel: Workload, target: Target, decisions: Mapping[str, Any] | None, 
     return [Path(f"{stem}_body.o"), stem.with_suffix(".c")]
 
 
-def listing(kernel: Workload, target: Target, decisions: Mapping[str, Any]) -> str:
+def listing(kernel: Op, target: Target, decisions: Mapping[str, Any]) -> str:
     return generate(schedule(kernel, target, decisions).sch.mod["main"], target, "kernel").inspect_source("asm")
 
 
@@ -74,7 +75,7 @@ def _tasks(node: tirx.Stmt) -> tirx.Stmt:
     """A nest of parallel loops as one."""
     if not isinstance(node, tirx.For) or node.kind != tirx.ForKind.PARALLEL:
         return node
-    if find_loop(node, "rolls") is not None:
+    if find_loop(node, Rolls) is not None:
         return in_runs(node)
     task = tirx.Var("task", "int64")
     tasks, bindings, body = merge(node, task)

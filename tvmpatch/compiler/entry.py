@@ -1,6 +1,6 @@
 """The C signature that every kernel has, on every target:
 
-    int symbol(void* inputs..., void* out, int64_t free sizes..., int64_t constants..., int64_t context)
+    int symbol(void* inputs..., void* results..., int64_t free sizes..., int64_t constants..., int64_t context)
 
 `context` is the thread count on a CPU (0 for OpenMP's) and the stream on a GPU.
 """
@@ -8,20 +8,20 @@
 from typing import NamedTuple
 
 from ..core.formula import Formula
-from ..core.workload import Workload
+from ..core.op import Op
 
 
 class Signature(NamedTuple):
     pointers: list[str]
     scalars: list[str]
-    workload: Workload  # with the free sizes in it, as formulas
+    op: Op  # with the free sizes in it, as formulas
 
     @classmethod
-    def of(cls, kernel: Workload) -> "Signature":
-        workload = kernel.with_dims(Formula(f"size{i}") if dim is None else dim for i, dim in enumerate(kernel.dims))
-        pointers = [buffer.name for buffer in (*kernel.inputs, kernel.output)]
-        constants = [f"constant{i}" for i in range(len(kernel.constants))]
-        return cls(pointers, [*map(str, workload.free_sizes(kernel)), *constants], workload)
+    def of(cls, kernel: Op) -> "Signature":
+        op = kernel.with_dims(Formula(f"size{i}") if dim is None else dim for i, dim in enumerate(kernel.dims))
+        pointers = [buffer.name for buffer in (*kernel.inputs, *kernel.results)]
+        constants = [f"constant{i}" for i in range(len(kernel.words))]
+        return cls(pointers, [*map(str, op.free_sizes(kernel)), *constants], op)
 
     @property
     def arguments(self) -> str:

@@ -1,8 +1,8 @@
 """Mapping a flattened CUDA schedule onto a grid of blocks and threads.
 
 The outermost nest of parallel loops is the grid, on one axis, as only that one is long enough for any batch. Each of
-its iterations is a thread if it is annotated "thread_each", and otherwise a block. A block's threads are those of
-the annotation "block_each", or the loops bound to them. They share the iterations of any parallel nest further in.
+its iterations is a thread if it is `ThreadEach`, and otherwise a block. A block's threads are those of
+`BlockEach`, or the loops bound to them. They share the iterations of any parallel nest further in.
 """
 
 from typing import Any, NamedTuple
@@ -10,6 +10,13 @@ from typing import Any, NamedTuple
 import tvm
 import tvm_ffi
 from tvm import tirx
+
+from tvmpatch.schedules.primitives import (
+    BlockEach,
+    GatherLanes,
+    Tasks,
+    ThreadEach,
+)
 
 from .nests import merge, rewrite_loops, substitute
 
@@ -20,20 +27,30 @@ class Launch(NamedTuple):
     threads: list[int]
 
 
+def into_passes(function: tirx.PrimFunc) -> tuple[list[tirx.PrimFunc], list[Any]]:
+    """A function for each outermost loop, to launch in turn; and the buffers between them, which are now their last
+    parameters."""
+    statements = tirx.stmt_list(function.body)
+    scratch = [each.buffer for each in statements if isinstance(each, tirx.AllocBuffer)]
+    pointers = [tirx.Var(buffer.name, tirx.buffer_data_pointer_type(buffer)) for buffer in scratch]
+    declarations = [each for each in statements if isinstance(each, tirx.DeclBuffer)]
+    declarations += [tirx.DeclBuffer(buffer, data=pointer) for buffer, pointer in zip(scratch, pointers)]
+    loops = [each for each in statements if isinstance(each, tirx.For)]
+    return [
+        tirx.PrimFunc([*function.params, *pointers], tirx.SeqStmt([*declarations, loop])) for loop in loops
+    ], scratch
+
+
 def on_grid(function: tirx.PrimFunc) -> Launch:
     *declarations, loop = function.body.seq
     block, thread = tirx.Var("block", "int64"), tirx.Var("thread", "int64")
-    if "thread_each" in loop.annotations:
-        count = int(loop.annotations["thread_each"])
+    if ThreadEach.marks(loop):
+        count = ThreadEach.of(loop).threads
         tasks, body = _guarded(loop, block * count + thread)
         blocks, axes = (tasks + (count - 1)) // count, [_axis(thread, "threadIdx.x", count)]
     else:
         blocks, bindings, body = merge(loop, block)
-        axes = (
-            [_axis(thread, "threadIdx.x", int(loop.annotations["block_each"]))]
-            if "block_each" in loop.annotations
-            else []
-        )
+        axes = [_axis(thread, "threadIdx.x", BlockEach.of(loop).threads)] if BlockEach.marks(loop) else []
         while isinstance(body, tirx.AttrStmt):
             axes.append(body.node)
             body = body.body
@@ -45,7 +62,7 @@ def on_grid(function: tirx.PrimFunc) -> Launch:
 
 
 def gather_then_store(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Split each vectorized store annotated "gather" in two: its lanes collect in registers, and are stored at once."""
+    """Split each `GatherLanes` store in two: its lanes collect in registers, and are stored at once."""
 
     def split(loop: tirx.For) -> tirx.Stmt:
         lane, guard = loop.loop_var, loop.body if isinstance(loop.body, tirx.IfThenElse) else None
@@ -66,7 +83,7 @@ def gather_then_store(function: tirx.PrimFunc) -> tirx.PrimFunc:
         )
         return body if guard is None else tirx.IfThenElse(at_first_lane(guard.condition), body, None)
 
-    return function.with_body(rewrite_loops(function.body, "gather", split))
+    return function.with_body(rewrite_loops(function.body, GatherLanes, split))
 
 
 def _shared_out(body: tirx.Stmt, axes: list[tirx.IterVar]) -> tirx.Stmt:
@@ -75,7 +92,7 @@ def _shared_out(body: tirx.Stmt, axes: list[tirx.IterVar]) -> tirx.Stmt:
         thread, count = thread * axis.dom.extent + axis.var, count * int(axis.dom.extent)
 
     def share(loop: tirx.For) -> tirx.Stmt:
-        if "tasks" not in loop.annotations:
+        if not Tasks.marks(loop):
             return loop
         step = tirx.Var("step", "int64")
         tasks, guarded = _guarded(loop, step * count + thread)

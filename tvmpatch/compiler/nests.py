@@ -9,6 +9,8 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from tvmpatch.schedules.primitives import Primitive
+
 
 @functools.lru_cache(4096)
 def integer(value: int, dtype: str = "int64") -> Any:
@@ -53,16 +55,24 @@ def loops_in(node: tirx.Stmt) -> list[tirx.For]:
     return loops
 
 
-def find_loop(node: tirx.Stmt, annotation: str) -> Any:
+def conditions_of(total: tirx.BufferStore) -> list[Any]:
+    """All that must hold for the term that a store adds to count."""
+
+    def conjuncts(condition: Any) -> list[Any]:
+        return [*conjuncts(condition.a), *conjuncts(condition.b)] if isinstance(condition, tirx.And) else [condition]
+
+    term = getattr(total.value, "b", None)
+    return conjuncts(term.args[0]) if isinstance(term, tvm.ir.Call) and term.op.name.endswith("if_then_else") else []
+
+
+def find_loop(node: tirx.Stmt, primitive: type[Primitive]) -> Any:
     """A loop that has it, or None."""
-    return next((loop for loop in loops_in(node) if annotation in loop.annotations), None)
+    return next((loop for loop in loops_in(node) if primitive.marks(loop)), None)
 
 
-def rewrite_loops(node: tirx.Stmt, annotation: str, change: Callable[[tirx.For], tirx.Stmt]) -> tirx.Stmt:
+def rewrite_loops(node: tirx.Stmt, primitive: type[Primitive], change: Callable[[tirx.For], tirx.Stmt]) -> tirx.Stmt:
     """Change every loop that has it."""
-    return tvm_ffi.structural_map(
-        node, (tirx.For, lambda loop: change(loop) if annotation in loop.annotations else loop)
-    )
+    return tvm_ffi.structural_map(node, (tirx.For, lambda loop: change(loop) if primitive.marks(loop) else loop))
 
 
 def last_store(node: tirx.Stmt) -> tirx.BufferStore:

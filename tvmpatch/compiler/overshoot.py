@@ -2,11 +2,15 @@
 
 from tvm import tirx
 
+from tvmpatch.schedules.primitives import (
+    Overshoots,
+)
+
 from .nests import integer, rewrite_loops, substitute
 
 
 def skip_overshoot(body: tirx.Stmt) -> tirx.Stmt:
-    """A loop with the annotation "overshoots" sums with no test, and ends by storing under the tests of its splits.
+    """Such a loop sums with no test, and ends by storing under the tests of its splits.
     Those are upper bounds, so if they fail for its first element, it stores nothing."""
 
     def guarded(loop: tirx.For) -> tirx.Stmt:
@@ -20,4 +24,4 @@ def skip_overshoot(body: tirx.Stmt) -> tirx.Stmt:
             else loop
         )
 
-    return rewrite_loops(body, "overshoots", guarded)
+    return rewrite_loops(body, Overshoots, guarded)

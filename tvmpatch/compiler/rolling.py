@@ -2,14 +2,16 @@
 
 TVM's `rolling_buffer` needs a serial loop. Here the loop is parallel, and each thread takes a run of its tasks, whose
 length is chosen when the number of threads is known.
-
-The innermost loop over tasks has the annotation "rolls", the rows that a task advances by. The loop that fills the
-tile's rows has "ring".
 """
 
 from typing import Any
 
 from tvm import sym, tirx
+
+from tvmpatch.schedules.primitives import (
+    Ring,
+    Rolls,
+)
 
 from .nests import find_loop, integer, last_store, merge, nest, reindex, rewrite_loops, sequence
 
@@ -19,14 +21,14 @@ MOST_RUNS = 8  # for each thread
 
 def wrap_rows(body: tirx.Stmt) -> tirx.Stmt:
     """Turn the tile's rows by those that the tasks above have advanced. Its indices must not be flat yet."""
-    if (tasks := find_loop(body, "rolls")) is None:
+    if (tasks := find_loop(body, Rolls)) is None:
         return body
-    rows = find_loop(body, "ring")
+    rows = find_loop(body, Ring)
     fill = last_store(rows)
     axis = [sym.Analyzer().simplify(index).same_as(rows.loop_var) for index in fill.indices].index(True)
 
     def turned(indices: list[Any]) -> list[Any]:
-        row = (indices[axis] + tasks.loop_var * int(tasks.annotations["rolls"])) % rows.extent
+        row = (indices[axis] + tasks.loop_var * Rolls.of(tasks).rows) % rows.extent
         return [*indices[:axis], row, *indices[axis + 1 :]]
 
     return reindex(body, fill.buffer.same_as, turned)
@@ -36,13 +38,13 @@ def in_runs(loop: tirx.For) -> tirx.Stmt:
     """A nest of tasks that rolls, as a parallel loop over runs of them, each with one ring."""
     run, task, begin, runs = (tirx.Var(name, "int64") for name in ("run", "task", "begin", "runs"))
     down, (tasks, bindings, body) = nest(loop)[0][-1], merge(loop, task)
-    advance, height = int(down.annotations["rolls"]), int(find_loop(body, "ring").extent)
+    advance, height = Rolls.of(down).rows, int(find_loop(body, Ring).extent)
 
     def new_rows(rows: tirx.For) -> tirx.Stmt:
         kept = tirx.Select(tirx.all(task > begin, down.loop_var > 0), integer(height - advance), integer(0))
         return tirx.For(rows.loop_var, kept, rows.extent - kept, rows.kind, rows.body)
 
-    statements = tirx.stmt_list(rewrite_loops(body, "ring", new_rows))
+    statements = tirx.stmt_list(rewrite_loops(body, Ring, new_rows))
     tiles = [each for each in statements if isinstance(each, tirx.AllocBuffer)]
     work = sequence(*bindings, *(each for each in statements if not isinstance(each, tirx.AllocBuffer)))
     in_turn = tirx.For(task, begin, tirx.truncdiv(tasks * (run + 1), runs) - begin, tirx.ForKind.SERIAL, work)

@@ -3,26 +3,28 @@
 Row `i` at shift `s` reads row `i + s` of the shifted image. If each row runs through its shifts `i` steps late, and
 wraps around, then all the rows read the same one at the same time. Where a shift moves by several rows, that holds for
 rows that far apart, so each phase of that gap takes its turn.
-
-The loop over shifts has the annotation "skewed": the gap, negative if the shifts fall. The loops over the tile's rows
-have "rows".
 """
 
 from typing import Any
 
 from tvm import tirx
 
+from tvmpatch.schedules.primitives import (
+    Rows,
+    Skew,
+)
+
 from .nests import find_loop, integer, reindex, rewrite_loops, sequence, serial, substitute
 
 
 def skew(body: tirx.Stmt) -> tirx.Stmt:
-    return rewrite_loops(body, "skewed", _skewed)
+    return rewrite_loops(body, Skew, _skewed)
 
 
 def _skewed(shifts: tirx.For) -> tirx.Stmt:
-    rising, gap = int(shifts.annotations["skewed"]) > 0, abs(int(shifts.annotations["skewed"]))
+    rising, gap = Skew.of(shifts).gap > 0, abs(Skew.of(shifts).gap)
     count = int(shifts.extent)
-    rows = int(find_loop(shifts, "rows").extent) // gap
+    rows = int(find_loop(shifts, Rows).extent) // gap
     phase, step = tirx.Var("phase", "int64"), tirx.Var("step", "int64")
 
     def row(loop: tirx.For, i: int, shift: Any) -> tirx.Stmt:
@@ -38,7 +40,7 @@ def _skewed(shifts: tirx.For) -> tirx.Stmt:
         def unrolled(loop: tirx.For) -> tirx.Stmt:
             return sequence(*(row(loop, *each) for each in enumerate(taken)))
 
-        return rewrite_loops(shifts.body, "rows", unrolled)
+        return rewrite_loops(shifts.body, Rows, unrolled)
 
     wrapping = [at([integer((first - i) % count) for i in range(rows)]) for first in range(rows - 1)]
     steady = serial(step, count - len(wrapping), at([step + len(wrapping) - i for i in range(rows)]))

@@ -1,29 +1,26 @@
 """Skipping the iterations of a reduction that have no terms.
 
-Its loops have the annotation "sparse", and its term is conditional. Each condition moves out to the innermost loop that
+Its loops are `Sparse`, and its term is conditional. Each condition moves out to the innermost loop that
 it depends on. There it narrows the loop's range if it is a bound, and otherwise guards the loops further in.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
-import tvm
 from tvm import sym, tirx
 
-from .nests import changed, last_store, loops_in, rewrite_loops, uses
+from tvmpatch.schedules.primitives import Sparse
+
+from .nests import changed, conditions_of, last_store, loops_in, rewrite_loops, uses
 
 
 def skip_missing_terms(body: tirx.Stmt) -> tirx.Stmt:
-    return rewrite_loops(body, "sparse", _narrowed)
+    return rewrite_loops(body, Sparse, _narrowed)
 
 
 def _narrowed(loop: tirx.For) -> tirx.Stmt:
-    term = getattr(last_store(loop).value, "b", None)
     inner = [each.loop_var for each in loops_in(loop.body)]
-    if not (isinstance(term, tvm.ir.Call) and term.op.name.endswith("if_then_else")):
-        return loop
     start, stop, guards = loop.min, loop.extent, []
-    for condition in _conjuncts(term.args[0]):
+    for condition in conditions_of(last_store(loop)):
         if not uses(condition, [loop.loop_var]) or uses(condition, inner):
             continue
         slope, rest = _linear(condition, loop.loop_var) if loop.kind == tirx.ForKind.SERIAL else (0, 0)
@@ -35,13 +32,6 @@ def _narrowed(loop: tirx.For) -> tirx.Stmt:
             guards.append(condition)
     body = tirx.IfThenElse(tirx.all(*guards), loop.body, None) if guards else loop.body
     return changed(loop, min=start, extent=stop - start, body=body)
-
-
-def _conjuncts(condition: Any) -> Iterator[Any]:
-    if isinstance(condition, tirx.And):
-        yield from (*_conjuncts(condition.a), *_conjuncts(condition.b))
-    else:
-        yield condition
 
 
 def _linear(condition: Any, counter: tirx.Var) -> tuple[int, Any]:

@@ -9,9 +9,9 @@ from typing import Any
 from tvm_ffi import libinfo
 
 from .. import compiler
-from ..api.entries import Entry
 from ..core.targets import Target
 from ..runtime import cache, toolchain
+from ..workloads.entries import Entry
 from . import glue, interface
 from .bundle import FORMAT, MANIFEST, digest, kernels_checksum
 from .exporter import Choices
@@ -70,6 +70,7 @@ def build(
 
 
 def _signature(function: interface.Function, decisions: Choices) -> dict[str, Any]:
-    *inputs, output = ({"name": k, "dtype": function.arrays[k].dtype, "shape": v} for k, v in function.shapes().items())
+    described = [{"name": k, "dtype": function.arrays[k].dtype, "shape": v} for k, v in function.shapes().items()]
     call = {"op": function.entry.fields["op"], "symbol": function.symbol, "free": function.entry.free}
-    return call | {"inputs": inputs, "output": output, "decisions": decisions}
+    inputs, results = described[: len(function.entry.inputs)], described[len(function.entry.inputs) :]
+    return call | {"inputs": inputs, "output": results if len(results) > 1 else results[0], "decisions": decisions}

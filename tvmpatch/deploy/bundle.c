@@ -17,8 +17,7 @@ static int describe(const Kernel* kernel, const int64_t* sizes, Shapes* shapes) 
   for (int i = 0; i < kernel->size_count; i++)
     if (sizes[i] < 0 || sizes[i] > LARGEST_SIZE) return REFUSE("a free size must be from 0 to 2^40, got %lld", (long long)sizes[i]);
   *shapes = kernel->describe(sizes);
-  if (shapes->smallest_size < 1) return REFUSE("the image must not be empty");
-  if (shapes->fewest_windows < 1) return REFUSE("no window fits: a free size is smaller than the window");
+  if (shapes->refusal) return REFUSE("%s", shapes->refusal);
   for (int i = 0; i < kernel->array_count; i++)
     if (bytes_of(kernel, shapes, i) >= TOO_MANY) return REFUSE("%s would be too large", kernel->arrays[i].name);
   return OK;
@@ -26,7 +25,7 @@ static int describe(const Kernel* kernel, const int64_t* sizes, Shapes* shapes) 
 
 int bundle_shape(const Kernel* kernel, int array, const int64_t* sizes, int64_t* shape) {
   Shapes shapes;
-  if (array < 0 || array >= kernel->array_count) return REFUSE("there is no such input");
+  if (array < 0 || array >= kernel->array_count) return REFUSE("there is no such array");
   if (!shape) return REFUSE("shape is a null pointer");
   int status = describe(kernel, sizes, &shapes);
   if (status == OK) memcpy(shape, shapes.shapes[array], kernel->arrays[array].axes * sizeof *shape);
@@ -35,15 +34,16 @@ int bundle_shape(const Kernel* kernel, int array, const int64_t* sizes, int64_t*
 
 int bundle_call(const Kernel* kernel, void* const* arrays, const int64_t* sizes, void* stream) {
   Shapes shapes;
-  int status = describe(kernel, sizes, &shapes), last = kernel->array_count - 1;
-  if (status != OK || bytes_of(kernel, &shapes, last) == 0) return status;
-  uintptr_t out = (uintptr_t)arrays[last], end = out + bytes_of(kernel, &shapes, last);
-  for (int i = 0; i <= last; i++) {
+  int status = describe(kernel, sizes, &shapes);
+  if (status != OK || bytes_of(kernel, &shapes, kernel->input_count) == 0) return status;
+  for (int i = 0; i < kernel->array_count; i++) {
     const Array* array = &kernel->arrays[i];
-    uintptr_t start = (uintptr_t)arrays[i];
+    uintptr_t start = (uintptr_t)arrays[i], end = start + bytes_of(kernel, &shapes, i);
     if (!start) return REFUSE("%s is a null pointer", array->name);
     if (start % array->alignment) return REFUSE("%s must be aligned to %d bytes", array->name, array->alignment);
-    if (i < last && start < end && out < start + bytes_of(kernel, &shapes, i)) return REFUSE("out overlaps %s", array->name);
+    for (int j = 0; i >= kernel->input_count && j < i; j++)
+      if ((uintptr_t)arrays[j] < end && start < (uintptr_t)arrays[j] + bytes_of(kernel, &shapes, j))
+        return REFUSE("%s overlaps %s", array->name, kernel->arrays[j].name);
   }
   return kernel->run(arrays, sizes, kernel->on_gpu ? (int64_t)stream : __atomic_load_n(&threads, __ATOMIC_RELAXED));
 }

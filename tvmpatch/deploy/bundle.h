@@ -2,7 +2,7 @@
 #pragma once
 #include "support.h"
 
-enum { MOST_ARRAYS = 4, MOST_AXES = 8, MOST_SIZES = 8 };
+enum { MOST_ARRAYS = 12, MOST_AXES = 12, MOST_SIZES = 16 };
 
 typedef struct {
   const char* name;
@@ -11,12 +11,12 @@ typedef struct {
 
 typedef struct {
   int64_t shapes[MOST_ARRAYS][MOST_AXES];
-  int64_t fewest_windows, smallest_size;
+  const char* refusal; /* why the planner refuses these sizes, if it does */
 } Shapes;
 
 typedef struct {
   const char* name;
-  int on_gpu, array_count, size_count; /* the result is the last array */
+  int on_gpu, array_count, input_count, size_count; /* the results follow the inputs */
   Array arrays[MOST_ARRAYS];
   struct { int array, axis; } sizes[MOST_SIZES]; /* where each free size can be read off */
   Shapes (*describe)(const int64_t* sizes);
@@ -27,5 +27,3 @@ HIDDEN int bundle_shape(const Kernel* kernel, int array, const int64_t* sizes, i
 HIDDEN int bundle_call(const Kernel* kernel, void* const* arrays, const int64_t* sizes, void* stream);
 HIDDEN int bundle_set_threads(int threads);
 HIDDEN int bundle_call_packed(const Kernel* kernel, const void* arguments, int count, void* result);
-
-static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ..api import checks
-from ..api.plan import explaining
-from ..runtime import arrays
-from ..runtime.arrays import Array
+from ..core.plan import Spec, explaining
+from ..frontends import arrays
+from ..frontends.base import Array
 from ..runtime.library import Library
 
 FORMAT = 1
@@ -76,11 +76,11 @@ class Kernel:
     def __init__(self, name: str, signature: dict[str, Any], library: Library, on_gpu: bool) -> None:
         self.name, self.on_gpu, self.free = name, on_gpu, list(signature["free"])
         self.inputs, self.output = list(signature["inputs"]), signature["output"]
-        self._run, self._shape, self._input_shape = (
-            library.function(signature["symbol"] + s) for s in ("", "_shape", "_input_shape")
-        )
-        self._types = [each["dtype"] for each in (*self.inputs, self.output)]
-        self._last: tuple[Any, list[int], tuple[int, ...]] = None, [], ()
+        self._results = self.output if isinstance(self.output, list) else [self.output]
+        suffixes = "", "_input_shape", "_result_shape" if len(self._results) > 1 else "_shape"
+        self._run, self._input_shape, self._shape = (library.function(signature["symbol"] + s) for s in suffixes)
+        self._types = [each["dtype"] for each in self.inputs]
+        self._last: tuple[Any, list[int], list[Spec]] = None, [], []
 
     def __call__(self, *inputs: Array, size: Sequence[int] | None = None, out: Array | None = None) -> Array:
         with explaining(self.name):
@@ -89,7 +89,12 @@ class Kernel:
             library, given = arrays.adopt_all({each["name"]: x for each, x in zip(self.inputs, inputs)})
             if (library.gpu(given[0]) is not None) != self.on_gpu:
                 raise ValueError(f"the inputs must be on {'a GPU' if self.on_gpu else 'the CPU'}, this bundle's device")
-            if any(map(library.is_tracked, (*given, out) if arrays.is_tensor(out) else given)):
+            if any(
+                map(
+                    library.is_tracked,
+                    [*given, *filter(arrays.is_tensor, out if isinstance(out, tuple | list) else [out])],
+                )
+            ):
                 raise ValueError(
                     "a bundle's kernel has no derivative and cannot be traced; "
                     "detach its tensors, use torch.no_grad(), or call tvmpatch's function"
@@ -97,15 +102,15 @@ class Kernel:
             key, known = ([(x.shape, library.dtype(x)) for x in given], repr(size)), self._last
             if known[0] != key:
                 known = self._last = key, *self._check(key[0], size)
-            _, sizes, shape = known
-            result = arrays.result(library, shape, self._types[-1], given, out)
+            _, sizes, wanted = known
+            results = arrays.results(library, wanted, given, out)
             dense = list(map(library.dense, given, self._types))
-        context = library.context(result)  # on a CPU, asking for it also tells OpenMP the number of threads
-        self._run(*map(library.address, (*dense, result)), *sizes, *[context] * self.on_gpu)
-        return result if out is None else out
+        context = library.context(results[0])  # on a CPU, asking for it also tells OpenMP the number of threads
+        self._run(*map(library.address, (*dense, *results)), *sizes, *[context] * self.on_gpu)
+        return arrays.returned(results, out)
 
-    def _check(self, specs: list[tuple[Any, str]], size: Sequence[int] | None) -> tuple[list[int], tuple[int, ...]]:
-        """The free sizes, and the result's shape."""
+    def _check(self, specs: list[tuple[Any, str]], size: Sequence[int] | None) -> tuple[list[int], list[Spec]]:
+        """The free sizes, and the results."""
         found: dict[Any, int] = {}
         for each, (shape, dtype) in zip(self.inputs, specs):
             if dtype != each["dtype"]:
@@ -118,10 +123,13 @@ class Kernel:
         if len(missing) != len(told):
             raise ValueError(f"size must give the free sizes that the inputs do not tell, {missing}; got {size!r}")
         sizes = [int((found | dict(zip(missing, told)))[name]) for name in self.free]
-        buffer = (ctypes.c_int64 * 8)()
+        buffer = (ctypes.c_int64 * 16)()
         for i, (each, (shape, _)) in enumerate(zip(self.inputs, specs)):
             self._input_shape(i, *sizes, ctypes.addressof(buffer))
             if tuple(shape) != (needed := tuple(buffer[: len(shape)])):
                 raise ValueError(f"{each['name']} must have the shape {needed}, got {tuple(shape)}")
-        self._shape(*sizes, ctypes.addressof(buffer))
-        return sizes, tuple(buffer[: len(self.output["shape"])])
+        wanted = []
+        for i, each in enumerate(self._results):
+            self._shape(*[i] * (len(self._results) > 1), *sizes, ctypes.addressof(buffer))
+            wanted.append(Spec(tuple(buffer[: len(each["shape"])]), each["dtype"]))
+        return sizes, wanted

@@ -9,12 +9,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import jit, records
-from ..api import entries
-from ..api.entries import Entry
 from ..core.targets import X86_LEVELS, Target
-from ..runtime import worker
+from ..runtime import jit, records, worker
 from ..runtime.files import locked_folder
+from ..workloads import entries
+from ..workloads.entries import Entry
 from . import interface
 from .bundle import MANIFEST, digest, read_manifest
 

@@ -1,6 +1,6 @@
 """The C that joins a bundle's interface to its kernels: shapes, and the choice of an instruction set."""
 
-import functools
+import json
 from collections.abc import Iterable, Sequence
 
 from ..core.dtypes import DTYPES
@@ -31,7 +31,8 @@ static int level(void) {{
 KERNEL = """
 static Shapes describe{i}(const int64_t* sizes) {{
   {sizes}
-  return (Shapes){{{shapes}, {windows}, {size}}};
+{refusals}
+  return (Shapes){{{shapes}, NULL}};
 }}
 {declarations}
 static int run{i}(void* const* arrays, const int64_t* sizes, int64_t context) {{
@@ -42,11 +43,15 @@ static int run{i}(void* const* arrays, const int64_t* sizes, int64_t context) {{
   return tvmpatch_fail(WRONG_PROCESSOR, "this bundle needs a processor with the features {features}");
 }}
 HIDDEN const Kernel bundle_kernel{i} = {{
-  "{name}", {on_gpu}, {array_count}, {size_count}, {arrays}, {where}, describe{i}, run{i}
+  "{name}", {on_gpu}, {array_count}, {inputs}, {size_count}, {arrays}, {where}, describe{i}, run{i}
 }};
 {call} {{ return bundle_call(&bundle_kernel{i}, (void* const[]){pointers}, {free}, {stream}); }}
-{shape} {{ return bundle_shape(&bundle_kernel{i}, {last}, {free}, shape); }}
-{input_shape} {{ return bundle_shape(&bundle_kernel{i}, input < {last} ? input : -1, {free}, shape); }}
+{shape} {{ return bundle_shape(&bundle_kernel{i}, {inputs}, {free}, shape); }}
+{input_shape} {{ return bundle_shape(&bundle_kernel{i}, input < {inputs} ? input : -1, {free}, shape); }}
+"""
+RESULT_SHAPE = """{result_shape} {{
+  return bundle_shape(&bundle_kernel{i}, result < 0 || result > MOST_ARRAYS ? -1 : {inputs} + result, {free}, shape);
+}}
 """
 
 PACKED = """
@@ -86,8 +91,8 @@ def _braced(items: Iterable[Dim]) -> str:
 
 def _kernel(i: int, function: Function, targets: Sequence[Target]) -> str:
     entry, arrays = function.entry, function.arrays
-    names, shapes, w = list(arrays), list(function.shapes().values()), entry.workload
-    pointers = [f"arrays[{names.index(name)}]" for name in (*entry.plan.operands, "out")]
+    names, shapes, w = list(arrays), list(function.shapes().values()), entry.op
+    pointers = [f"arrays[{names.index(name)}]" for name in (*entry.plan.operands, *function.results)]
     sizes = [*map(str, w.scalars(entry.kernel)), "context"]
     parameters = ", ".join(["void*"] * len(pointers) + ["int64_t"] * len(sizes))
     symbols = [kernel_symbol(i, level) for level in range(len(targets))]
@@ -97,17 +102,17 @@ def _kernel(i: int, function: Function, targets: Sequence[Target]) -> str:
         code = TYPE_CODES.get(dtype, TYPE_CODES[info.kind])
         return _braced([f'"{name}"', len(arrays[name].shape), code, 8 * info.size, info.size // info.parts])
 
-    def least(letter: str) -> str:
-        return functools.reduce(lambda a, b: f"least({a}, {b})", map(str, w.along(letter).values()))
-
-    call, shape, input_shape = function.prototypes.values()
-    return KERNEL.format(
+    call, shape, input_shape, *result_shape = function.prototypes.values()
+    return (KERNEL + RESULT_SHAPE * len(result_shape)).format(
+        result_shape="".join(result_shape),
         i=i,
         name=identifier(entry.name),
         sizes=" ".join(f"int64_t {name} = sizes[{j}];" for j, name in enumerate(entry.free)),
         shapes=_braced(_braced(spec.shape) for spec in arrays.values()),
-        windows=least("o"),
-        size=least("x"),
+        refusals="\n".join(
+            f"  if ({condition}) return (Shapes){{.refusal = {json.dumps(message)}}};"
+            for condition, message in entry.refusals.items()
+        ),
         declarations="\n".join(f"int {symbol}({parameters});" for symbol in symbols),
         cases="\n".join(
             f"    case {j}: return {symbol}({', '.join(pointers + sizes)});" for j, symbol in enumerate(symbols)
@@ -126,5 +131,5 @@ def _kernel(i: int, function: Function, targets: Sequence[Target]) -> str:
         pointers=_braced(f"(void*){name}" for name in names),
         free=f"(int64_t[]){_braced(entry.free)}",
         stream="stream" if function.on_gpu else "NULL",
-        last=len(arrays) - 1,
+        inputs=len(entry.inputs),
     )

@@ -7,10 +7,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..api.entries import Entry
-from ..api.plan import Spec
 from ..core.dtypes import DTYPES
 from ..core.formula import Formula
+from ..core.plan import Spec
+from ..workloads.entries import Entry
 
 HEADER = """\
 /* Window operators, exported by tvmpatch.
@@ -22,6 +22,7 @@ HEADER = """\
  * After 1 or 3, nothing has been written. All may be called from several threads at once.
  *
  * For each kernel, NAME_shape writes the result's NAME_RANK sizes, and NAME_input_shape those of an input.
+ * With several results, that is the first, and NAME_result_shape serves them all.
  * {device} */
 #pragma once
 #include <stdint.h>
@@ -42,9 +43,7 @@ int {prefix}_set_threads(int threads);
 #endif
 """
 ON_CPU = "A call may allocate a few tiles per thread, and keeps up to four a thread for later calls."
-ON_GPU = (
-    "Arrays are in GPU memory. A call enqueues one kernel on `stream`, a cudaStream_t, and needs no scratch memory."
-)
+ON_GPU = "Arrays are in GPU memory. A call enqueues its work on `stream`, a cudaStream_t, and does not wait for it."
 
 CMAKE_TARGET = """\
 if(NOT TARGET {target})
@@ -77,18 +76,28 @@ class Function(NamedTuple):
 
     @property
     def arrays(self) -> dict[str, Spec]:
-        return self.entry.inputs | {"out": Spec(self.entry.plan.shape, self.entry.workload.output.dtype)}
+        return self.entry.inputs | self.results
+
+    @property
+    def results(self) -> dict[str, Spec]:
+        results = self.entry.plan.results
+        return {f"out{i}" if len(results) > 1 else "out": spec for i, spec in enumerate(results)}
 
     @property
     def prototypes(self) -> dict[str, str]:
         """By symbol: the kernel, its result's shape and its inputs' shapes."""
         sizes = [f"int64_t {name}" for name in self.entry.free]
-        arrays = [f"{'const ' * (name != 'out')}{_c_type(spec.dtype)}* {name}" for name, spec in self.arrays.items()]
+        arrays = [
+            f"{'const ' * (name not in self.results)}{_c_type(spec.dtype)}* {name}"
+            for name, spec in self.arrays.items()
+        ]
         parameters = {
             self.symbol: [*arrays, *sizes, *["void* stream"] * self.on_gpu],
             f"{self.symbol}_shape": [*sizes, "int64_t* shape"],
             f"{self.symbol}_input_shape": ["int input", *sizes, "int64_t* shape"],
         }
+        if len(self.results) > 1:
+            parameters[f"{self.symbol}_result_shape"] = ["int result", *sizes, "int64_t* shape"]
         return {symbol: f"int {symbol}({', '.join(each)})" for symbol, each in parameters.items()}
 
     def shapes(self) -> dict[str, list[int | str | None]]:

@@ -1,4 +1,4 @@
-/* A bundle's kernels for tvm_ffi and TVM's RPC server: the arguments are the inputs, then the result.
+/* A bundle's kernels for tvm_ffi and TVM's RPC server: the arguments are the inputs, then the results.
  * libtvm_ffi is looked up when needed, so the library also loads where there is none. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -10,7 +10,7 @@
 
 static int call(const Kernel* kernel, const TVMFFIAny* arguments, int count) {
   if (count != kernel->array_count)
-    return tvmpatch_fail(BAD_ARGUMENT, "%s takes %d tensors, the last for the result", kernel->name, kernel->array_count);
+    return tvmpatch_fail(BAD_ARGUMENT, "%s takes %d tensors, the results last", kernel->name, kernel->array_count);
   const DLTensor* tensors[MOST_ARRAYS];
   void* data[MOST_ARRAYS];
   for (int i = 0; i < count; i++) {

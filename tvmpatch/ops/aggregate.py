@@ -1,16 +1,59 @@
 """`aggregate`: sum shifted copies of an image, with weights per pixel. Both gradients of `cost_volume` are this."""
 
-from tvm import tirx
+from collections.abc import Collection
+from typing import Self
 
-from ..core.dtypes import real_type
-from ..core.workload import Workload
-from .cost_volume import meets_image, normalized, padded, reach
-from .numerics import narrow, widen
-from .stages import SLACK, Array, Expr, Index, long, placeholder, stage, summed, when, with_slack, within
-from .windows import gathered, under_a_window
+from ..core.dtypes import product_type, real_type
+from ..core.geometry import Dim
+from ..core.op import Buffer, Gradient
+from .parts.late import tirx
+from .parts.numerics import narrow, widen
+from .parts.shifts import meets_image, normalized, padded, reach
+from .parts.stages import Array, Expr, Index, long, placeholder, stage, summed, when, within
+from .parts.windowed import Shifts
+from .parts.windows import gathered, under_a_window
 
 
-def aggregate(w: Workload) -> list[Array]:
+class Aggregate(Shifts, name="aggregate"):
+    """A gradient of the `cost_volume` with equal fields: for its second input if `transposed`, else for its first."""
+
+    transposed: bool = False
+
+    @property
+    def inputs(self) -> list[Buffer]:
+        images = [Buffer(name, self.dtype, self.image) for name in ("values", "centre")]
+        return [Buffer("weights", self.dtype, self.layout("ngso")), *images[: 2 if self.metric == "l1" else 1]]
+
+    @property
+    def results(self) -> list[Buffer]:
+        return [Buffer("out", product_type(self.dtype), self.image)]
+
+    @property
+    def gradients(self) -> dict[str, Gradient]:
+        if self.metric == "l1":
+            return {}
+        return {
+            "weights": Gradient(
+                self.become("cost_volume"), ("values", "d_out") if self.transposed else ("d_out", "values")
+            ),
+            "values": Gradient(self.replace(transposed=not self.transposed), ("weights", "d_out")),
+        }
+
+    def why_no_gradient(self, name: str) -> str:
+        return "the l1 metric has no second derivative"
+
+    @property
+    def products(self) -> Dim:
+        return self.volume("ncsx")
+
+    def generalised(self, others: Collection[Self]) -> Self:
+        return self.exact if self.has_few_windows else super().generalised(others)
+
+    def define(self, *words: Expr) -> list[Array]:
+        return _stages(self)
+
+
+def _stages(w: Aggregate) -> list[Array]:
     """Stages: `spread`, the weight of each shift at each pixel; the padded inputs `second` (and `first` for l1);
     the reduction `sums` over shifts; then `out`.
 
@@ -35,16 +78,16 @@ def aggregate(w: Workload) -> list[Array]:
         at = {f"o{i}": position(index, i) + axis.before for i, axis in enumerate(w.axes)}
         return when([within(at[f"o{i}"], axis.windows) for i, axis in enumerate(w.axes)], weight(index | at))
 
-    axes = with_slack(w.layout("ngsx"), "x")
+    axes = w.layout("ngsx")
     if all(axis.kernel == axis.stride == 1 for axis in w.axes):
         spread = stage("spread", axes, only_window)
     else:
         spread = gathered("spread", w, axes, weight, position=position)
 
     reaches = [reach(sign * axis.first, sign * axis.step, axis.shifts) for axis in w.axes]
-    ranges = [(low, axis.size + SLACK + width) for axis, (low, width) in zip(w.axes, reaches)]
-    second = padded("second", w, values, ranges, "c", windowed=w.transposed)
-    first = padded("first", w, centre[0], [(0, axis.size + SLACK) for axis in w.axes], "c") if centre else None
+    ranges = [(low, axis.size + width) for axis, (low, width) in zip(w.axes, reaches)]
+    second = padded("second", w, values, ranges, windowed=w.transposed)
+    first = padded("first", w, centre[0], [(0, axis.size) for axis in w.axes]) if centre else None
 
     def term(index: Index) -> Expr:
         there = {f"x{i}": index[f"x{i}"] + shift(index, i) - long(low) for i, (low, _) in enumerate(reaches)}
@@ -54,9 +97,9 @@ def aggregate(w: Workload) -> list[Array]:
         return tirx.Select(a > b, spread[index], tirx.Select(a < b, zero - spread[index], zero))
 
     per_group = w.channels // w.groups
-    sums = summed("sums", with_slack(w.layout("ng") | {"c": per_group} | w.along("x"), "cx"), w.along("s"), term)
     # (N, G, C/G, ...) is the same memory as (N, C, ...).
     grouped = w.layout("ng") | {"c": per_group} | w.along("x")
+    sums = summed("sums", grouped, w.along("s"), term)
 
     def finish(index: Index) -> Expr:
         total = sums[index]

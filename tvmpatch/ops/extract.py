@@ -1,32 +1,55 @@
 """`extract`: copy every window out of an image."""
 
-from tvm import tirx
-
 from ..core.dtypes import real_type
-from ..core.workload import Workload
-from .numerics import bits_type, narrow, widen
-from .padding import source
-from .stages import SLACK, Array, Expr, Index, Term, long, placeholder, stage, when, with_parts, with_slack, within
-from .weights import divide, mean_weights, tap_weights
-from .windows import gathered
+from ..core.op import Buffer, Gradient
+from .parts.late import tirx
+from .parts.numerics import bits_type, narrow, widen
+from .parts.padding import source
+from .parts.stages import Array, Expr, Index, Term, placeholder, stage, when, with_parts, within
+from .parts.weights import divide, mean_weights, table, tap_weights
+from .parts.windowed import Patches
+from .parts.windows import gathered
 
 
-def extract(w: Workload, *pad_value: Expr) -> list[Array]:
+class Extract(Patches, name="extract"):
+    """The adjoint of the `combine` with equal fields."""
+
+    pad_value: str = "0"
+
+    @property
+    def inputs(self) -> list[Buffer]:
+        return [Buffer("image", self.dtype, self.image), *table(self)]
+
+    @property
+    def results(self) -> list[Buffer]:
+        return [Buffer("out", self.dtype, self.layout(self.order))]
+
+    @property
+    def constants(self) -> dict[str, str]:
+        pads = self.weights is None and self.reduce == "sum" and self.pad_mode == "zeros"
+        return {"pad_value": self.dtype} if pads else {}
+
+    @property
+    def gradients(self) -> dict[str, Gradient]:
+        return {"image": Gradient(self.become("combine"), ("d_out", *(buffer.name for buffer in table(self))))}
+
+    def define(self, *words: Expr) -> list[Array]:
+        return _stages(self, *words)
+
+
+def _stages(w: Extract, *pad_value: Expr) -> list[Array]:
     """Stages: `padded`, then `out`. With weights or a mean it is the adjoint of that `combine`, and does arithmetic;
     otherwise it moves bits."""
     scaled, real = w.weights is not None or w.reduce == "mean", real_type(w.dtype)
     image = placeholder(w.inputs[0], None if scaled else bits_type(w.dtype))
     extra, weight = tap_weights(w)
     constant = w.pad_mode in ("zeros", "none") or w.reduce == "mean"  # a mean ignores the padding
-    # Only a free size needs slack to give its tiles a fixed size.
-    spans = {
-        f"x{i}": a.span if isinstance(a.span, int) else a.span + SLACK * long(a.stride) for i, a in enumerate(w.axes)
-    }
+    spans = {f"x{i}": axis.span for i, axis in enumerate(w.axes)}
     if w.reduce == "mean":
-        unpadded = w._replace(axes=tuple(axis._replace(before=0) for axis in w.axes))
+        unpadded = w.replace(axes=tuple(axis._replace(before=0) for axis in w.axes))
 
         def gather(name: str, term: Term) -> Array:
-            return gathered(name, unpadded, with_slack(spans, "x"), term)
+            return gathered(name, unpadded, spans, term)
 
         weight = mean_weights(w, weight, gather)
         overlap = gather("overlap", weight)

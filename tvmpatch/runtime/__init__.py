@@ -1,1 +1,1 @@
-"""Building, storing, loading and calling libraries. Nothing here imports TVM."""
+"""Finding, building, storing and loading a call's kernel. Nothing here imports TVM."""

@@ -53,12 +53,9 @@ def source_digest() -> str:
 
 def fetch(description: str, build: Callable[[Path], Path]) -> Library:
     """The library that `description` stands for. If it is not stored, `build` makes it in the folder it is given."""
-    key = hashlib.sha256(f"{description} {versions()} {source_digest()}".encode()).hexdigest()[:32]
-    path = folder() / f"{key}.so"
+    path = _path_for(description)
     with contextlib.suppress(OSError):
-        if _is_private(path.parent) and _is_private(path) and _is_whole(path.read_bytes()):
-            with contextlib.suppress(OSError):
-                os.utime(path)
+        if _holds(path):
             return Library(path)
     with tempfile.TemporaryDirectory(prefix="tvmpatch-") as scratch:
         built = build(Path(scratch))
@@ -66,6 +63,25 @@ def fetch(description: str, build: Callable[[Path], Path]) -> Library:
             _publish(built.read_bytes(), path)
             return Library(path)
         return Library(built)
+
+
+def fill(description: str, build: Callable[[Path], Path]) -> None:
+    """Only store it. Here a cache that cannot be written is an error."""
+    if not _holds(path := _path_for(description)):
+        with tempfile.TemporaryDirectory(prefix="tvmpatch-") as scratch:
+            _publish(build(Path(scratch)).read_bytes(), path)
+
+
+def _path_for(description: str) -> Path:
+    return folder() / f"{hashlib.sha256(f'{description} {versions()} {source_digest()}'.encode()).hexdigest()[:32]}.so"
+
+
+def _holds(path: Path) -> bool:
+    if not (path.exists() and _is_private(path.parent) and _is_private(path) and _is_whole(path.read_bytes())):
+        return False
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    return True
 
 
 def _is_private(path: Path) -> bool:

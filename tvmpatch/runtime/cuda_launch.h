@@ -10,10 +10,21 @@ static int cuda_status(cudaError_t error) {
   return tvmpatch_fail(DEVICE_ERROR, "CUDA: %s", cudaGetErrorString(error));
 }
 
+/* Memory between two launches of one call. It comes and goes in the stream's order. */
+struct Scratch {
+  void *memory = nullptr, *stream;
+  int status;
+  Scratch(int64_t bytes, void* stream) : stream(stream), status(cuda_status(cudaMallocAsync(&memory, bytes, (cudaStream_t)stream))) {}
+  ~Scratch() {
+    if (memory) cudaFreeAsync(memory, (cudaStream_t)stream);
+  }
+};
+
 /* The first `count` arguments are the arrays. */
 template <typename... Parameters, typename... Arguments>
 static int launch(void (*kernel)(Parameters...), int64_t blocks, dim3 threads, void* stream, int count,
                   Arguments... arguments) {
+  if (blocks == 0) return OK;
   if (blocks > INT32_MAX) return tvmpatch_fail(BAD_ARGUMENT, "the result needs more blocks than a CUDA grid has");
   const void* arrays[] = {(const void*)arguments...};
   int device = 0, current = 0;

@@ -1,54 +1,74 @@
-"""The process that compiles. TVM takes seconds to import and brings PyTorch along, so the caller is spared it."""
+"""The processes that compile. TVM takes seconds to import and brings PyTorch along, so callers are spared it."""
 
 import contextlib
 import multiprocessing
 import multiprocessing.spawn
 import os
+import pickle
 import pkgutil
 import subprocess
 import sys
+import threading
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
 from .shelter import sheltered
 
-IDLE = 60  # seconds after which it ends, and gives its memory back
+MOST = min(len(os.sched_getaffinity(0)), 8)  # at a time
+IDLE = 60  # seconds after which one ends, and gives its memory back
 
-# It forks at once, so that a program which waits for all its children does not wait for this one.
+# Each forks at once, so that a program which waits for all its children does not wait for this one.
 MAIN = """
 import os, sys
 if os.fork():
     os._exit(0)
 sys.path[:], sys.modules["torch"] = sys.argv[2:], None
+import tvmpatch.compiler
+del sys.modules["torch"]  # TVM has done without it, but an operator's own module may need it
 from tvmpatch.runtime.worker import serve
 serve(int(sys.argv[1]))
 """
 
-_connections: list[Connection] = []  # to the worker, if there is one
-os.register_at_fork(after_in_child=_connections.clear)
+_idle: list[Connection] = []
+_turns = threading.Semaphore(MOST)
+_here = threading.RLock()  # TVM is not made for threads
+os.register_at_fork(after_in_child=_idle.clear)
 
 
 def call(function: str, *arguments: Any) -> Any:
     """Run a function that needs TVM, named like "tvmpatch.compiler:build". A process that has the compiler, such as
-    the tuner's, runs it itself."""
-    if "tvmpatch.compiler" in sys.modules:
+    a command's, runs it itself."""
+    return sheltered(_run_here if "tvmpatch.compiler" in sys.modules else _ask, function, arguments)
+
+
+def _run_here(function: str, arguments: tuple[Any, ...]) -> Any:
+    with _here:
         return pkgutil.resolve_name(function)(*arguments)
-    return sheltered(_ask, function, arguments)
 
 
 def _ask(function: str, arguments: tuple[Any, ...]) -> Any:
-    for _ in range(len(_connections) + 1):  # one that was idle may have ended
-        connection = _connections.pop() if _connections else _start()
-        try:
-            connection.send((dict(os.environ), function, arguments))
-            error, value = connection.recv()
-        except (EOFError, OSError):
-            continue
-        _connections.append(connection)
-        if error:
-            raise error(value)
-        return value
-    raise RuntimeError("tvmpatch's compiler process ended with no answer")
+    request = dict(os.environ), [*map(os.path.abspath, sys.path)], function, pickle.dumps(arguments)
+    with _turns:
+        for connection in _connections():
+            with contextlib.suppress(EOFError, OSError):
+                connection.send(request)
+                error, value = connection.recv()
+                break
+        else:
+            raise RuntimeError("tvmpatch's compiler process ended with no answer")
+        _idle.append(connection)
+    if error:
+        raise error(value)
+    return value
+
+
+def _connections() -> Iterator[Connection]:
+    """To the idle workers, which may have ended since, and then to a new one."""
+    with contextlib.suppress(IndexError):
+        while True:
+            yield _idle.pop()
+    yield _start()
 
 
 def _start() -> Connection:
@@ -69,11 +89,11 @@ def serve(descriptor: int) -> None:
     connection = Connection(descriptor)
     with contextlib.suppress(EOFError, OSError):  # the caller has gone
         while connection.poll(IDLE):
-            environment, function, arguments = connection.recv()
+            environment, sys.path[:], function, arguments = connection.recv()
             os.environ.clear()
             os.environ.update(environment)
             try:
-                answer = None, pkgutil.resolve_name(function)(*arguments)
+                answer = None, pkgutil.resolve_name(function)(*pickle.loads(arguments))
             except Exception as error:  # one of TVM's own classes would import it in the caller
                 plain = type(error) in (ValueError, TypeError, MemoryError) or isinstance(error, OSError)
                 answer = type(error) if plain else RuntimeError, str(error)  # type: ignore[assignment]

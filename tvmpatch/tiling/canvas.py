@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..core.dtypes import DTYPES, wide_type
-from ..runtime import arrays
-from ..runtime.arrays import Array
+from ..frontends import arrays
+from ..frontends.base import Array
 from ..runtime.shelter import imported
 from .grid import Layout, Line, Run
 from .kernels import Kernel, Row, Window, form_of
@@ -55,7 +55,7 @@ class Canvas:
     def _add(self, rows: Sequence[Row], tiles: Array) -> None:
         reduce = "pick" if self.pick else "sum"
         if self.library.is_watched(tiles, self.sums):
-            self.sums = imported("tvmpatch.torch.tiles").add(self.window, self.sums, rows, tiles, reduce)
+            self.sums = imported("tvmpatch.tiling.autograd").add(self.window, self.sums, rows, tiles, reduce)
             return
         if self.blend is None:
             self.blend = Kernel(
@@ -98,7 +98,7 @@ class Band(Canvas):
         super().__init__(blending, like, out)
         self.result = out or Store("out", arrays.result(self.library, self.shape, self.dtype, [like], None))
         self.image, self.top, self.halo, self.wraps = 0, 0, halo, wraps
-        self.held: list[tuple[slice, Array]] = []
+        self.held: list[tuple[list[slice], Array]] = []
 
     def _extent(self) -> tuple[int, int, list[int]]:
         return 1, self.channels, [self.height, *(line.length for line in self.lines[1:])]

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..api.plan import explaining
 from ..core.dtypes import DTYPES, real_type, wide_type
-from ..runtime import arrays
-from ..runtime.arrays import Array
+from ..core.plan import explaining
+from ..frontends import arrays
+from ..frontends.base import Array
 from . import grid, shares
 from .canvas import Band, Blending, Canvas
 from .grid import Layout, Line, Run

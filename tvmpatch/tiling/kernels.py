@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import jit
 from ..core.dtypes import DTYPES
 from ..core.geometry import Axis
-from ..core.workload import Workload
-from ..runtime import arrays
-from ..runtime.arrays import Array
+from ..core.op import OPS, Op
+from ..core.plan import REMEMBERED
+from ..frontends import arrays
+from ..frontends.base import Array
+from ..runtime import jit
 from .grid import Layout
 
 
@@ -37,29 +38,30 @@ class Window(NamedTuple):
         return list(map(slice, row.origin, ends))
 
 
-@functools.lru_cache(jit.REMEMBERED)
-def workload_of(op: str, window: Window, dtype: str, channels: int, **fields: Any) -> Workload:
+@functools.lru_cache(REMEMBERED)
+def row_op(op: str, window: Window, dtype: str, channels: int, **fields: Any) -> Any:
     leading = [Axis(None, 1, None, size, size) for size in window.size[:-1]]
     axes, last = (*leading, Axis(None, None, None, window.size[-1], window.stride)), window.layout.channels_last
-    return Workload(op, dtype, 1, channels, axes, "nokc" if last else "nock", last, **fields)
+    kind: Any = OPS[op]
+    return kind(dtype, 1, channels, axes, "nokc" if last else "nock", last, **fields)
 
 
 class Kernel:
-    """`extract` or `blend`, between one dense array and batches of dense tiles in its library."""
+    """`cut` or `blend`, between one dense array and batches of dense tiles in its library."""
 
     def __init__(self, op: str, window: Window, array: Array, dtype: str, **fields: str) -> None:
         self.library, self.array = arrays.adopt("x", array)
         _, channels, self.size = window.layout.split(array.shape)
-        self.w, self.device = workload_of(op, window, dtype, channels, **fields), self.library.gpu(array)
+        self.w, self.device = row_op(op, window, dtype, channels, **fields), self.library.gpu(array)
         self.tile_bytes = channels * math.prod(window.size) * DTYPES[dtype].size
         self.image_bytes = channels * math.prod(self.size) * DTYPES[self.library.dtype(array)].size
 
     @functools.cached_property
     def _function(self) -> tuple[jit.Kernel, tuple[int, ...]]:
-        return jit.loaded(self.w.exact._replace(batch=1), self.device), self.w.constants
+        return jit.loaded(self.w.exact, self.device), self.w.words
 
     def __call__(self, rows: Sequence[Row], tiles: Array) -> None:
-        """`extract` fills the tiles, and `blend` adds them, times their shares, to the array."""
+        """`cut` fills the tiles, and `blend` adds them, times their shares, to the array."""
         if not (rows and self.tile_bytes):
             return
         (function, constants), library = self._function, self.library
@@ -67,13 +69,20 @@ class Kernel:
         for image, origin, count, shares in rows:
             sizes = [n for extent, at in zip(self.size, origin) for n in (extent, -at)]
             sizes.insert(-1, count)
-            if self.w.op == "extract":
+            if not self.w.in_place:
                 function(start + image * self.image_bytes, tile, *sizes, *constants, context)
             else:
                 shares = shares if self.device is None else [arrays.moved(each, tiles) for each in shares]
                 tables = map((arrays.NUMPY if self.device is None else library).address, shares)
                 function(tile, *tables, start + image * self.image_bytes, *sizes, context)
             tile += count * self.tile_bytes
+            for observer in jit.observers:
+                observer(self._alone(count))
+
+    def _alone(self, count: int) -> Op:
+        """A row on an image that it just fills: the same work, for the tuner to time."""
+        axes = (*self.w.axes[:-1], self.w.axes[-1]._replace(windows=count))
+        return self.w.replace(axes=tuple(axis._replace(size=axis.span, before=0) for axis in axes))
 
 
 def form_of(shares: Sequence[np.ndarray]) -> str:

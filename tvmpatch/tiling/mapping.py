@@ -9,7 +9,7 @@ import numpy as np
 
 from ..api import checks
 from ..api.checks import Ints
-from ..runtime.arrays import Array
+from ..frontends.base import Array
 from ..runtime.shelter import imported
 from . import grid, shares
 from .grid import Layout, Line
@@ -94,7 +94,8 @@ def _lines(size: Sequence[int], kernel_size: Ints, stride: Ints, halo: Ints) -> 
         raise ValueError(f"stride must not exceed {limit}, or tiles leave gaps; got {stride}")
     if (taps := math.prod(a.kernel for a in axes)) > max(VAST, 64 * math.prod(min(a.size, a.kernel) for a in axes)):
         raise ValueError(
-            f"kernel_size {kernel_size} dwarfs the size {tuple(size)}: nearly all of a tile's {taps:.1e} pixels would be padding"
+            f"kernel_size {kernel_size} dwarfs the size {tuple(size)}: "
+            f"nearly all of a tile's {taps:.1e} pixels would be padding"
         )
     return [Line.over(axis.size, axis.kernel, axis.stride, each) for axis, each in zip(axes, halos)]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from ..runtime.arrays import Array
+from ..frontends.base import Array
 from .grid import Layout, Line
 from .stores import Store
 

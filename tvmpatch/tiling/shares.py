@@ -13,7 +13,7 @@ import numpy as np
 
 from ..api import checks
 from ..api.operators import combine
-from ..runtime import arrays
+from ..frontends import arrays
 from .grid import Line, Run
 
 Shares = Callable[[Run], list[np.ndarray]]

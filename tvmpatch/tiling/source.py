@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from ..api import checks
 from ..api.operators import extract
 from ..core.dtypes import wide_type
-from ..runtime import arrays
-from ..runtime.arrays import Array
+from ..frontends import arrays
+from ..frontends.base import Array
 from ..runtime.shelter import imported
 from .grid import Layout, Line, Run
 from .kernels import Kernel, Row, Window
@@ -53,7 +53,7 @@ class Source:
             for run in runs
         ]
         if self.watched and rows:
-            self.array, tiles = imported("tvmpatch.torch.tiles").cut(self.window, self.array, rows)
+            self.array, tiles = imported("tvmpatch.tiling.autograd").cut(self.window, self.array, rows)
             return arrays.cast(tiles, self.x.dtype)
         shape = self.window.layout.arrange(sum(row.tiles for row in rows), self.channels, self.window.size)
         tiles = arrays.result(self.x.library, shape, self.x.dtype, [self.x.like], None)
@@ -69,7 +69,7 @@ class Source:
         return tiles
 
     def _kernel(self, array: Array, padded: bool) -> Kernel:
-        return Kernel("extract", self.window, array, self.x.dtype, **self.padding if padded else {"pad_mode": "none"})
+        return Kernel("cut", self.window, array, self.x.dtype, **self.padding if padded else {"pad_mode": "none"})
 
     def _box(self, row: Row) -> tuple[Array, Row]:
         """A dense copy of what a row reads of the image, and the row's place in it."""

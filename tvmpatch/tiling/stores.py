@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ..core.dtypes import known_type
-from ..runtime import arrays, pages
-from ..runtime.arrays import Array
+from ..frontends import arrays, pages
+from ..frontends.base import Array, Frontend
 
 HOST = np.empty(0)
 
@@ -46,11 +46,13 @@ class Store:
             return self.library.overlap(self.array, [other.array])
         if arrays.ON_GPU in (self.library, other.library):
             return False
-        written, read = (each.library.span(each.array) for each in pair)
+        written, read = (
+            (arrays.TORCH if each.library is arrays.TORCH else arrays.NUMPY).span(each.array) for each in pair
+        )
         return pages.meet(written, read) or pages.meet_in_a_file(written, [read])
 
 
-def adopted(name: str, x: Any) -> tuple[arrays.NumPy, Array]:
+def adopted(name: str, x: Any) -> tuple[Frontend, Array]:
     library, x = arrays.adopt(name, x)
     if library is arrays.TORCH:
         torch = sys.modules["torch"]

@@ -1,6 +1,6 @@
 """PyTorch modules. Importing this package also registers the operators, as loading an exported program needs."""
 
-from . import dispatch  # noqa: F401
+from ..frontends.torch import dispatch  # noqa: F401
 from .modules import (
     Correlation,
     FlowNet2Correlation,

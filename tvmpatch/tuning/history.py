@@ -6,9 +6,9 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import records
+from ..core.op import Op
 from ..core.targets import Target
-from ..core.workload import Workload
+from ..runtime import records
 from ..runtime.files import locked
 
 Decisions = dict[str, Any]
@@ -21,10 +21,10 @@ class Trial(NamedTuple):
 
 
 class History:
-    def __init__(self, workload: Workload, target: Target, hardware: str, logs: Path) -> None:
-        version = records.SCHEDULE_VERSIONS[records.schedule_name(workload, target.name)]
+    def __init__(self, workload: Op, target: Target, hardware: str, logs: Path) -> None:
+        version = records.SCHEDULE_VERSIONS.get(records.schedule_name(workload, target.name), 1)
         digest = hashlib.sha256(f"{workload.key} {target} {hardware} {version}".encode()).hexdigest()[:16]
-        self.path = logs / target.name / "trials" / f"{workload.op}-{digest}.jsonl"
+        self.path = logs / target.name / "trials" / f"{workload.name}-{digest}.jsonl"
         self.path.parent.mkdir(parents=True, exist_ok=True)
 
     def read(self) -> list[Trial]:

@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-from .. import records
-from ..records import Record
+from ..runtime import records
 from ..runtime.files import locked, write_whole
+from ..runtime.records import Record
 
 MARGIN = 0.98  # a winner takes at most this much of its rival's time; anything closer is noise
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from .. import compiler, records
-from ..api import entries
-from ..api.entries import Entry
-from ..bench.kit import FORMAT
+from .. import compiler
 from ..core.targets import Target
 from ..deploy import exporter
+from ..runtime import records
+from ..workloads import arguments, entries
+from ..workloads.entries import Entry
 from .keeping import MARGIN, keep
-from .search import Search
+from .search import draw
 
 MAIN = """from pathlib import Path
 
@@ -24,6 +24,8 @@ from tvmpatch.bench.kit import main
 
 main(Path(__file__).parent)
 """
+
+FORMAT = 1  # of the reports that can be adopted
 
 Case = tuple[dict[str, Any], list[np.ndarray], np.ndarray]
 
@@ -38,8 +40,8 @@ def build(
     workloads = []
     for i, entry in enumerate(listed):
         default = compiler.schedule(entry.kernel, target, {}).decisions
-        proposed = Search(entry.workload, target, seed=i).propose(candidates - 1, default)
-        field = [None, default, *(compiler.schedule(entry.kernel, target, each).decisions for each in proposed)]
+        drawn = draw(entry.op, target, [default], [default], 4 * candidates, random.Random(i))[: candidates - 1]
+        field = [None, default, *(compiler.decide(entry.kernel, target, space.decisions) for space in drawn)]
         named = {f"workload{i}_{j}": decisions for j, decisions in enumerate(field)}
         kernels += [(entry._replace(name=name), decisions) for name, decisions in named.items()]
         workloads.append({"entry": entry.fields, "kernels": named})
@@ -57,7 +59,7 @@ def build(
     kit = {"target": target, "cases": [fields["name"] for fields, _, _ in chosen], "workloads": workloads}
     (folder / "kit.json").write_text(json.dumps(kit))
     (folder / "__main__.py").write_text(MAIN)
-    unused = shutil.ignore_patterns("__pycache__", "compiler", "ops", "schedules", "tuning", "tuning_logs", "cli")
+    unused = shutil.ignore_patterns("__pycache__", "compiler", "schedules", "tuning", "tuning_logs", "cli")
     shutil.copytree(Path(__file__).parents[1], folder / "tvmpatch", ignore=unused)
 
 
@@ -72,7 +74,7 @@ def conformance_cases(folder: Path) -> Iterator[Case]:
                     continue
                 arrays = {key.split(".")[1]: stored[key] for key in stored.files if key.startswith(f"{case['id']}.")}
                 inputs, result = [arrays[name] for name in case["inputs"]], arrays[case["outputs"][0]]
-                adjoint = entries.ADJOINTS.get(file.stem, ())
+                adjoint = arguments.ADJOINTS.get(file.stem, ())
                 options = {key: value for key, value in case["kwargs"].items() if key not in (*adjoint, "out_stride")}
                 image = result if adjoint else inputs[0]
                 name = f"{file.stem}_{case['id']}"
@@ -102,9 +104,7 @@ def adopt(path: Path, logs: Path) -> list[str]:
             entry, default, best = entries.parse(row["entry"]), row["default_and_best"][0], row["default_and_best"][-1]
             if best["seconds"] < MARGIN * default["seconds"]:
                 timed = best["decisions"], best["seconds"], default["seconds"]
-                winners[entry.name] = records.Record(
-                    entry.workload, Path(report["target"]).name, *timed, report["hardware"]
-                )
+                winners[entry.name] = records.Record(entry.op, Path(report["target"]).name, *timed, report["hardware"])
     except (ValueError, TypeError, LookupError) as error:
         raise ValueError(f"{path} is not a report that can be adopted: {error}") from None
     return [name for name, record in winners.items() if keep(record, logs)]

@@ -1,26 +1,22 @@
 """Measuring on other machines, through TVM's RPC tracker and servers. A candidate travels as a bundle's library."""
 
 import contextlib
-import functools
-import json
+import itertools
 import re
 import socket
-import statistics
-import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import tvm
 from tvm import rpc
 
-from ..api import entries
-from ..bench import data
 from ..core.targets import Target
-from ..deploy import exporter
-from .history import Decisions
-from .measure import WRONG, problem
+from ..measure import contest, data
+from ..workloads.entries import Entry
+from .candidates import Built, timed
 
 PATIENCE = 4  # seconds to wait for a tracker
 SESSION = 120  # seconds after which a server gives up on a candidate
@@ -58,38 +54,46 @@ class Remote(NamedTuple):
             )
         return keys.count(self.key)
 
-    def measure(self, fields: Decisions, target: Target, candidates: Sequence[Decisions], rounds: int) -> list[float]:
-        """Like `measure.measure`. All the candidates run on one server, and on another if that one stops."""
-        libraries = [_library(json.dumps(fields), target, json.dumps(each)) for each in candidates]
-        attempt = functools.partial(self._measure, entries.parse(fields), target, libraries, rounds)
+    def measure(self, entry: Entry, target: Target, candidates: Sequence[Built], rounds: int) -> list[float]:
+        """Like `candidates.measure`. All the candidates run on one server, and on another if that one stops."""
         for _ in range(2):
             with contextlib.suppress(RuntimeError, OSError):
-                return attempt()
+                return self._measure(entry, target, candidates, rounds)
             time.sleep(0.5)  # for the tracker to notice
-        return attempt()
+        return self._measure(entry, target, candidates, rounds)
 
-    def _measure(self, entry: entries.Entry, target: Target, libraries: list[bytes], rounds: int) -> list[float]:
+    def _measure(self, entry: Entry, target: Target, candidates: Sequence[Built], rounds: int) -> list[float]:
         self.servers()
-        session = rpc.connect_tracker(self.host, self.port).request(self.key, session_timeout=SESSION)
-        device = session.cuda() if target.is_cuda else session.cpu()
-        operands, expected = problem(entry.workload)
-        inputs = [tvm.runtime.tensor(x, device) for x in data.arguments(entry, operands)]
-        out, timers = tvm.runtime.empty(entry.plan.shape, expected.dtype.name, device), []
-        for i, library in enumerate(libraries):
-            session.upload(bytearray(library), f"candidate{i}.so")
-            module = session.load_module(f"candidate{i}.so")
-            module["run"](*inputs, out.copyfrom(data.poisoned(entry.plan.shape, expected.dtype.name)))
-            if not data.agrees(out.numpy(), expected):
-                raise ArithmeticError(WRONG)
-            cold = {"cache_flush_bytes": 2**28} if target.is_cuda else {"min_repeat_ms": 8}
-            timers.append(module.time_evaluator("run", device, number=1, **cold))
-        times = [[timer(*inputs, out).mean for timer in timers] for _ in range(rounds)]
-        return [statistics.median(column) for column in zip(*times)]
+        server = _Server(rpc.connect_tracker(self.host, self.port).request(self.key, session_timeout=SESSION), target)
+        posed = contest.problem(entry.op)
+        expected = [each.reshape(spec.shape) for each, spec in zip(posed.expected, entry.plan.results)]
+        posed = posed._replace(inputs=data.arguments(entry, posed.inputs), expected=expected)
+        return timed({i: server.entrant(each.library, i) for i, each in enumerate(candidates)}, posed, server, rounds)
 
 
-@functools.lru_cache(8)
-def _library(fields: str, target: Target, decisions: str) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="tvmpatch-") as scratch:
-        entry = entries.parse(json.loads(fields) | {"name": "run"})
-        exporter.write([entry], [[json.loads(decisions)]], [target], Path(scratch), "candidate", served=True)
-        return next(Path(scratch).glob("*.so")).read_bytes()
+class _Server(contest.Machine):
+    def __init__(self, session: Any, target: Target) -> None:
+        self.session, self.device = session, session.cuda() if target.is_cuda else session.cpu()
+        self.cold = {"cache_flush_bytes": 2**28} if target.is_cuda else {"min_repeat_ms": 8}
+        self.clock = lambda call, turn: [call()]  # the server does the timing
+
+    def put(self, array: np.ndarray) -> Any:
+        return tvm.runtime.tensor(array, self.device)
+
+    def fill(self, placed: Any, array: np.ndarray) -> None:
+        placed.copyfrom(array)
+
+    def get(self, placed: Any) -> np.ndarray:
+        return placed.numpy()
+
+    def entrant(self, library: Path, number: int) -> contest.Entrant:
+        self.session.upload(bytearray(library.read_bytes()), name := f"candidate{number}.so")
+        module = self.session.load_module(name)
+        timer = module.time_evaluator("run", self.device, number=1, **self.cold)
+
+        def bound(inputs: Sequence[Any], results: Sequence[Any]) -> Callable[[], Any]:
+            # The first call is the one that is checked, and must not add to a result twice.
+            calls = itertools.chain([module["run"]], itertools.repeat(lambda *arrays: timer(*arrays).mean))
+            return lambda: next(calls)(*inputs, *results)
+
+        return bound

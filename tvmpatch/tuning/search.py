@@ -1,113 +1,116 @@
-"""Choosing what to measure next: meta-schedule samples the schedule, and its XGBoost model ranks the samples."""
+"""Choosing what to measure next: meta-schedule's search strategy, and the features for its cost model."""
 
-import contextlib
 import json
+import math
 import random
-import sys
-from collections.abc import Iterator, Sequence
-from types import ModuleType
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tvm
+from tvm import s_tir
+from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
-from tvmpatch import schedules
-
 from .. import compiler
+from ..core.op import Op
 from ..core.targets import Target
-from ..core.workload import Workload
 from .history import Decisions, Trial
 
-POOL = 6  # samples drawn for each one that is measured
-FAILED = 1e3  # the cost of a candidate that did not run, where the default's is 1
+POOL = 5  # samples drawn for each one that is measured
+COLUMNS = 128  # of the features: a decision's name, or a word that it may take, keeps one for the whole search
 
 
-class Search:
-    """A decision may change the loops that later ones apply to, so a trace cannot be replayed with other decisions.
-    Samples therefore come from running the schedule function again: meta-schedule's `ReplayFunc`."""
+def candidate(sch: s_tir.Schedule, task: int, decisions: Decisions) -> ms.MeasureCandidate:
+    """The label follows it through meta-schedule, in its module and in its trace."""
+    sch.annotate(sch.get_sblock("root"), "label", json.dumps([task, decisions]))
+    return ms.MeasureCandidate(sch, [])
 
-    def __init__(self, workload: Workload, target: Target, seed: int | None = None) -> None:
-        self.workload, self.target, self.random = workload, target, random.Random(seed)
-        self.trials: list[Trial] = []
-        self._unlearned: list[Trial] = []
-        self._parents: list[Decisions] = []
-        self._drawn: list[Decisions] = []
-        self._model = ms.cost_model.XGBModel(num_warmup_samples=8, adaptive_training=False)
-        with _without_intrinsics():
-            self._context = ms.TuneContext(
-                _without_scalars(compiler.new_schedule(workload).mod["main"]),
-                target=tvm.target.Target(target.tvm),
-                space_generator=ms.space_generator.ScheduleFn(
-                    self._sample, sch_rules=[], postprocs=[], mutator_probs={}
-                ),
-                search_strategy=ms.search_strategy.ReplayFunc(),
-                rand_state=self.random.randrange(1, 2**31),
-                num_threads=1,
-            )
 
-    def _sample(self, sch: tvm.s_tir.Schedule) -> None:
-        """Most samples keep all but one or two decisions of a good candidate."""
-        kept = dict(self.random.choice(self._parents)) if self.random.random() < 0.85 else {}
-        for name in self.random.sample(sorted(kept), min(len(kept), self.random.choice((1, 2, 2, 3)))):
+def label(module: tvm.IRModule) -> tuple[int, Decisions]:
+    return tuple(json.loads(str(module["main"].body.block.annotations["label"])))
+
+
+def draw(
+    op: Op, target: Target, parents: Sequence[Decisions], tried: Sequence[Decisions], count: int, rng: random.Random
+) -> list[Any]:
+    """The distinct new schedules among `count` samples. Most keep all but a few decisions of one of the `parents`.
+
+    A decision may change the loops that later ones apply to, so a trace cannot be replayed with other decisions.
+    Each sample runs the schedule function again.
+    """
+    seen, spaces = {_key(decisions) for decisions in tried}, {}
+    for _ in range(count):
+        kept = dict(rng.choice(parents)) if parents and rng.random() < 0.85 else {}
+        for name in rng.sample(sorted(kept), min(len(kept), rng.choice((1, 2, 2, 3)))):
             del kept[name]
-        sch.seed(self.random.randrange(1, 2**31))
-        space = schedules.Space(sch, self.workload, self.target, kept, sample=True)
-        schedules.apply(space)
-        self._drawn.append(space.decisions)
-
-    def propose(self, count: int, start: Decisions) -> list[Decisions]:
-        """Up to `count` candidates that were not tried; none once the space is used up."""
-        self._train()
-        best = sorted((trial for trial in self.trials if trial.ratio), key=lambda trial: trial.ratio or 0)
-        self._parents = [trial.decisions for trial in best[:4]] or [start]
-        seen = {_key(decisions) for decisions in (start, *(trial.decisions for trial in self.trials))}
-        fresh = {_key(d): (d, candidate) for d, candidate in self._draw(POOL * count) if _key(d) not in seen}
-        if not fresh:
-            return []
-        decisions, candidates = zip(*fresh.values())
-        scores = self._model.predict(self._context, list(candidates))
-        ranked = [each for _, each in sorted(zip(scores, decisions), key=lambda pair: -pair[0])]
-        trusted = count - count // 4  # the rest are taken at random, in case the model is wrong
-        return ranked[:trusted] + self.random.sample(ranked[trusted:], min(count - trusted, len(ranked[trusted:])))
-
-    def _draw(self, count: int) -> Iterator[tuple[Decisions, Any]]:
-        self._drawn.clear()
-        self._context.pre_tuning(count, count, design_spaces=[])
-        candidates = self._context.generate_measure_candidates() or []
-        self._context.post_tuning()
-        return zip(self._drawn, candidates, strict=True)
-
-    def learn(self, trials: Sequence[Trial]) -> None:
-        self.trials += trials
-        self._unlearned += trials
-
-    def _train(self) -> None:
-        candidates = [
-            ms.MeasureCandidate(compiler.schedule(self.workload, self.target, t.decisions).sch, [])
-            for t in self._unlearned
-        ]
-        results = [ms.runner.RunnerResult([trial.ratio or FAILED], None) for trial in self._unlearned]
-        self._model.update(self._context, candidates, results)
-        self._unlearned = []
-
-
-def _without_scalars(function: tvm.tirx.PrimFunc) -> tvm.tirx.PrimFunc:
-    """Meta-schedule takes only arrays as arguments, and a constant's value changes no decision."""
-    scalars = [parameter for parameter in function.params if not tvm.tirx.is_buffer_var(parameter)]
-    return function.specialize({scalar: tvm.tirx.const(0, "uint64") for scalar in scalars})
-
-
-@contextlib.contextmanager
-def _without_intrinsics() -> Iterator[None]:
-    """A `TuneContext` imports TVM's tensor intrinsics, which takes half a minute; no schedule here uses one."""
-    stand_in = ModuleType("tvm.s_tir.tensor_intrin")
-    sys.modules.setdefault(stand_in.__name__, stand_in)
-    try:
-        yield
-    finally:
-        if sys.modules[stand_in.__name__] is stand_in:
-            del sys.modules[stand_in.__name__]
+        space = compiler.schedule(op, target, kept, rng)
+        spaces[_key(space.decisions)] = space
+    return [space for key, space in spaces.items() if key not in seen]
 
 
 def _key(decisions: Decisions) -> str:
     return json.dumps(decisions, sort_keys=True)
+
+
+@derived_object
+class Strategy(ms.search_strategy.PySearchStrategy):
+    """Varies a task's best candidates, and lets the model rank those. Unless `guided`, it samples at random."""
+
+    def __init__(
+        self, task: Any, target: Target, allowance: Callable[[Any], int], rng: random.Random, guided: bool
+    ) -> None:
+        self.task, self.target, self.allowance, self.rng, self.guided = task, target, allowance, rng, guided
+
+    def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
+        self.context = context
+
+    def pre_tuning(self, max_trials: int, per_round: int, spaces: Any, database: Any = None, model: Any = None) -> None:
+        self.model, task = model, self.task
+        earlier = [candidate(s_tir.Schedule(self.context.mod), task.number, trial.decisions) for trial in task.known]
+        model.update(self.context, earlier, [result(trial, task.default_seconds) for trial in task.known])
+
+    def generate_measure_candidates(self) -> list[ms.MeasureCandidate] | None:
+        if not (count := self.allowance(self.task)):
+            return None
+        task, pool = self.task, count * (POOL if self.guided else 2)
+        parents = [trial.decisions for trial in task.best(4)] if self.guided else []
+        tried = [trial.decisions for trial in task.known]
+        spaces = draw(task.entry.op, self.target, parents, tried, pool, self.rng) or draw(
+            task.entry.op, self.target, [], tried, 100, self.rng
+        )
+        drawn = [candidate(space.sch, task.number, space.decisions) for space in spaces]
+        if not (drawn and self.guided):
+            return drawn[:count] or None
+        ranked = [drawn[i] for i in np.argsort(-self.model.predict(self.context, drawn), kind="stable")]
+        trusted = count - count // 4  # the rest are taken at random, in case the model is wrong
+        return ranked[:trusted] + self.rng.sample(ranked[trusted:], min(count - trusted, len(ranked[trusted:])))
+
+    def notify_runner_results(self, candidates: Any, results: Any) -> None:
+        pass
+
+    def post_tuning(self) -> None:
+        pass
+
+
+def result(trial: Trial, default_seconds: float) -> ms.runner.RunnerResult:
+    if trial.ratio is None:
+        return ms.runner.RunnerResult(None, trial.error or "failed")
+    return ms.runner.RunnerResult([trial.ratio * default_seconds], None)
+
+
+@derived_object
+class Features(ms.feature_extractor.PyFeatureExtractor):
+    """The task and the decisions themselves. Features of the loops would miss those that the compiler carries out."""
+
+    def __init__(self) -> None:
+        self.columns: dict[str, int] = {"task": 0}
+
+    def extract_from(self, context: ms.TuneContext, candidates: Sequence[ms.MeasureCandidate]) -> list[Any]:
+        rows = np.zeros((len(candidates), 1, COLUMNS), np.float32)
+        for (row,), each in zip(rows, candidates):
+            row[0], decisions = label(each.sch.mod)
+            for name, value in decisions.items():
+                key, size = (f"{name}={value}", 1.0) if isinstance(value, str) else (name, math.log2(2 + value))
+                row[self.columns.setdefault(key, len(self.columns)) % COLUMNS] = size
+        return [tvm.runtime.tensor(row) for row in rows]

@@ -4,48 +4,40 @@ import collections
 import functools
 import json
 import math
+import random
+import tempfile
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from .. import compiler, jit, records
-from ..api.entries import Entry
-from ..bench import data
+from .. import compiler
 from ..core import targets
 from ..core.targets import Target
-from ..runtime import gpu, toolchain
-from . import measure
-from .history import Decisions, History, Trial
+from ..measure import data
+from ..runtime import gpu, jit, records, toolchain
+from ..workloads.entries import Entry
+from . import loop
+from .history import History
 from .keeping import MARGIN, keep
+from .laboratory import Laboratory
 from .remote import Remote
-from .search import Search
-from .workers import Workers
+from .task import Task
 
-BATCH = 8  # trials between updates of the cost model
 FINALISTS = 3
-SLOW = 0.02  # seconds; a call this long averages out the noise by itself, and needs fewer rounds
-TIME_LIMIT = 60  # seconds for a candidate, besides what the default's time explains
-
-
-@dataclass
-class Task:
-    entry: Entry
-    calls: int
-    search: Search
-    history: History
-    default: Decisions
-    default_seconds: float = math.nan
-    seconds: float = math.nan  # of the schedule that calls will use
-    trials: int = 0  # in this run
-    exhausted: bool = False
-    concluded: bool = False
-    kept: bool = False
+NEGLIGIBLE = 0.01  # of a recorded program's time in tvmpatch
 
 
 class Tuner:
-    def __init__(self, listed: Sequence[Entry], target: Target, logs: Path, remote: Remote | None = None) -> None:
+    def __init__(
+        self,
+        listed: Sequence[Entry],
+        target: Target,
+        logs: Path,
+        remote: Remote | None = None,
+        seed: int | None = None,
+        guided: bool = True,
+    ) -> None:
         if remote is None and not _runs_here(target):
             raise ValueError(f"this machine cannot run kernels for {target.name}; measure them elsewhere with --rpc")
         if remote is None and target.is_cuda and not data.has_torch():
@@ -58,103 +50,114 @@ class Tuner:
         same_kernel = collections.defaultdict(list)
         for entry in listed:
             same_kernel[entry.kernel].append(entry)
-        self.tasks = [self._task(group) for group in same_kernel.values()]
+        self.tasks = [self._task(number, group) for number, group in enumerate(same_kernel.values())]
         self.weighted = any("calls" in entry.fields for entry in listed)
+        self.random, self.guided = random.Random(seed), guided
 
-    def _task(self, group: list[Entry]) -> Task:
+    def _task(self, number: int, group: list[Entry]) -> Task:
         def images(entry: Entry) -> int:
-            return entry.fields.get("calls", 1) * entry.workload.batch
+            return entry.fields.get("calls", 1) * entry.op.batch
 
         entry = max(group, key=images)
-        search = Search(entry.workload, self.target)
-        history = History(entry.workload, self.target, self.hardware, self.logs)
-        search.learn(history.read())
-        default = compiler.schedule(entry.kernel, self.target, {}).decisions
-        return Task(entry, round(sum(map(images, group)) / entry.workload.batch), search, history, default)
+        history = History(entry.op, self.target, self.hardware, self.logs)
+        return Task(number, entry, round(sum(map(images, group)) / entry.op.batch), history, measured=history.read())
 
-    def run(self, trials: float, seconds: float = math.inf, on_trial: Callable[[Task], None] = lambda _: None) -> None:
+    def run(
+        self,
+        trials: float,
+        seconds: float = math.inf,
+        on_trial: Callable[[Task], None] = lambda _: None,
+        on_survey: Callable[[], None] = lambda: None,
+    ) -> None:
         """Measure until `trials` or `seconds` are spent. On Ctrl-C, the winners so far are still confirmed and kept."""
-        self._workers = Workers(self.workers)
-        try:
-            self._spend(trials, time.monotonic() + seconds, on_trial)
-            self._conclude_all()
-        except KeyboardInterrupt:
-            self._workers.close()  # they were interrupted too
-            self._workers = Workers(self.workers)
-            self._conclude_all()
-            raise
-        finally:
-            self._workers.close()
-            jit.forget()
+        deadline = time.monotonic() + seconds
+        with tempfile.TemporaryDirectory(prefix="tvmpatch-") as scratch:
+            opened = functools.partial(Laboratory, self.target, self.remote, self.workers, Path(scratch))
+            self._laboratory = opened()
+            try:
+                self._survey()
+                on_survey()
+                self._search(trials, deadline, on_trial)
+                self._conclude_all()
+            except KeyboardInterrupt:
+                self._laboratory.close()  # its workers were interrupted too
+                self._laboratory = opened()
+                self._conclude_all()
+                raise
+            finally:
+                self._laboratory.close()
+                jit.forget()
 
-    def _submit(self, task: Task, candidates: Sequence[Decisions], rounds: int) -> Future[list[float]]:
-        function = self.remote.measure if self.remote else measure.measure
-        if task.default_seconds > SLOW:
-            rounds = rounds // 3 + 1
-        # Each worker first computes the reference, on the plain schedule, which may be 200 times slower.
-        limit = TIME_LIMIT + (200 + 10 * rounds * len(candidates)) * task.default_seconds
-        arguments = task.entry.fields, self.target, candidates, rounds
-        return self._workers.submit(3600 if math.isnan(limit) else limit, function, *arguments)
-
-    def _spend(self, trials: float, deadline: float, on_trial: Callable[[Task], None]) -> None:
+    def _survey(self) -> None:
+        """Time the defaults, to learn where the time goes."""
+        defaults = [compiler.decide(task.entry.kernel, self.target, {}) for task in self.tasks]
+        built = [future.result() for future in [*map(self._laboratory.build, self.tasks, defaults)]]
+        for task, default in zip(self.tasks, built):
+            task.default = default
+            task.seconds = task.default_seconds = self._laboratory.measure(task, [task.default], 3).result()[0]
+        total = sum(task.calls * task.default_seconds for task in self.tasks)
         for task in self.tasks:
-            task.seconds = task.default_seconds = self._submit(task, [task.default], 3).result()[0]
-        while trials > 0 and time.monotonic() < deadline and (open_ := [t for t in self.tasks if not t.exhausted]):
-            task = min(open_, key=self._claim)
-            share = math.ceil(min(trials / len(open_), max(BATCH, self.workers)))
-            proposed = task.search.propose(share, task.default) or task.search.propose(4 * BATCH, task.default)[:share]
-            task.exhausted = not proposed
-            # One at a time per worker, so that nothing is left queued at the deadline or on Ctrl-C.
-            for start in range(0, len(proposed), self.workers):
-                group = proposed[start : start + self.workers] if time.monotonic() < deadline else []
-                for decisions, future in [(each, self._submit(task, [task.default, each], 5)) for each in group]:
-                    trial = _outcome(decisions, future)
-                    task.history.add(trial)
-                    task.search.learn([trial])
-                    task.trials, trials = task.trials + 1, trials - 1
-                    on_trial(task)
+            task.share = task.calls * task.default_seconds / total
 
-    def _claim(self, task: Task) -> float:
-        """Trials go to a recorded program's workloads in proportion to its time in each; otherwise evenly."""
-        return (task.trials + 1) / (task.calls * task.default_seconds if self.weighted else 1)
+    def _search(self, trials: float, deadline: float, on_trial: Callable[[Task], None]) -> None:
+        """A recorded program's trials go where its time does; otherwise all workloads count alike."""
+        least = min(NEGLIGIBLE, max(task.share for task in self.tasks)) if self.weighted else 0
+        tasks = sorted(
+            (task for task in self.tasks if task.share >= least), key=lambda task: -task.share * self.weighted
+        )
+        weights = [task.calls if self.weighted else 1 / task.default_seconds for task in tasks]
+
+        def allowance(task: Task) -> int:
+            if self._laboratory.closed or time.monotonic() > deadline:
+                return 0
+            left = trials - sum(each.trials for each in tasks)
+            first = max(trials * (task.share if self.weighted else 1 / len(tasks)), 1)  # all get a first round
+            return int(min(left, max(loop.ROUND, self.workers), math.inf if task.trials else first))
+
+        # Ctrl-C must not land in meta-schedule's C++, so the loop has a thread, and ends when the laboratory closes.
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                thread.submit(
+                    loop.tune, tasks, weights, self._laboratory, allowance, on_trial, self.random, self.guided
+                ).result()
+            except KeyboardInterrupt:
+                self._laboratory.close()
+                raise
 
     def _conclude_all(self) -> None:
         for task in self.tasks:
-            if not task.concluded and task.search.trials and not math.isnan(task.default_seconds):
+            if task.outcome == "not tried" and task.measured and not math.isnan(task.default_seconds):
                 self._conclude(task)
-                task.concluded = True
 
     def _conclude(self, task: Task) -> None:
         """Time the best few again, beside the default and the record in use, with a fresh check of their results."""
-        in_use = records.find(task.entry.kernel, self.target, self.logs)
-        best = sorted((t for t in task.search.trials if t.ratio), key=lambda t: t.ratio or 0)[:FINALISTS]
-        chosen = [jit.decisions_for(task.entry.kernel, self.target, in_use), *(trial.decisions for trial in best)]
+        kernel, in_use = task.entry.kernel, records.find(task.entry.kernel, self.target, self.logs)
+        chosen = [
+            {},
+            jit.decisions_for(kernel, self.target, in_use),
+            *(each.decisions for each in task.best(FINALISTS)),
+        ]
         # The search fixes the batch size, which may offer choices that the kernel itself does not.
-        current, *finalists = (compiler.schedule(task.entry.kernel, self.target, each).decisions for each in chosen)
-        field = list({json.dumps(each): each for each in (task.default, current, *finalists)}.values())
+        keys = [json.dumps(compiler.decide(kernel, self.target, each)) for each in chosen]
         try:
-            times = self._submit(task, field, 9).result()
-            winner = field[times.index(min(times))]
+            building = {key: self._laboratory.build(task, json.loads(key)) for key in dict.fromkeys(keys)}
+            field = {key: future.result() for key, future in building.items()}
+            times = self._laboratory.measure(task, [*field.values()], 9).result()
+            default, current, winner = field[keys[0]], field[keys[1]], [*field.values()][times.index(min(times))]
             # The best of several is partly luck, so it must win once more.
-            default, incumbent, seconds = self._submit(task, [task.default, current, winner], 15).result()
+            task.default_seconds, incumbent, seconds = self._laboratory.measure(
+                task, [default, current, winner], 15
+            ).result()
         except (ArithmeticError, ChildProcessError, TimeoutError) as error:
             raise RuntimeError(f"{task.entry.name}: a finalist failed when run again: {error!r}") from None
-        task.default_seconds, task.seconds = default, default if current == task.default else incumbent
-        to_beat = incumbent if winner == task.default else min(incumbent, default)
+        task.seconds, task.outcome = (
+            (task.default_seconds, "the default is best") if current == default else (incumbent, "its record is best")
+        )
+        to_beat = incumbent if winner == default else min(incumbent, task.default_seconds)
         if winner != current and seconds < MARGIN * to_beat:
-            record = records.Record(task.entry.workload, self.target.name, winner, seconds, default, self.hardware)
-            task.kept = keep(record, self.logs, beaten=in_use)
-            task.seconds = seconds if task.kept else task.seconds
-
-
-def _outcome(decisions: Decisions, future: Future[list[float]]) -> Trial:
-    try:
-        default, seconds = future.result()
-    except ConnectionError:
-        raise  # no fault of the candidate's
-    except Exception as error:
-        return Trial(decisions, None, repr(error)[:300])
-    return Trial(decisions, seconds / default)
+            timed = winner.decisions, seconds, task.default_seconds, self.hardware
+            if keep(records.Record(task.entry.op, self.target.name, *timed), self.logs, beaten=in_use):
+                task.seconds, task.outcome = seconds, "new record"
 
 
 @functools.cache

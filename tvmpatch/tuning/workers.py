@@ -2,6 +2,7 @@
 
 import queue
 import subprocess
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -13,9 +14,10 @@ class Workers:
     """TVM's own pool has one time limit for all jobs, and a candidate's depends on its workload."""
 
     def __init__(self, count: int) -> None:
-        self._all = [PopenWorker(stderr=subprocess.DEVNULL) for _ in range(count)]
-        self._idle: queue.SimpleQueue[PopenWorker] = queue.SimpleQueue()
-        self._threads = ThreadPoolExecutor(count)
+        options = {"initializer": _find_modules, "initargs": (sys.path,), "stderr": subprocess.DEVNULL}
+        self._all = [PopenWorker(**options) for _ in range(count)]
+        self._idle: queue.LifoQueue[PopenWorker] = queue.LifoQueue()
+        self._threads, self._closed = ThreadPoolExecutor(count), False
         for worker in self._all:
             self._idle.put(worker)
 
@@ -23,6 +25,8 @@ class Workers:
         def job() -> Any:
             worker = self._idle.get()
             try:
+                if self._closed:
+                    raise ChildProcessError("the workers have been stopped")
                 worker.send(function, arguments, timeout=seconds)
                 return worker.recv()
             except RuntimeError:  # a fault on a GPU spoils its process for good
@@ -34,9 +38,16 @@ class Workers:
         return self._threads.submit(job)
 
     def close(self) -> None:
+        self._closed = True
         for worker in self._all:
-            if worker.is_alive():
-                worker._proc.kill()  # `PopenWorker.kill` would wait for the pipe that a job is reading
-        self._threads.shutdown(cancel_futures=True)
-        for worker in self._all:
+            if process := worker._proc:
+                process.kill()  # `PopenWorker.kill` would wait for the pipe that a job is reading
+        taken = [self._idle.get() for _ in self._all]
+        for worker in taken:
             worker.kill()
+            self._idle.put(worker)
+
+
+def _find_modules(path: list[str]) -> None:
+    """An operator may be defined outside tvmpatch."""
+    sys.path[:] = path

@@ -180,6 +180,8 @@ class Chunk:
             return self.algebra.vector(self.index(node), self.width)
         if isinstance(node, tvm.ir.TensorLoad):
             private = node.source.__chandle__() in self.private
+            if self.index(node.indices[0]) is None:
+                return memory.gather(node.source, self.value(node.indices[0]), self.valid)
             buffer, addresses = self._locate(node.source, node.indices[0])
             if private and self.columns and (column := self.columns.read(buffer, addresses)) is not None:
                 return column

@@ -8,6 +8,13 @@ from typing import Any
 
 from tvm import tirx
 
+from tvmpatch.schedules.primitives import (
+    Aligned,
+    Prefetch,
+    Stream,
+    Vectors,
+)
+
 from ..nests import integer, last_store, nest, sequence, serial, substitute
 from . import streaming
 from .chunk import Chunk
@@ -18,11 +25,7 @@ MOST_VECTORS = 12  # in one step of a loop; more would only lengthen the compila
 
 
 def vectorize(node: Any, vector_bytes: int) -> tirx.Stmt:
-    """Rewrite a flattened statement.
-
-    An outermost vectorized loop is annotated with its "lanes" per vector, and perhaps other fields of `Chunk`.
-    With "stream", a result of that many MiB bypasses the cache; a long row that may start anywhere also has "peel".
-    """
+    """Rewrite a flattened statement."""
     if isinstance(node, tirx.SeqStmt):
         return sequence(*(vectorize(child, vector_bytes) for child in node.seq))
     if isinstance(node, tirx.IfThenElse):
@@ -33,12 +36,13 @@ def vectorize(node: Any, vector_bytes: int) -> tirx.Stmt:
     if not isinstance(node, tirx.For):
         return node
     if node.kind == tirx.ForKind.VECTORIZED:
-        options = (int(node.annotations.get(key, 0)) for key in ("lanes", "aligned", "store_ahead", "load_ahead"))
-        lanes, aligned, store_ahead, load_ahead = options
-        chunk = Chunk(Algebra(), 8 * vector_bytes, lanes, bool(aligned), store_ahead, load_ahead)
-        if "stream" not in node.annotations:
+        ahead = Prefetch.of(node)
+        chunk = Chunk(
+            Algebra(), 8 * vector_bytes, Vectors.of(node).count, Aligned.marks(node), ahead.stores, ahead.loads
+        )
+        if not Stream.marks(node):
             return _strips(node, chunk)
-        streamed = _lines(node, chunk) if node.annotations.get("peel") else _strips(node, replace(chunk, stream=True))
+        streamed = _lines(node, chunk) if Stream.of(node).peel else _strips(node, replace(chunk, stream=True))
         return tirx.IfThenElse(streaming.WANTED, streamed, _strips(node, chunk))
     return tirx.For(node.loop_var, node.min, node.extent, node.kind, vectorize(node.body, vector_bytes))
 

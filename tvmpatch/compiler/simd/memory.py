@@ -41,6 +41,14 @@ def load(algebra: Algebra, buffer: Expr, addresses: Lanes, valid: bool, aligned:
     return tirx.Broadcast(parts[0], width) if len(places) == 1 else shuffle(parts, [places[each] for each in addresses])
 
 
+def gather(buffer: Expr, addresses: Expr, valid: bool) -> Expr:
+    """At a vector of addresses that data gives. Unless all are `valid`, those outside the buffer read its ends."""
+    if not valid:
+        first, last = (tirx.Broadcast(end, addresses.ty.dtype.lanes) for end in (integer(0), _length(buffer) - 1))
+        addresses = tirx.max(tirx.min(addresses, last), first)
+    return tirx.BufferLoad(buffer, [addresses])
+
+
 def prefetch(buffer: Expr, index: Expr) -> tirx.Stmt:
     """Start to bring an element into L2. It need not exist."""
     flags = (integer(value, "int32") for value in (0, 2, 1))  # to read, moderate locality, data

@@ -5,6 +5,8 @@ import math
 import tvm
 from tvm import tirx
 
+from tvmpatch.schedules.primitives import Stream
+
 from ..nests import find_loop, integer, last_store, sequence
 from .lanes import Algebra, Expr, Lanes
 
@@ -24,9 +26,9 @@ FLOATS = {"float16": "half", "float32": "float", "float64": "double"}
 
 def decided(loop: tirx.Stmt) -> tirx.Stmt:
     """Bind `WANTED` before a loop that may stream, as only the call can tell whether its result suits that."""
-    if (streams := find_loop(loop, "stream")) is None:
+    if (streams := find_loop(loop, Stream)) is None:
         return loop
-    result, least = last_store(streams).buffer, integer(int(streams.annotations["stream"]) * MIB)
+    result, least = last_store(streams).buffer, integer(Stream.of(streams).mib * MIB)
     nbytes = result.ty.shape[0].astype("int64") * (result.dtype.bits // 8)
     suits = tirx.call_extern("int32", "tvmpatch_streams", tirx.address_of(result), nbytes, least)
     return sequence(tirx.Bind(WANTED, suits > 0), loop)

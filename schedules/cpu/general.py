@@ -1,0 +1,27 @@
+"""The schedules that apply to any operator."""
+
+from tvmpatch.core.dtypes import DTYPES
+
+from ..graph import arrange
+from ..space import Loops, Space
+from .common import vectorize
+
+
+def plain(space: Space) -> None:
+    """One element at a time, with no vectors: slow, and shares little with the fast schedules."""
+    arrange(space, lambda loops: space.parallel(*[*loops.values()][: max(len(loops) - 1, 1)]))
+
+
+def general(space: Space) -> None:
+    """Vectors along each pass's last axis. A read at a place that data gives becomes a gather."""
+    widest = max(DTYPES[buffer.dtype].size for buffer in (*space.op.inputs, *space.op.results))
+    lanes = max(space.target.vector_bytes // max(widest, 4) // space.choose("narrower", 1, [2, 4]), 2)
+    vectors = space.choose("vectors", 4, [1, 16])
+
+    def spread(loops: Loops) -> None:
+        *tasks, last = loops.values()
+        blocks, columns = space.sch.split(last, [None, min(space.extent(last) or 2**20, vectors * lanes)])
+        space.parallel(*tasks, blocks)
+        vectorize(space, [columns], lanes)
+
+    arrange(space, spread)

@@ -1,0 +1,78 @@
+"""Placing the stages of any operator, by reading which stage needs which."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+
+from .primitives import Scatter, Tasks
+from .space import Loop, Loops, Space
+
+
+def arrange(
+    space: Space,
+    spread: Callable[[Loops], object],
+    scatter: Callable[[Loop], object] = lambda _: None,
+    unroll: Sequence[str] = (),
+    most: int = 1,
+) -> None:
+    """Inline the copies, and do each sum in registers beside the element that needs it. Every other stage is a pass of
+    its own, whose spatial loops go to `spread`. The outermost loop of a scatter then goes to `scatter`."""
+    sch, results = space.sch, {buffer.name for buffer in space.op.results}
+    scatters = [stage for stage in space.stages() if space.scattered(stage)]
+    for stage in space.stages():
+        if stage not in results and not space.summed(stage):
+            sch.compute_inline(stage)
+    passes: dict[str, str] = {}  # the one that holds each stage
+    for stage in reversed(space.stages()):
+        readers = [sch.get(reader) for reader in sch.get_consumers(stage)]
+        holders = {passes[reader.name_hint] for reader in readers}
+        beside = (
+            len(holders) == 1 and holders.isdisjoint(scatters) and all(_reads_one(reader, stage) for reader in readers)
+        )
+        passes[stage] = holders.pop() if beside and stage not in (*results, *scatters) else stage
+    for stage in passes:
+        if passes[stage] != stage:
+            space.accumulate(stage, _common_loop(space, stage), unroll, most)
+        elif stage in scatters:
+            _scatter(space, stage, spread, scatter)
+        else:
+            spread({name: loop for name, loop in space.loops(stage).items() if name not in space.summed(stage)})
+
+
+def _reads_one(reader: Any, stage: str) -> bool:
+    """Whether an element of `reader` needs one element of `stage`, at a place that no data gives."""
+    spans = [span for each in reader.reads if each.source.name == stage for span in each.region]
+    loads: list[Any] = []
+    tvm_ffi.structural_walk([span.min for span in spans], (tvm.ir.TensorLoad, loads.append))
+    return not loads and all(getattr(span.extent, "value", None) == 1 for span in spans)
+
+
+def _common_loop(space: Space, stage: str) -> Loop:
+    sch = space.sch
+    nests = zip(*(sch.get_loops(reader) for reader in sch.get_consumers(stage)))
+    return [loops[0] for loops in nests if all(sch.get(loop).same_as(sch.get(loops[0])) for loop in loops)][-1]
+
+
+def _scatter(space: Space, stage: str, spread: Callable[[Loops], object], finish: Callable[[Loop], object]) -> None:
+    """One pass clears the stage, and another adds the terms. Its tasks are the axes that no term can leave."""
+    sch, loops = space.sch, space.loops(stage)
+    places = [loops.pop(name) for name in space.scattered(stage)]
+    terms = [loops.pop(name) for name in space.summed(stage)]
+    sch.reorder(*loops.values(), *terms, *places)
+    tasks = [*loops.values()] or [sch.add_unit_loop(terms[0])]
+    cleared = sch.get(sch.decompose_reduction(stage, tasks[0])).name_hint
+    spread({str(i): loop for i, loop in enumerate(sch.get_loops(cleared))})
+    for loop in places:
+        space.mark(loop, Scatter())
+    for loop in tasks:
+        space.mark(loop, Tasks())
+    finish(tasks[0])
+
+
+def inner_taps(space: Space) -> tuple[str, ...]:
+    """The reduction axes of a `combine` that may go innermost. The others follow their copies in the padding."""
+    w = space.op
+    taps = tuple(f"j{i}" for i in range(len(w.axes)))
+    return taps if w.pad_mode == "zeros" or w.reduce == "mean" else taps[-1:]

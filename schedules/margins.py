@@ -1,0 +1,40 @@
+"""How far past their own extents the tiled schedules define each stage.
+
+A tile may then overshoot a ragged or free edge with no test in its inner loop. Only one tile of a stage is ever stored.
+"""
+
+from tvmpatch.ops.parts.windowed import Windowed
+
+Margins = dict[str, dict[str, tuple[int, int]]]
+
+SLACK = 1024  # more than any tile
+
+
+def _after(*axes: str) -> dict[str, tuple[int, int]]:
+    return dict.fromkeys(axes, (0, SLACK))
+
+
+def none(w: object) -> Margins:
+    return {}
+
+
+def of_extract(w: Windowed) -> Margins:
+    """Only a free size needs slack to give its tiles a fixed size."""
+    free = [axis.windows is None for axis in w.axes]
+    padded = {f"x{i}": (0, SLACK * axis.stride * free[i]) for i, axis in enumerate(w.axes)}
+    sums = {name: (0, after + SLACK) for name, (_, after) in padded.items()}
+    return {"padded": padded} | dict.fromkeys(("overlap", "raw", "scale"), sums)
+
+
+def of_combine(w: Windowed) -> Margins:
+    return dict.fromkeys(("sums", "high", "overlap", "raw", "scale"), _after(*w.along("x")))
+
+
+def of_cost_volume(w: Windowed) -> Margins:
+    first = {f"x{i}": (0, SLACK * axis.stride) for i, axis in enumerate(w.axes)}
+    second = {f"x{i}": (SLACK * max(-a.step, 0), SLACK * (a.stride + max(a.step, 0))) for i, a in enumerate(w.axes)}
+    return {"first": first, "second": second, "sums": _after(*w.layout("so"))}
+
+
+def of_aggregate(w: Windowed) -> Margins:
+    return {"spread": _after(*w.along("x"))} | dict.fromkeys(("first", "second", "sums"), _after(*w.layout("cx")))

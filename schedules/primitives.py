@@ -1,0 +1,114 @@
+"""What TVM's schedules cannot say. `Space.mark` puts one of these on a loop, and the compiler lowers it."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import Any, Self, dataclass_transform
+
+
+@dataclass_transform(frozen_default=True)
+@dataclass(frozen=True)
+class Primitive:
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True)(cls)
+
+    @property
+    def annotation(self) -> tuple[str, str]:
+        return type(self).__name__, json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def marks(cls, loop: Any) -> bool:
+        return cls.__name__ in loop.annotations
+
+    @classmethod
+    def of(cls, loop: Any) -> Self:
+        """The loop's own, or else the defaults."""
+        return cls(**json.loads(str(loop.annotations.get(cls.__name__, "{}"))))
+
+
+class Tasks(Primitive):
+    """The outermost of a nest of parallel loops. It also keeps TVM from dropping a loop of one iteration."""
+
+
+class Vectors(Primitive):
+    """The outermost of a nest of vectorized loops: `compiler.simd`."""
+
+    count: int
+
+
+class Aligned(Primitive):
+    """Those vectors read whole vectors where they can, and shuffle."""
+
+
+class Prefetch(Primitive):
+    """How many elements past those vectors' stores and loads to prefetch."""
+
+    stores: int = 0
+    loads: int = 0
+
+
+class Stream(Primitive):
+    """A result of over `mib` MiB bypasses the cache: `compiler.simd.streaming`."""
+
+    mib: int
+    peel: bool  # for a long row that may start anywhere
+
+
+class Overshoots(Primitive):
+    """Vectors that may lie wholly past the result's edge: `compiler.overshoot`."""
+
+
+class Rolls(Primitive):
+    """The loop over tasks that goes down the image by `rows`, and shares a `Ring`: `compiler.rolling`."""
+
+    rows: int
+
+
+class Ring(Primitive):
+    """The loop that fills a tile's rows."""
+
+
+class Skew(Primitive):
+    """A loop over shifts to skew against `Rows` that are `gap` apart, negative if they fall: `compiler.skewing`."""
+
+    gap: int
+
+
+class Rows(Primitive):
+    """A loop over a register tile's rows."""
+
+
+class Cascade(Primitive):
+    """A loop that sums in blocks, with a period for each level: `compiler.cascade`."""
+
+    periods: list[int]
+
+
+class Sparse(Primitive):
+    """A loop that sums, where most iterations have no term: `compiler.skipping`."""
+
+
+class Scatter(Primitive):
+    """A loop over the places that terms may go to. Each term goes straight to its own: `compiler.scatter`."""
+
+
+class Atomic(Primitive):
+    """The outermost loop of a scatter, whose every term is a thread."""
+
+    threads: int
+
+
+class ThreadEach(Primitive):
+    """The iterations of these `Tasks` are threads, this many to a block: `compiler.grid`."""
+
+    threads: int
+
+
+class BlockEach(Primitive):
+    """They are blocks, of this many threads."""
+
+    threads: int
+
+
+class GatherLanes(Primitive):
+    """A vectorized store on a GPU, whose lanes first collect in registers."""

@@ -1,0 +1,48 @@
+"""Making a planner a function of arrays."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from ..core.plan import PLANNERS, Plan, Planner
+from ..frontends import calls
+from ..frontends.base import Array
+from . import keywords
+
+FUNCTIONS: dict[str, Callable[..., Array]] = {}
+
+
+def public(
+    *names: str, tables: tuple[str, ...] = (), label: str | None = None
+) -> Callable[[Callable[..., Plan]], Callable[..., Array]]:
+    """`names` are the arguments that are arrays. The function also takes `out=`. Several results come as a tuple."""
+
+    def decorate(planner: Callable[..., Plan]) -> Callable[..., Array]:
+        name, signature = planner.__name__, inspect.signature(planner)
+        positional = tuple(p.name for p in signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD)
+        PLANNERS[name] = Planner(planner, label or name, tables)
+
+        def function(*args: Any, out: Array | None = None, **kwargs: Any) -> Array:
+            kwargs = keywords.translated(name, kwargs) if kwargs else kwargs
+            options = {**dict(zip(positional, args)), **kwargs}
+            if len(options) != len(args) + len(kwargs) or names[0] not in options:
+                raise TypeError(f"{name}: the arguments do not match {name}{parameters}")
+            given = {key: options.pop(key) for key in names if key in options}
+            for key in tables:
+                if options.get(key) is not None and not isinstance(options[key], str):
+                    given[key] = options.pop(key)
+            return calls.caller(given[names[0]])(name, given, options, out)
+
+        shown = [p.replace(annotation=Array) if p.name in names else p for p in signature.parameters.values()]
+        shown.append(inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Array))
+        parameters = str(inspect.Signature([p.replace(annotation=p.empty) for p in shown]))
+        functools.update_wrapper(function, planner, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
+        vars(function).update(__signature__=inspect.Signature(shown, return_annotation=Array))
+        del vars(function)["__wrapped__"]
+        # torch.compile keeps its graphs by code object, and allows few for each.
+        function.__code__ = function.__code__.replace(co_name=name)
+        FUNCTIONS[name] = function
+        return function
+
+    return decorate

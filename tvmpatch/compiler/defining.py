@@ -1,0 +1,56 @@
+"""From an operator to its scheduled loops."""
+
+import random
+from collections.abc import Mapping
+from typing import Any
+
+from tvm import s_tir, te, tirx
+
+from tvmpatch import schedules
+from tvmpatch.schedules.margins import Margins
+
+from ..core.op import Op
+from ..core.targets import Target
+from ..ops.parts.stages import MARGINS
+from .nests import nest, sequence
+
+
+def define(op: Op, algorithm: str | None = None, margins: Margins | None = None) -> tirx.PrimFunc:
+    """The kernel as written. Its parameters are the inputs, the results, then the operator's scalars."""
+    symbolic = op.with_dims(te.var(f"size{i}", "int64") if dim is None else dim for i, dim in enumerate(op.dims))
+    words = [te.var(f"constant{i}", "uint64") for i in range(len(op.words))]
+    token = MARGINS.set(margins or {})
+    try:
+        arrays = symbolic.algorithms[algorithm or next(iter(op.algorithms))](*words)
+    finally:
+        MARGINS.reset(token)
+    return te.create_prim_func([*(array.tensor for array in arrays), *symbolic.free_sizes(op), *words], "int64")
+
+
+def schedule(
+    op: Op, target: Target, decisions: Mapping[str, Any] | None, sample: random.Random | None = None
+) -> schedules.Space:
+    """Choices that `decisions` leaves open take their defaults, or are drawn. None asks for the plain schedule."""
+
+    def unscheduled(algorithm: str, margins: Margins) -> s_tir.Schedule:
+        return s_tir.Schedule(_without_unread_stages(define(op, algorithm, margins), op), error_render_level="fast")
+
+    space = schedules.Space(op, target, decisions or {}, sample)
+    schedules.apply(space, unscheduled, plain=decisions is None)
+    return space
+
+
+def _without_unread_stages(function: tirx.PrimFunc, op: Op) -> tirx.PrimFunc:
+    """Where all the windows lie in the padding, TVM may prove that a stage is never read, and then cannot place it."""
+    kept: list[tirx.Stmt] = []
+    root, needed = function.body.block, {buffer.name for buffer in op.results}
+    for stage in reversed(stages := tirx.stmt_list(root.body)):
+        block = nest(stage)[1].block
+        if block.name_hint in needed:
+            kept.insert(0, stage)
+            needed |= {region.source.name for region in block.reads}
+    if len(kept) == len(stages):
+        return function
+    buffers = [buffer for buffer in root.alloc_buffers if buffer.name in needed]
+    body = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", sequence(*kept), alloc_buffers=buffers))
+    return function.with_body(body).with_attr("degenerate", True)

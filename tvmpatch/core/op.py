@@ -1,0 +1,230 @@
+"""What an operator is. Calls, gradients, tuning, export and the benchmark follow from what it states here."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
+
+import numpy as np
+
+from .dtypes import DTYPES, words
+from .geometry import Axis, Dim
+
+OPS: dict[str, type["Op"]] = {}
+
+
+class Buffer(NamedTuple):
+    """A kernel's array. Its axes are named: n batch, c channel, g group, and per spatial axis i,
+    xi position in the image, oi window, ki tap, si shift."""
+
+    name: str
+    dtype: str
+    axes: dict[str, Dim]
+
+    @property
+    def shape(self) -> tuple[Dim, ...]:
+        return tuple(self.axes.values())
+
+    @property
+    def nbytes(self) -> Dim:
+        return math.prod(self.shape) * DTYPES[self.dtype].size
+
+
+class Gradient(NamedTuple):
+    """An input's gradient is one result of another operator. Inputs that share that operator share its call."""
+
+    op: "Op"
+    operands: tuple[
+        str, ...
+    ]  # for its inputs: names of inputs and results, and "d_" and a name for a result's gradient
+    result: int = 0
+
+
+@dataclass_transform(frozen_default=True)
+@dataclasses.dataclass(frozen=True)
+class Op:
+    """A subclass, `class Mine(Op, name="mine")`, is a frozen record of its fields, which are JSON values or axes.
+
+    With None for some sizes it stands for a kernel, which takes those as arguments.
+    """
+
+    name: ClassVar[str]
+    sizes: ClassVar[tuple[str, ...]] = ("batch",)  # the fields that hold sizes, which may be symbols or free
+    fixed: ClassVar[tuple[str, ...]] = ()  # those of them that a kernel cannot leave free
+    in_place: ClassVar[bool] = False  # whether it adds to its result: see `tvmpatch.compiler.in_place`
+
+    dtype: str
+    batch: Dim
+
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        dataclasses.dataclass(frozen=True)(cls)
+        if name:
+            cls.name, OPS[name] = name, cls
+
+    # What an operator must state.
+
+    @property
+    def inputs(self) -> list[Buffer]:
+        raise NotImplementedError
+
+    @property
+    def results(self) -> list[Buffer]:
+        raise NotImplementedError
+
+    def define(self, *words: Any) -> list[Any]:
+        """The `te.compute`: the inputs' placeholders, then the results, as stages named like their buffers.
+        `words` are the bits of the `constants`."""
+        raise NotImplementedError
+
+    # What it may state.
+
+    @property
+    def algorithms(self) -> dict[str, Callable[..., list[Any]]]:
+        """Definitions of the same results, for the tuner to choose from. The first is the default."""
+        return {"direct": self.define}
+
+    @property
+    def constants(self) -> dict[str, str]:
+        """The fields that are arguments of the kernel, with the types that it takes them in. They hold numbers as
+        text, so that NaN equals itself and JSON can hold it."""
+        return {}
+
+    @property
+    def gradients(self) -> dict[str, Gradient]:
+        """By the input's name."""
+        return {}
+
+    @property
+    def through_others(self) -> Callable[..., list[Any]] | None:
+        """For an input that has no entry in `gradients`: the same results from tensors' methods and `run(op, *inputs)`,
+        as a function of `run` and the inputs."""
+        return None
+
+    def why_no_gradient(self, name: str) -> str:
+        return f"{self.name} has no derivative for {name}"
+
+    @property
+    def products(self) -> Dim:
+        """The multiply-adds, if they outweigh the bytes moved."""
+        return 0
+
+    @property
+    def reach(self) -> Dim | None:
+        """A bound on the positions that are computed, padding included; None if data gives them."""
+        return None
+
+    def check_effort(self) -> None:
+        """Refuse a call that would take long for nothing. The sizes are integers."""
+
+    def sample(self, buffer: Buffer, generator: np.random.Generator) -> np.ndarray:
+        """Values for an input that would show a fault. Sums of small whole numbers are exact in any order."""
+        return generator.integers(0 if DTYPES[buffer.dtype].integral else -4, 5, buffer.shape, np.int8)
+
+    @property
+    def extents(self) -> tuple[Dim, ...]:
+        """The sizes by which a tuning record counts as nearby."""
+        return self.dims[1:]
+
+    def generalised(self, others: Collection[Self]) -> Self:
+        """The kernel for these sizes after those of `others`, which share all else: what has changed is free."""
+        columns = zip(self.exact.dims, *(other.dims for other in others))
+        return self.exact.with_dims(column[0] if len(set(column)) == 1 else None for column in columns)
+
+    # What follows.
+
+    @property
+    def output(self) -> Buffer:
+        """The first result."""
+        return self.results[0]
+
+    @property
+    def nbytes(self) -> Dim:
+        return sum(buffer.nbytes for buffer in (*self.inputs, *self.results))
+
+    def replace(self, **fields: Any) -> Self:
+        return type(self)(**{**vars(self), **fields})
+
+    def become(self, name: str, **fields: Any) -> Any:
+        """Another operator, with the fields that the two share."""
+        shared = {key: value for key, value in vars(self).items() if key in OPS[name].__dataclass_fields__}
+        return OPS[name](**{**shared, **fields})
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        """All the sizes in a row. An `Axis` has three: its size, its windows and the padding before it."""
+        return tuple(dim for name in self.sizes for dim in _dims(getattr(self, name)))
+
+    def with_dims(self, dims: Iterable[Dim]) -> Self:
+        remaining = iter(dims)
+        return self.replace(**{name: _refilled(getattr(self, name), remaining) for name in self.sizes})
+
+    @property
+    def without_constants(self) -> Self:
+        return self.replace(**dict.fromkeys(self.constants, "0"))
+
+    @property
+    def exact(self) -> Self:
+        """The kernel for these sizes. The batch is always free."""
+        return self.without_constants.replace(batch=None)
+
+    @property
+    def family(self) -> Self:
+        """What stays the same when only the sizes and the constants change."""
+        return self.without_constants.with_dims(None for _ in self.dims)
+
+    @property
+    def generic(self) -> Self:
+        """The kernel that serves every size."""
+        return self.family.replace(**{name: getattr(self, name) for name in self.fixed})
+
+    @property
+    def words(self) -> tuple[int, ...]:
+        return tuple(word for name, dtype in self.constants.items() for word in words(getattr(self, name), dtype))
+
+    def free_sizes(self, kernel: "Op") -> tuple[Dim, ...]:
+        """Those that `kernel`, a version of this operator, leaves free."""
+        return tuple(dim for dim, fixed in zip(self.dims, kernel.dims) if fixed is None)
+
+    def scalars(self, kernel: "Op") -> tuple[Dim, ...]:
+        """What to pass to `kernel` after the arrays."""
+        return *self.free_sizes(kernel), *self.words
+
+    def to_json(self) -> dict[str, Any]:
+        """Fields at their defaults are left out."""
+        changed = (field.name for field in dataclasses.fields(self) if getattr(self, field.name) != field.default)
+        return {"op": self.name, **{name: _stored(getattr(self, name)) for name in changed}}
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Op":
+        if fields["op"] not in OPS:
+            raise ValueError(f"there is no operator {fields['op']!r}")
+        return OPS[fields["op"]](**{name: _restored(value) for name, value in fields.items() if name != "op"})
+
+    @property
+    def key(self) -> str:
+        return json.dumps(self.to_json(), sort_keys=True)
+
+
+def _dims(value: Any) -> Iterable[Dim]:
+    if isinstance(value, Axis):
+        return value[:3]
+    return [dim for each in value for dim in _dims(each)] if isinstance(value, tuple) else [value]
+
+
+def _refilled(value: Any, dims: Iterator[Dim]) -> Any:
+    if isinstance(value, Axis):
+        return Axis(next(dims), next(dims), next(dims), *value[3:])
+    return tuple([_refilled(each, dims) for each in value]) if isinstance(value, tuple) else next(dims)
+
+
+def _stored(value: Any) -> Any:
+    if isinstance(value, Axis):
+        return {key: each for key, each in value._asdict().items() if each != Axis._field_defaults.get(key, ...)}
+    return [_stored(each) for each in value] if isinstance(value, tuple) else value
+
+
+def _restored(value: Any) -> Any:
+    if isinstance(value, dict):
+        return Axis(**value)
+    return tuple(map(_restored, value)) if isinstance(value, list) else value

@@ -1,0 +1,75 @@
+"""An array library, as a kernel needs it: an address, a device, and somewhere to put the result."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..core.op import Op
+from ..runtime import jit
+
+Array = Any
+Shape = tuple[int, ...]
+
+
+class Frontend(abc.ABC):
+    @abc.abstractmethod
+    def adopt(self, name: str, x: object) -> Array | None:
+        """An argument as this library's array; None if it is another's."""
+
+    @abc.abstractmethod
+    def dtype(self, x: Array) -> str: ...
+
+    @abc.abstractmethod
+    def gpu(self, x: Array) -> int | None: ...
+
+    @abc.abstractmethod
+    def context(self, x: Array) -> int:
+        """A kernel's last argument: its stream, or its threads."""
+
+    @abc.abstractmethod
+    def address(self, x: Array) -> int: ...
+
+    @abc.abstractmethod
+    def is_dense(self, x: Array) -> bool: ...
+
+    @abc.abstractmethod
+    def dense(self, x: Array, dtype: str) -> Array:
+        """`x` itself if a kernel can read it as it is, else a copy."""
+
+    @abc.abstractmethod
+    def empty(self, shape: Shape, dtype: str, like: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def table(self, values: Any, like: Array) -> Array:
+        """A few numbers, such as a list or a NumPy array, beside `like`."""
+
+    @abc.abstractmethod
+    def overlap(self, out: Array, inputs: Sequence[Array]) -> bool: ...
+
+    def is_writable(self, x: Array) -> bool:
+        return True
+
+    def will_write(self, x: Array) -> None:
+        return
+
+    def is_watched(self, *arrays: Array) -> bool:
+        """Whether the library must see what is done with these: for a gradient, a transform or a trace."""
+        return False
+
+    def is_tracked(self, x: Array) -> bool:
+        """Whether it would go wrong if it did not."""
+        return False
+
+    def caller(self) -> Callable[..., Any] | None:
+        """A library that watches its arrays has its own version of `calls.call`."""
+        return None
+
+    def run(self, op: Op, inputs: Sequence[Array], results: Sequence[Array]) -> None:
+        """Fill `results`, which are dense and as large as the operator's."""
+        if 0 in results[0].shape:
+            return
+        kernel, scalars, dtypes = jit.prepared(op, self.gpu(results[0]))
+        dense = list(map(self.dense, inputs, dtypes))
+        kernel(*map(self.address, dense), *map(self.address, results), *scalars, self.context(results[0]))
+        for observer in jit.observers:
+            observer(op)

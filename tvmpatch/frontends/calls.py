@@ -1,0 +1,38 @@
+"""A public function's call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..core.plan import PLANNERS, explaining, remembered_plan
+from . import arrays
+from .base import Array
+
+
+def caller(first: Array) -> Callable[..., Any]:
+    """`call`, or the version of the first argument's library."""
+    if type(first) is not np.ndarray:
+        for library in arrays.FRONTENDS[:-1]:  # the last takes anything
+            if library.adopt("", first) is not None:
+                return library.caller() or call
+    return call
+
+
+def call(name: str, given: dict[str, Array], options: dict[str, Any], out: Any) -> Any:
+    with explaining(PLANNERS[name].label):
+        library, inputs = arrays.adopt_all(with_tables(name, given))
+        by_name = dict(zip(given, inputs))
+        specs = {key: (x.shape, library.dtype(x)) for key, x in by_name.items()}
+        op, operands, wanted = remembered_plan(name, specs, options)
+        results = arrays.results(library, wanted, inputs, out)
+        library.run(op, [by_name[operand] for operand in operands], results)
+    return arrays.returned(results, out)
+
+
+def with_tables(name: str, given: dict[str, Array]) -> dict[str, Array]:
+    for key in PLANNERS[name].tables:
+        if key in given:
+            library, first = arrays.adopt(*next(iter(given.items())))
+            given = given | {key: library.table(given[key], first)}
+    return given

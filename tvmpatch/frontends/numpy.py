@@ -1,0 +1,71 @@
+"""NumPy's arrays, and any other DLPack array on the CPU."""
+
+import ctypes
+import functools
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core.dtypes import DTYPES
+from . import pages, recycling
+from .base import Array, Frontend, Shape
+
+
+class NumPy(Frontend):
+    def adopt(self, name: str, x: Any) -> Array | None:
+        if not isinstance(x, np.ndarray):
+            return np.from_dlpack(x) if hasattr(x, "__dlpack__") else None
+        if np.ma.is_masked(x):
+            raise TypeError(f"{name} has masked elements, which no kernel can skip; pass {name}.filled(value)")
+        return np.asarray(x)
+
+    def table(self, values: Any, like: Array) -> Array:
+        return np.asarray(values)
+
+    def dtype(self, x: Array) -> str:
+        return _numpy_name(x.dtype)
+
+    def gpu(self, x: Array) -> int | None:
+        return None
+
+    def context(self, x: Array) -> int:
+        """`torch.set_num_threads` tells OpenMP about one thread only, so PyTorch is asked, if the program has it."""
+        return getattr(sys.modules.get("torch"), "get_num_threads", int)()
+
+    def address(self, x: Array) -> int:
+        try:
+            return ctypes.addressof(ctypes.c_char.from_buffer(x))  # three times as fast, for a writable array
+        except (TypeError, ValueError):
+            return x.ctypes.data
+
+    def is_dense(self, x: Array) -> bool:
+        flags = x.flags
+        return flags.c_contiguous and flags.aligned and x.dtype.isnative
+
+    def is_writable(self, x: Array) -> bool:
+        return x.flags.writeable
+
+    def dense(self, x: Array, dtype: str) -> Array:
+        return x if _numpy_name(x.dtype) == dtype and self.is_dense(x) else np.array(x, dtype, order="C")
+
+    def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
+        nbytes = math.prod(shape) * DTYPES[dtype].size
+        if nbytes < recycling.SMALLEST:
+            return np.empty(shape, dtype)
+        return np.ndarray(shape, dtype, recycling.allocate(nbytes))
+
+    def span(self, x: Array) -> pages.Span:
+        return np.lib.array_utils.byte_bounds(x) if x.size else (0, 0)
+
+    def overlap(self, out: Array, inputs: Sequence[Array]) -> bool:
+        if any(np.may_share_memory(out, x) for x in inputs):
+            return True
+        return not out.flags.owndata and pages.meet_in_a_file(self.span(out), [self.span(x) for x in inputs])
+
+
+@functools.cache
+def _numpy_name(dtype: np.dtype) -> str:
+    return dtype.name  # slow enough to matter in a small call

@@ -1,0 +1,1 @@
+"""PyTorch: its tensors, our operators in its dispatcher, and their derivatives."""

@@ -1,0 +1,54 @@
+"""A public function's call on tensors."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.plan import PLANNERS, Spec, explaining, plan, remembered_plan
+from .. import arrays
+from ..calls import with_tables
+from . import autograd, ops
+from .tensors import TORCH
+
+
+def call(name: str, given: dict[str, Any], options: dict[str, Any], out: Any) -> Any:
+    with explaining(PLANNERS[name].label):
+        tensors = _tensors(name, given)
+        specs = {key: Spec(tuple(x.shape), TORCH.dtype(x)) for key, x in tensors.items()}
+        plain = TORCH.is_plain(*tensors.values())
+        op, operands, wanted = (remembered_plan if plain else plan)(name, specs, options)
+        inputs = [tensors[operand] for operand in operands]
+        if out is None:
+            return arrays.returned(autograd.run(op, inputs, wanted, plain))
+        outs = arrays.outs(out, len(wanted))
+        for spec, each in zip(wanted, outs):
+            _check_dense(arrays.adopt_all({"the input": inputs[0], "out": each})[1])
+            arrays.check_out(TORCH, *spec, each)
+        if plain := plain and all(map(TORCH.has_memory, outs)):
+            arrays.results(TORCH, wanted, list(tensors.values()), out)
+        if plain and not TORCH.is_watched(*inputs, *outs):
+            TORCH.run(op, inputs, outs)
+        elif len(outs) > 1 or TORCH.is_transformed() or autograd.is_needed(*inputs, *outs):
+            for each, result in zip(outs, autograd.run(op, inputs, wanted, plain)):
+                each.copy_(result)
+        else:
+            torch.ops.tvmpatch.fill(autograd.shaped(op, inputs), *ops.pack(op), out)
+        return out
+
+
+def _tensors(name: str, given: dict[str, Any]) -> dict[str, Tensor]:
+    """The array arguments, checked to be on one device. Under autocast, the floats take the widest type."""
+    given = with_tables(name, given)
+    _check_dense(tensors := arrays.adopt_all(given)[1])
+    if len(tensors) > 1 and not tensors[0].is_meta and torch.is_autocast_enabled(tensors[0].device.type):
+        mixed = {key: x for key, x in given.items() if key not in PLANNERS[name].tables and x.is_floating_point()}
+        widest = functools.reduce(torch.promote_types, (x.dtype for x in mixed.values()), torch.bool)
+        return given | {key: TORCH.intact(x).to(widest) for key, x in mixed.items()}
+    return given
+
+
+def _check_dense(tensors: list[Tensor]) -> None:
+    if any(x.layout != torch.strided or x.is_nested for x in tensors):
+        raise TypeError("a tensor must be dense, not sparse or nested")

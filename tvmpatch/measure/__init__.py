@@ -1,0 +1,1 @@
+"""Checking and timing kernels, for the tuner, kits and the benchmark."""

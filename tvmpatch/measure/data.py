@@ -1,0 +1,73 @@
+"""Inputs to time kernels on, and the check of their results."""
+
+import importlib.util
+import platform
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..core import targets
+from ..core.dtypes import DTYPES
+from ..core.op import Op
+from ..core.targets import Target
+from ..frontends import arrays
+from ..frontends.base import Array
+from ..runtime import gpu
+from ..workloads.entries import Entry
+
+
+def has_torch() -> bool:
+    return importlib.util.find_spec("torch") is not None
+
+
+def hardware(target: Target) -> str:
+    return gpu.name() if target.is_cuda else targets.cpu_info().get("model name", platform.machine())
+
+
+def _empty(shape: Sequence[int], dtype: str) -> np.ndarray:
+    """Aligned like the results that tvmpatch allocates."""
+    if dtype == "bfloat16":
+        importlib.import_module("ml_dtypes")  # teaches NumPy the name
+    return arrays.NUMPY.empty(tuple(shape), dtype, None)
+
+
+def sample(shape: Sequence[int], dtype: str) -> np.ndarray:
+    """For an array that no operator reads."""
+    array = _empty(shape, dtype)
+    array[...] = np.random.default_rng(0).integers(0, 5, array.shape, np.int8)
+    return array
+
+
+def inputs_of(op: Op) -> list[np.ndarray]:
+    inputs = [_empty(buffer.shape, buffer.dtype) for buffer in op.inputs]
+    for seed, (array, buffer) in enumerate(zip(inputs, op.inputs)):
+        array[...] = op.sample(buffer, np.random.default_rng(seed))
+    return inputs
+
+
+def arguments(entry: Entry, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """A kernel's inputs as those of the entry's function, which may take one that the kernel does not read."""
+    known = dict(zip(entry.plan.operands, operands))
+    return [known[name].reshape(spec.shape) if name in known else sample(*spec) for name, spec in entry.inputs.items()]
+
+
+def poisoned(shape: Sequence[int], dtype: str) -> np.ndarray:
+    """NaN, or an integer that no sample gives, so that an element that is never written shows."""
+    array = _empty(shape, dtype)
+    array.reshape(-1).view(np.uint8)[:] = 0xA5 if DTYPES[dtype].integral else 0xFF
+    return array
+
+
+def to_tensor(array: np.ndarray, on_gpu: bool = False) -> Array:
+    return arrays.as_tensor(array).cuda() if on_gpu else arrays.as_tensor(array)
+
+
+def agrees(result: Array, expected: np.ndarray) -> bool:
+    result, name = arrays.as_numpy(result).reshape(expected.shape), expected.dtype.name
+    if np.array_equal(result, expected, equal_nan=name != "bfloat16"):
+        return True
+    tolerance = {"float16": 2e-3, "bfloat16": 2e-2}.get(name, 1e-5)
+    wide = complex if DTYPES[name].parts == 2 else float
+    return not DTYPES[name].integral and np.allclose(
+        result.astype(wide), expected.astype(wide), tolerance, tolerance, True
+    )

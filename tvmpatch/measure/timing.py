@@ -1,0 +1,67 @@
+"""Timing that holds up on a busy machine: the rivals take turns, so that a slow spell falls on them all."""
+
+import functools
+import random
+import statistics
+import time
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
+
+Call = Callable[[], Any]
+Clock = Callable[[Any, float], list[float]]  # a call's times in one turn of about that many seconds
+Key = TypeVar("Key")
+
+REST = 0.2  # seconds
+
+
+def cpu_turn(call: Call, turn: float) -> list[float]:
+    times: list[float] = []
+    end = time.perf_counter() + turn
+    while (start := time.perf_counter()) < end or not times:
+        call()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def gpu_turn(call: Call, turn: float) -> list[float]:
+    """Filling a buffer larger than L2 before each call empties that cache, and hides the launch behind it."""
+    import torch
+
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(10)]
+    for start, end in events:
+        _larger_than_l2().zero_()
+        start.record()
+        call()
+        end.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) / 1000 for start, end in events]
+
+
+@functools.cache
+def _larger_than_l2() -> Any:
+    import torch
+
+    return torch.empty(
+        max(4 * torch.cuda.get_device_properties().L2_cache_size, 2**28), dtype=torch.uint8, device="cuda"
+    )
+
+
+def race(
+    calls: Mapping[Key, Call], rounds: int, clock: Clock = cpu_turn, turn: float = 0.02, apart: Collection[Key] = ()
+) -> dict[Key, float]:
+    """Each call's seconds: the median over the rounds of its median in a turn of about `turn` seconds.
+
+    The calls `apart` have threads of their own. Idle threads spin for a while, so there is a rest around their turns.
+    """
+    times: dict[Key, list[float]] = {key: [] for key in calls}
+    order = random.Random(0)  # a rival gains from following one that has read its inputs
+    for _ in range(rounds):
+        for key, call in order.sample(list(calls.items()), len(calls)):
+            if key in apart:
+                time.sleep(REST)
+            if not times[key] or times[key][-1] < turn:
+                call()  # the rival before it has emptied the caches, which only a short call notices
+            times[key].append(statistics.median(clock(call, turn)))
+            if key in apart:
+                time.sleep(REST)
+    return {key: statistics.median(each) for key, each in times.items()}

@@ -1,0 +1,1 @@
+"""What the operators' definitions are made of."""

@@ -1,0 +1,84 @@
+"""`te.compute` over named axes, so that one definition serves every rank and order."""
+
+import contextvars
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...core.dtypes import DTYPES
+from ...core.geometry import Dim
+from ...core.op import Buffer
+from .late import te, tirx
+
+Expr = Any
+Index = dict[str, Expr]
+Term = Callable[[Index], Expr]
+
+# By stage and axis: how far before and after its own extent a schedule wants a stage to be defined.
+MARGINS: contextvars.ContextVar[Mapping[str, Mapping[str, tuple[int, int]]]] = contextvars.ContextVar("margins")
+
+
+@dataclass(eq=False)
+class Array:
+    tensor: Any
+    axes: dict[str, Dim]
+    starts: dict[str, int] = field(default_factory=dict)  # where index 0 is, after a margin
+
+    def __getitem__(self, index: Index) -> Expr:
+        return self.tensor(*(long(index[name]) + self.starts.get(name, 0) for name in self.axes))
+
+
+def long(value: Dim) -> Expr:
+    """All indices are 64-bit: TVM would make a Python int 32-bit, and overflow on large arrays."""
+    return tirx.IntImm("int64", value) if isinstance(value, int) else value
+
+
+def with_parts(axes: dict[str, Dim], dtype: str) -> dict[str, Dim]:
+    """A complex array is a real one with a last axis, z, of two."""
+    return {**axes, "z": 2} if DTYPES[dtype].parts == 2 else axes
+
+
+def placeholder(buffer: Buffer, storage: str | None = None) -> Array:
+    axes = with_parts(buffer.axes, buffer.dtype)
+    shape = [long(extent) for extent in axes.values()]
+    return Array(te.placeholder(shape, storage or DTYPES[buffer.dtype].storage, buffer.name), axes)
+
+
+def stage(name: str, axes: dict[str, Dim], element: Term, **attributes: Any) -> Array:
+    margins = MARGINS.get({}).get(name, {})
+    starts = {key: margins.get(key, (0, 0))[0] for key in axes}
+    shape = [long(extent + sum(margins.get(key, ()))) for key, extent in axes.items()]
+
+    def at(*index: Expr) -> Expr:
+        return element({key: value - start for (key, start), value in zip(starts.items(), index)})
+
+    return Array(te.compute(shape, at, name, attrs=attributes or None, varargs_names=list(axes)), axes, starts)
+
+
+def summed(name: str, axes: dict[str, Dim], over: dict[str, Dim], term: Term, **attributes: Any) -> Array:
+    """A stage whose elements each sum `term` over the axes `over`."""
+    reduction = {key: te.reduce_axis((long(0), long(extent)), key) for key, extent in over.items()}
+    variables = {key: axis.var for key, axis in reduction.items()}
+    return stage(name, axes, lambda index: te.sum(term(index | variables), list(reduction.values())), **attributes)
+
+
+def scattered(name: str, axes: dict[str, Dim], over: dict[str, Dim], places: dict[str, Term], term: Term) -> Array:
+    """A stage to which each point of `over` adds its `term`, at the place that it names along some of the axes.
+    A place outside is dropped. As written, each element looks through all the points; a schedule turns that round."""
+
+    def element(index: Index) -> Expr:
+        return when([tirx.EQ(index[key], place(index)) for key, place in places.items()], term(index))
+
+    return summed(name, axes, over, element, scattered=" ".join(places))
+
+
+def within(position: Expr, size: Dim) -> Expr:
+    return tirx.all(position >= 0, position < long(size))
+
+
+def when(conditions: Iterable[Expr], value: Expr, otherwise: Expr | None = None) -> Expr:
+    """`value`, which is not even read unless all the conditions hold; else `otherwise`, or zero."""
+    if not (conditions := list(conditions)):
+        return value
+    zero = tirx.const(0, str(value.ty.dtype))
+    return tirx.if_then_else(tirx.all(*conditions), value, zero if otherwise is None else otherwise)

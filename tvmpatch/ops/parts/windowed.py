@@ -1,0 +1,91 @@
+"""The fields of the operators that lay windows over one image."""
+
+import math
+from collections.abc import Collection
+from typing import Self
+
+import numpy as np
+
+from ...core.geometry import Axis, Dim
+from ...core.op import Buffer, Op
+
+
+class Windowed(Op):
+    sizes, fixed = ("batch", "channels", "axes"), ("channels",)
+
+    channels: Dim
+    axes: tuple[Axis, ...]
+
+    def along(self, letter: str) -> dict[str, Dim]:
+        """The extents of one family of spatial axes: "x", "o", "k" or "s"."""
+        field = {"x": "size", "o": "windows", "k": "kernel", "s": "shifts"}[letter]
+        return {f"{letter}{i}": getattr(axis, field) for i, axis in enumerate(self.axes)}
+
+    def layout(self, letters: str) -> dict[str, Dim]:
+        """Named axes in the order of `letters`, such as "ncx" or "nokc"."""
+        single = {"n": "batch", "c": "channels", "g": "groups"}
+        groups = [{each: getattr(self, single[each])} if each in single else self.along(each) for each in letters]
+        return {name: extent for group in groups for name, extent in group.items()}
+
+    def volume(self, letters: str) -> Dim:
+        """The product of those axes' extents."""
+        return math.prod(list(self.layout(letters).values()))  # torch.compile cannot follow a dictionary's view
+
+    @property
+    def image(self) -> dict[str, Dim]:
+        return self.layout("ncx")
+
+    @property
+    def extents(self) -> tuple[Dim, ...]:
+        return tuple(self.layout("cx").values())
+
+    @property
+    def reach(self) -> Dim:
+        strides = 1024 * max(axis.stride * axis.dilation for axis in self.axes)  # for a tile that overshoots
+        return sum(abs(a.before) + a.span + abs(a.first) + abs(a.step) * a.shifts for a in self.axes) + strides
+
+    @property
+    def generic(self) -> Self:
+        """The padding before the image stays fixed."""
+        return self.exact.replace(axes=tuple(axis._replace(size=None, windows=None) for axis in self.axes))
+
+    def generalised(self, others: Collection[Self]) -> Self:
+        axes = []
+        for i, axis in enumerate(self.axes):
+            if any(other.axes[i] != axis for other in others):
+                steady = all(other.axes[i].before == axis.before for other in others)
+                axis = axis._replace(size=None, windows=None, before=axis.before if steady else None)
+            axes.append(axis)
+        return self.exact.replace(axes=tuple(axes))
+
+    @property
+    def has_few_windows(self) -> bool:
+        """A generic adjoint tries every tap, which is in vain where a few windows nearly fill the image."""
+        return math.prod(max(axis.taps_per_phase / axis.windows, 1) for axis in self.axes) > 64
+
+
+class Patches(Windowed):
+    """Between an image and its windows."""
+
+    order: str = "ncko"
+    channels_last: bool = False
+    pad_mode: str = "zeros"
+    reduce: str = "sum"
+    weights: str | None = None  # "array", "hann" or "gaussian"
+
+    @property
+    def image(self) -> dict[str, Dim]:
+        return self.layout("nxc" if self.channels_last else "ncx")
+
+    def sample(self, buffer: Buffer, generator: np.random.Generator) -> np.ndarray:
+        values = super().sample(buffer, generator)
+        return abs(values) + 1 if buffer.name == "weights" else values
+
+
+class Shifts(Windowed):
+    """Between two images and their comparison at each shift."""
+
+    groups: int = 1
+    metric: str = "dot"
+    normalize: bool = False
+    fill: str | None = None

@@ -1,0 +1,103 @@
+"""From a position in the image to the windows, and their taps, that read it."""
+
+import math
+from collections.abc import Callable
+
+from ...core.geometry import Axis, Dim
+from . import padding
+from .late import tirx
+from .stages import Array, Expr, Index, Term, long, summed, when, within
+from .windowed import Windowed
+
+# A tap, its window, and the conditions for the pair to read a position.
+Reader = tuple[Expr, Expr, list[Expr]]
+
+
+def _has_few_windows(axis: Axis) -> bool:
+    return isinstance(axis.windows, int) and axis.windows < axis.taps_per_phase
+
+
+def _first_reader(axis: Axis, padded: Expr) -> tuple[Expr, Expr, int, int, list[Expr]]:
+    """A position's phase in the stride fixes the first tap that can read it, and that tap's window. Each next reader is
+    `period` taps on and `hop` windows back. So no tap is tried in vain, and the modulo is taken once.
+    Last come the conditions for the phase to have readers."""
+    common = math.gcd(axis.stride, axis.dilation)
+    period, hop = axis.stride // common, axis.dilation // common
+    tap = padded % axis.stride // common * pow(hop, -1, period) % period
+    window = padded // axis.stride - tap * axis.dilation // axis.stride  # as one quotient, TVM may divide by 0 on it
+    return tap, window, period, hop, [padded % common <= 0] * (common > 1)
+
+
+def _covering(axis: Axis, position: Expr, j: Expr) -> Reader:
+    """The `j`-th reader of `position`. Where there are fewer windows than taps that could be, `j` is the window."""
+    padded = position + axis.before
+    if _has_few_windows(axis):
+        distance = padded - j * axis.stride
+        return distance // axis.dilation, j, [within(distance, axis.extent), distance % axis.dilation <= 0]
+    tap, window, period, hop, aligned = _first_reader(axis, padded)
+    tap, window = tap + j * period, window - j * hop
+    return tap, window, [within(window, axis.windows), *[tap < axis.kernel] * (axis.kernel % period > 0), *aligned]
+
+
+def _readers(axis: Axis, mode: str, i: int) -> tuple[dict[str, Dim], Callable[[Expr, Index], Reader]]:
+    """The reduction axes that run over a position's readers along axis `i`, and the reader at a point of them."""
+    m, r, j = (f"{letter}{i}" for letter in "mrj")
+    taps = axis.windows if _has_few_windows(axis) else axis.taps_per_phase
+    if mode == "zeros":
+        return {j: taps}, lambda x, index: _covering(axis, x, index[j])
+    copies, mirrors = padding.copy_counts(axis, mode)
+
+    def of_a_copy(x: Expr, index: Index) -> Reader:
+        position, exists = padding.copy(axis, mode, x, index[m], index.get(r, long(0)))
+        tap, window, conditions = _covering(axis, position, index[j])
+        return tap, window, exists + conditions
+
+    def of_all(x: Expr, index: Index) -> Reader:
+        position = index[m] * axis.stride + index[j] * axis.dilation - axis.before
+        return index[j], index[m], [within(padding.source(position, axis.size, mode) - x, 1)]
+
+    # Windows that stride over vast padding have fewer taps in all than it has copies.
+    if isinstance(copies, tirx.IntImm) and isinstance(axis.windows, int) and axis.windows * axis.kernel < copies.value:
+        return {m: axis.windows, j: axis.kernel}, of_all
+    return {m: copies, **({r: mirrors} if mirrors > 1 else {}), j: taps}, of_a_copy
+
+
+def gathered(
+    name: str,
+    w: Windowed,
+    axes: dict[str, Dim],
+    term: Term,
+    mode: str = "zeros",
+    position: Callable[[Index, int], Expr] = lambda index, i: index[f"x{i}"],
+) -> Array:
+    """A stage that sums, for each image position, `term` over the taps k of the windows o that read it.
+
+    Its reduction axes are ji, the taps that can read one position. If the padding repeats the image, each follows mi,
+    the position's copies, and for mirror images ri.
+    """
+    readers = [_readers(axis, mode, i) for i, axis in enumerate(w.axes)]
+
+    def element(index: Index) -> Expr:
+        conditions = []
+        for i, (_, reader) in enumerate(readers):
+            index[f"k{i}"], index[f"o{i}"], needs = reader(position(index, i), index)
+            conditions += needs
+        return when(conditions, term(index))
+
+    return summed(name, axes, {key: extent for over, _ in readers for key, extent in over.items()}, element)
+
+
+def under_a_window(w: Windowed, index: Index) -> list[Expr]:
+    """The conditions for some tap to read a position in the image."""
+    conditions = []
+    for i, axis in enumerate(w.axes):
+        padded = index[f"x{i}"] + axis.before
+        if not all(isinstance(dim, int) for dim in axis[:3]) or not 0 <= axis.before <= axis.span - axis.size:
+            conditions.append(within(padded, axis.span))
+        if axis.dilation == 1:
+            conditions += [padded % axis.stride < axis.kernel] * (axis.kernel < axis.stride)
+            continue
+        tap, window, period, hop, aligned = _first_reader(axis, padded)
+        last = window - (axis.kernel - 1 - tap) // period * hop  # the window of the last tap that can read it
+        conditions += [*aligned, tap < axis.kernel, window >= 0, last < axis.windows, window % hop < axis.windows]
+    return conditions

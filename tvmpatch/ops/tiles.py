@@ -1,0 +1,73 @@
+"""`cut` and `blend`: a row of tiles out of an image, and into one. One kernel serves every image and place."""
+
+import functools
+from typing import Self
+
+from ..core.dtypes import real_type, wide_type
+from ..core.op import Buffer
+from .extract import Extract
+from .parts.late import tirx
+from .parts.numerics import bits_type, widen
+from .parts.stages import Array, Expr, Index, placeholder, stage, with_parts
+from .parts.windowed import Patches
+from .parts.windows import gathered
+
+
+class _Row(Patches):
+    @property
+    def exact(self) -> Self:
+        *leading, last = (axis._replace(size=None, before=None) for axis in self.axes)
+        return self.without_constants.replace(axes=(*leading, last._replace(windows=None)))
+
+    @property
+    def generic(self) -> Self:
+        return self.exact
+
+
+class Cut(_Row, Extract, name="cut"):
+    """With `pad_mode="none"`, the caller keeps the tiles inside the image."""
+
+
+class Blend(_Row, name="blend"):
+    """Adds the tiles times their shares, which are an "array" for each tile or "lines" along each axis.
+    With `reduce="pick"` it copies those whose share is not 0. Each element gathers its own terms."""
+
+    in_place = True
+
+    @property
+    def inputs(self) -> list[Buffer]:
+        taps = self.layout("ok")
+        lines = [{name: taps[name] for name in (f"o{i}", f"k{i}")} for i in range(len(self.axes))]
+        tables = [taps] if self.weights == "array" else lines
+        shares = [Buffer(f"shares{i}", real_type(self.dtype), axes) for i, axes in enumerate(tables)]
+        return [Buffer("patches", self.dtype, self.layout(self.order)), *shares]
+
+    @property
+    def results(self) -> list[Buffer]:
+        return [Buffer("out", self.dtype if self.reduce == "pick" else wide_type(self.dtype), self.image)]
+
+    def define(self, *words: Expr) -> list[Array]:
+        return _stages(self)
+
+
+def _stages(w: Blend) -> list[Array]:
+    """Stages: the reduction `sums`, then `out`, the new values of the box that the tiles span. They replace the old
+    ones in `canvas`: see `tvmpatch.compiler.in_place`."""
+    bits = bits_type(w.dtype) if w.reduce == "pick" else None
+    patches, shares = placeholder(w.inputs[0], bits), [placeholder(buffer) for buffer in w.inputs[1:]]
+    canvas = placeholder(w.output._replace(name="canvas"), bits)
+    box = w.replace(axes=tuple(axis._replace(size=axis.span, before=0) for axis in w.axes))
+    axes = with_parts(box.image, w.dtype)
+
+    def term(index: Index) -> Expr:
+        share = functools.reduce(tirx.Mul, (each[index] for each in shares))
+        if bits:  # one tile at most has a share, and the canvas starts at 0
+            return tirx.Select(share > 0, patches[index], tirx.const(0, bits))
+        return widen(patches[index], w.dtype, real_type(w.dtype)) * share
+
+    sums = gathered("sums", box, axes, term)
+
+    def add(index: Index) -> Expr:
+        return canvas[index | {f"x{i}": index[f"x{i}"] - axis.before for i, axis in enumerate(w.axes)}] + sums[index]
+
+    return [patches, *shares, canvas, stage("out", axes, add)]

@@ -1,0 +1,157 @@
+"""Finding the kernel for a call: in this process, on disk, or by compiling it."""
+
+import functools
+import importlib
+import inspect
+import json
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..core import targets
+from ..core.op import Op
+from ..core.plan import REMEMBERED
+from ..core.targets import Target
+from . import cache, gpu, records, shelter, toolchain, worker
+
+Kernel = Callable[..., None]
+Call = tuple[Kernel, tuple[int, ...], list[str]]  # with its scalars, and its inputs' types
+
+EXACT_SIZES = 3  # image sizes of one window that get a kernel of their own; later ones share a size-generic kernel
+PATIENCE = 2  # seconds that a caller waits before it is told why
+
+use_records = True  # the benchmark turns this off to time the default schedules
+observers: list[Callable[[Op], None]] = []  # told of every kernel that runs
+waited = 0.0  # seconds that calls have spent waiting for kernels
+_calls: dict[tuple[Op, int | None], Call] = {}
+_kernels: dict[tuple[Op, Target], Future[Kernel]] = {}
+_exact: dict[tuple[Op, Target], set[Op]] = {}
+_lock = threading.RLock()
+
+
+def _new_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_new_lock)  # the thread that held it is gone
+
+
+def prepared(op: Op, device: int | None) -> Call:
+    if (call := _calls.get((op, device))) is None:
+        kernel = _kernel_for(op, _target(device))
+        call = loaded(kernel, device), op.scalars(kernel), [buffer.dtype for buffer in op.inputs]
+        if len(_calls) >= REMEMBERED:
+            _calls.clear()
+        _calls[op, device] = call
+    return call
+
+
+def start(ops: Iterable[Op], device: int | None) -> None:
+    """Begin to load the kernels of calls that are to come."""
+    for op in ops:
+        _loading(_kernel_for(op, _target(device)), _target(device))
+
+
+def loaded(kernel: Op, device: int | None) -> Kernel:
+    """This very kernel, for the CPU or for a GPU."""
+    global waited
+    loading, begun = _loading(kernel, _target(device)), time.monotonic()
+    try:
+        loading.exception(PATIENCE)
+    except TimeoutError:
+        _explain_the_wait()
+    failed, waited = loading.exception(), waited + time.monotonic() - begun
+    if failed:
+        _kernels.pop((kernel, _target(device)), None)  # the next call may find a compiler
+    return loading.result()
+
+
+@functools.cache
+def _explain_the_wait() -> None:
+    logging.getLogger("tvmpatch").warning(
+        "tvmpatch is compiling a kernel, which takes some seconds once. `tvmpatch compile` can do it beforehand."
+    )
+
+
+def forget() -> None:
+    """Choose kernels anew, as the tuning records have changed."""
+    with _lock:
+        for table in (_calls, _kernels, _exact):
+            table.clear()
+
+
+def compiler() -> ModuleType:
+    """For the commands, whose process is their own."""
+    return importlib.import_module("tvmpatch.compiler")
+
+
+def decisions_for(kernel: Op, target: Target, record: records.Record | None) -> dict[str, Any]:
+    """What `record` decides for `kernel`. A record whose choices the schedule no longer offers is skipped."""
+    if record is None:
+        return {}
+    if records.is_exact(record, kernel):
+        taken = worker.call("tvmpatch.compiler:decide", kernel, target, record.decisions)
+        if stale := [name for name, value in record.decisions.items() if taken.get(name) != value]:
+            records.skip(record.path, f"the schedule does not offer its choice of {stale[0]}")
+            return {}
+    return record.decisions
+
+
+def load(kernel: Op, target: Target, plain: bool = False) -> Kernel:
+    return shelter.sheltered(_load, kernel, target, plain)
+
+
+def kernels_for(ops: Sequence[Op], target: Target) -> list[Op]:
+    """Those that a program may use for these calls: each one's own, and the shared ones of the order given."""
+    return list(dict.fromkeys([*(op.exact for op in ops), *(_kernel_for(op, target) for op in ops)]))
+
+
+def fill_cache(kernel: Op, target: Target) -> None:
+    """Without loading the kernel, so that it may be another machine's."""
+    shelter.sheltered(lambda: cache.fill(*_recipe(kernel, target, False)))
+
+
+def _load(kernel: Op, target: Target, plain: bool) -> Kernel:
+    return cache.fetch(*_recipe(kernel, target, plain)).function()
+
+
+def _recipe(kernel: Op, target: Target, plain: bool) -> tuple[str, Callable[[Path], Path]]:
+    """All that shapes the kernel's library, and how to build that."""
+    record = records.find(kernel, target) if use_records and not plain else None
+
+    def build(folder: Path) -> Path:
+        if not target.is_cuda:
+            toolchain.tool("gcc", target)  # fail before the slow import
+        decisions = None if plain else decisions_for(kernel, target, record)
+        return worker.call("tvmpatch.compiler:build", kernel, target, decisions, folder)
+
+    tools = toolchain.version(target) if target.is_cuda else None
+    source = Path(inspect.getfile(type(kernel))).read_text()  # it may be defined outside tvmpatch
+    return json.dumps([kernel.key, target, plain, record and record.decisions, tools, source]), build
+
+
+def _loading(kernel: Op, target: Target) -> Future[Kernel]:
+    return shelter.begin(_kernels.setdefault((kernel, target), Future()), _load, kernel, target, False)
+
+
+def _target(device: int | None) -> Target:
+    return targets.host() if device is None else gpu.target(device)
+
+
+def _kernel_for(op: Op, target: Target) -> Op:
+    """The batch is always free. So are the sizes that keep changing, unless these very ones were tuned."""
+    exact, family = op.exact, op.family.replace(**{name: getattr(op, name) for name in op.fixed})
+    with _lock:
+        seen = _exact.setdefault((family, target), set())
+        if exact in seen or len(seen) < EXACT_SIZES:
+            seen.add(exact)
+            return exact
+    record = records.find(exact, target)
+    return exact if record and records.is_exact(record, exact) else op.generalised(seen)

@@ -1,0 +1,55 @@
+"""Where candidates are built, several at a time, and then timed with nothing else running."""
+
+import itertools
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from ..core.targets import Target
+from . import candidates
+from .candidates import Built
+from .history import Decisions
+from .remote import Remote
+from .task import Task
+from .workers import Workers
+
+SLOW = 0.02  # seconds; a call this long averages out the noise by itself, and needs fewer rounds
+TIME_LIMIT = 60  # seconds for a candidate, besides what the default's time explains
+BUILD_LIMIT = 300
+
+
+class Laboratory:
+    def __init__(self, target: Target, remote: Remote | None, servers: int, folder: Path) -> None:
+        self.target, self.remote, self.folder, self.closed = target, remote, Path(tempfile.mkdtemp(dir=folder)), False
+        self._builders, self._timers = Workers(min(len(os.sched_getaffinity(0)), 4)), Workers(servers)
+        self._numbers = itertools.count()
+
+    def build(self, task: Task, decisions: Decisions) -> Future[Built]:
+        folder = self.folder / str(next(self._numbers))
+        return self._builders.submit(
+            BUILD_LIMIT, candidates.build, task.entry, self.target, decisions, folder, bool(self.remote)
+        )
+
+    def measure(self, task: Task, field: Sequence[Any], rounds: int) -> Future[list[float]]:
+        function = self.remote.measure if self.remote else candidates.measure
+        if task.default_seconds > SLOW:
+            rounds = rounds // 3 + 1
+        # Each worker first computes the reference, on the plain schedule, which may be 200 times slower.
+        limit = TIME_LIMIT + (200 + 10 * rounds * len(field)) * task.default_seconds
+        return self._timers.submit(
+            3600 if math.isnan(limit) else limit, function, task.entry, self.target, field, rounds
+        )
+
+    def discard(self, built: Built) -> None:
+        shutil.rmtree(built.library.parent)
+
+    def close(self) -> None:
+        """Jobs that are under way, and all later ones, fail."""
+        self.closed = True
+        self._builders.close()
+        self._timers.close()

@@ -1,0 +1,1 @@
+"""Workload files: reading them, and recording them from a program."""

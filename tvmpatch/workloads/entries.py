@@ -1,0 +1,147 @@
+"""Workload files: JSON lists of calls."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..api import checks
+from ..core.dtypes import DTYPES
+from ..core.formula import Formula, refusals
+from ..core.op import Op
+from ..core.plan import Plan, Spec, plan
+from . import arguments
+
+KERNEL = "kernel"  # the op of an entry that gives an operator's own fields, for a call that no function describes
+NOT_CHANNELS = "shape may leave only a batch or a spatial axis free, not the channels"
+
+
+class Entry(NamedTuple):
+    name: str
+    fields: dict[str, Any]  # as in the file
+    inputs: dict[str, Spec]
+    options: dict[str, Any]  # the function's other arguments
+    plan: Plan
+    free: list[str]  # the names of the sizes that it leaves free
+    refusals: dict[str, str]  # conditions on those, in C, with their messages
+
+    @property
+    def op(self) -> Op:
+        return self.plan.op
+
+    @property
+    def kernel(self) -> Op:
+        """What to compile. Its batch is always free."""
+        return self.op.with_dims(dim if isinstance(dim, int) else None for dim in self.op.dims).exact
+
+    @property
+    def summary(self) -> str:
+        """Its function and shape, for a table."""
+        shape = self.fields.get("shape") or self.op.output.shape
+        return f"{self.op.name if self.fields['op'] == KERNEL else self.fields['op']} {'x'.join(map(str, shape))}"
+
+
+def read(path: str | os.PathLike[str]) -> list[Entry]:
+    try:
+        listed = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{path}: {getattr(error, 'strerror', None) or f'not valid JSON: {error}'}") from None
+    if not isinstance(listed, list):
+        raise ValueError(f"{path}: a workload file holds a JSON list, got a {type(listed).__name__}")
+    return parse_all(listed, str(path))
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    keys = [key for key, _ in pairs]
+    if repeated := [key for key in keys if keys.count(key) > 1]:
+        raise ValueError(f"the key {repeated[0]!r} is given twice in the entry {dict(pairs).get('name')!r}")
+    return dict(pairs)
+
+
+def parse_all(listed: Iterable[Any], source: str) -> list[Entry]:
+    entries: dict[str, Entry] = {}
+    for number, fields in enumerate(listed, 1):
+        try:
+            if not isinstance(fields, Mapping):
+                raise TypeError(f"an entry is a JSON object, got {fields!r}")
+            for entry in map(parse, _kernels_of(dict(fields))):
+                if entry.name in entries:
+                    raise ValueError("duplicate name: an earlier entry has it")
+                entries[entry.name] = entry
+        except (TypeError, ValueError) as error:
+            name = f" ({fields['name']!r})" if isinstance(fields, Mapping) and "name" in fields else ""
+            raise ValueError(f"{source}: entry {number}{name}: {error}") from None
+    return list(entries.values())
+
+
+def _kernels_of(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    if fields.get("op") != "correlation_grad":
+        return [fields]
+    if "grad" in fields:
+        return [fields | {"op": "correlation"}]
+    return [fields | {"op": "correlation", "grad": i, "name": f"{fields.get('name')}_{i}"} for i in (0, 1)]
+
+
+def parse(fields: dict[str, Any]) -> Entry:
+    needed = "name", "op", KERNEL if fields.get("op") == KERNEL else "shape"
+    if missing := [key for key in needed if key not in fields]:
+        raise ValueError(f"the key {missing[0]!r} is missing; the entry has {', '.join(map(repr, fields))}")
+    if not isinstance(fields["name"], str) or not fields["name"]:
+        raise TypeError(f"name must be text, got {fields['name']!r}")
+    checks.sizes("calls", fields.get("calls", 1), 1)
+    if isinstance(seconds := fields.get("program_seconds", 0), bool) or not isinstance(seconds, int | float):
+        raise TypeError(f"program_seconds must be a number, got {seconds!r}")
+    entry = _kernel(fields) if fields["op"] == KERNEL else _call(fields)
+    return _gradient(entry, checks.integer("grad", fields["grad"], 0)) if "grad" in fields else entry
+
+
+def _kernel(fields: dict[str, Any]) -> Entry:
+    try:
+        op = Op.from_json(fields[KERNEL])
+        inputs = {buffer.name: Spec(checks.shape(buffer.name, buffer.shape), buffer.dtype) for buffer in op.inputs}
+        return Entry(fields["name"], fields, inputs, {}, Plan.of(op, tuple(inputs)), [], {})
+    except (LookupError, AttributeError) as error:
+        raise ValueError(f"{KERNEL} does not hold an operator's fields: {error!r}") from None
+
+
+def _call(fields: dict[str, Any]) -> Entry:
+    planner, free = arguments.planner_of(fields["op"]), []
+
+    def spec(described: Any, prefix: str = "") -> Spec:
+        if not checks.is_sequence(shape := described.get("shape")):
+            raise TypeError(f"shape must be a list, got {shape!r}")
+        free.extend(names := [f"{prefix}dim{i}" for i, size in enumerate(shape) if size is None])
+        unnamed = iter(names)
+        sizes = [Formula(size or next(unnamed)) if size is None or size in free else size for size in shape]
+        checks.sizes("shape", sizes, len(sizes))
+        return Spec(checks.shape("shape", sizes), checks.word("dtype", described.get("dtype", "float32"), [*DTYPES]))
+
+    image, described = spec(fields), fields.get("inputs", {})
+    if not isinstance(described, Mapping) or not all(isinstance(each, Mapping) for each in described.values()):
+        raise TypeError(f"inputs must hold a shape and a dtype under each name, got {described!r}")
+    others = {
+        checks.word("an input", key, arguments.arrays_of(planner)): spec(each, f"{key}_")
+        for key, each in described.items()
+    }
+    with refusals() as refused:
+        inputs, options = arguments.of(planner, image, fields)
+        planned = plan(planner, inputs | others, options)
+    fixed = (getattr(planned.op, name) for name in planned.op.fixed)
+    if any(isinstance(value, Formula) for value in (*fixed, *vars(planned.op.family).values())):
+        raise ValueError(NOT_CHANNELS)
+    return Entry(fields["name"], fields, inputs | others, options, planned, free, refused)
+
+
+def _gradient(forward: Entry, index: int) -> Entry:
+    """Its inputs are the results' gradients, then all the forward arrays that any gradient reads."""
+    op, planned = forward.op, forward.plan
+    if index not in (possible := [i for i, buffer in enumerate(op.inputs) if buffer.name in op.gradients]):
+        raise ValueError(f"grad must be {' or '.join(map(str, possible)) or 'left out'}, got {index}")
+    if DTYPES[op.inputs[index].dtype].integral:
+        raise ValueError(f"grad needs a floating-point dtype, got {op.inputs[index].dtype}")
+    results = {buffer.name: spec for buffer, spec in zip(op.results, planned.results)}
+    known = {f"d_{name}": spec for name, spec in results.items()} | forward.inputs | results
+    plans = {i: planned.gradient(i, forward.inputs[planned.operands[i]].shape) for i in possible}
+    read = {name for each in plans.values() for name in each.operands}
+    return forward._replace(inputs={name: spec for name, spec in known.items() if name in read}, plan=plans[index])

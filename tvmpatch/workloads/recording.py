@@ -1,0 +1,106 @@
+"""`TVMPATCH_RECORD=calls.json`: a running program writes its calls, and how often it made them, as a workload file."""
+
+import atexit
+import collections
+import contextlib
+import itertools
+import json
+import os
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..core import plan
+from ..core.op import Op
+from ..runtime import jit
+from ..runtime.files import locked, write_whole
+from . import arguments, entries
+
+COUNTS = ("name", "calls", "program_seconds")  # the keys that do not describe the call
+
+
+def start_if_asked() -> None:
+    if path := os.environ.get("TVMPATCH_RECORD"):
+        recorder = Recorder(Path(path).expanduser().absolute())
+        plan.observers.append(recorder.planned)
+        jit.observers.append(recorder.ran)
+        os.register_at_fork(after_in_child=recorder.reset)
+        atexit.register(recorder.save)
+
+
+class Recorder:
+    """Counts kernels as they run, which also sees gradients, compiled graphs and loaded programs. An entry names the
+    planned call that provably gives its kernel, or else holds the kernel's own fields."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.origins: dict[str, dict[str, Any]] = {}
+        self.fields: dict[Op, dict[str, Any]] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        self.counts: collections.Counter[Op] = collections.Counter()
+        self.lock = threading.RLock()
+        self.last = 0.0
+        self.seconds = 0.0  # of the program, since its first call and with no waits for kernels
+
+    def planned(self, planner: str, options: dict[str, Any], op: Op) -> None:
+        origin = arguments.described(planner, options, op)
+        self.origins.setdefault(json.dumps(origin | dict.fromkeys(op.constants, "any")), origin)
+
+    def ran(self, op: Op) -> None:
+        op, now = op.without_constants, time.monotonic() - jit.waited
+        with self.lock:
+            self.seconds, self.last = self.seconds + max(now - (self.last or now), 0), now
+            self.counts[op] += 1
+            if new := op not in self.fields:
+                self.fields[op] = next(self._descriptions(op), {"op": entries.KERNEL, entries.KERNEL: op.to_json()})
+            if new or self.counts[op] >= 1000:  # a program that is killed, or a worker, skips atexit
+                self.save()
+
+    def _descriptions(self, op: Op) -> Iterator[dict[str, Any]]:
+        shapes = {buffer.shape: None for buffer in (*op.inputs, *op.results)}
+        gradients: list[dict[str, int]] = [{}, {"grad": 0}, {"grad": 1}]
+        for grad, origin, shape in itertools.product(gradients, reversed([*self.origins.values()]), shapes):
+            fields = {"op": origin["op"], "shape": list(shape), "dtype": op.dtype, **origin, **grad}
+            with contextlib.suppress(TypeError, ValueError):
+                if entries.parse({"name": "call", **fields}).op.without_constants == op:
+                    yield {key: value for key, value in fields.items() if (key, value) != ("dtype", "float32")}
+
+    def save(self) -> None:
+        """Add the counts to the file, which other processes may be adding to."""
+        with self.lock:
+            counts, seconds, self.counts, self.seconds = self.counts, self.seconds, collections.Counter(), 0
+            try:
+                if counts:
+                    with locked(self.path):
+                        self._merge(counts, seconds)
+            except (OSError, ValueError) as error:
+                warnings.warn(f"tvmpatch: cannot record calls in {self.path}: {error}", stacklevel=1)
+
+    def _merge(self, counts: collections.Counter[Op], seconds: float) -> None:
+        listed = json.loads(self.path.read_bytes() or "[]") if self.path.exists() else []
+        if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
+            raise ValueError("it is not a workload file")
+        for op, count in counts.items():
+            if (entry := _find(listed, fields := self.fields[op])) is None:
+                listed.append(entry := {"name": _new_name(listed, fields, op), **fields})
+            entry["calls"] = entry.get("calls", 0) + count
+        listed[0]["program_seconds"] = round(listed[0].get("program_seconds", 0) + seconds, 6)
+        write_whole(self.path, ("[\n" + ",\n".join(f" {json.dumps(each)}" for each in listed) + "\n]\n").encode())
+
+
+def _find(listed: list[dict[str, Any]], fields: dict[str, Any]) -> dict[str, Any] | None:
+    return next((each for each in listed if {k: v for k, v in each.items() if k not in COUNTS} == fields), None)
+
+
+def _new_name(listed: list[dict[str, Any]], fields: dict[str, Any], op: Op) -> str:
+    """A gradient is named after its forward call."""
+    stem, taken = op.name if fields["op"] == entries.KERNEL else fields["op"], {each.get("name") for each in listed}
+    suffix = f"-grad{fields['grad']}" if "grad" in fields else ""
+    forward = _find(listed, {key: value for key, value in fields.items() if key != "grad"})
+    stems = itertools.chain([forward.get("name")] if forward else [], (f"{stem}-{i}" for i in itertools.count(1)))
+    return next(name for each in stems if (name := f"{each}{suffix}") not in taken)
