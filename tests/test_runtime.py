@@ -247,12 +247,14 @@ def test_threadpoolctl_sees_the_launcher(python):
     script = """
 import os, threadpoolctl
 tvmpatch.unfold(x[:1, :1, :4, :4], 2)
-before = len(os.listdir("/proc/self/task"))
+with threadpoolctl.threadpool_limits(1, "openmp"):
+    check()
+before = set(os.listdir("/proc/self/task"))
 with threadpoolctl.threadpool_limits(5, "openmp"):
     tvmpatch.unfold(x[:1, :1, :4, :4], 2)
-    assert len(os.listdir("/proc/self/task")) == before  # a small input skips the launcher
+    assert set(os.listdir("/proc/self/task")) <= before  # a small input skips the launcher
     check()
-assert len(os.listdir("/proc/self/task")) == before + 4
+assert len(set(os.listdir("/proc/self/task")) - before) == 4
 """
     python(CALL + script)
 

@@ -111,7 +111,9 @@ def test_a_candidate_that_leaves_an_element_unwritten_is_refused():
 def test_the_model_sees_every_decision():
     spaces = search.draw(ENTRY.op, HOST, [], [], 40, random.Random(0))
     drawn = [search.candidate(space.sch, 0, space.decisions) for space in spaces]
-    assert len({each.numpy().tobytes() for each in search.Features().extract_from(None, drawn)}) == len(spaces) > 20
+    assert (
+        len({each.numpy().tobytes() for each in search.Features()._inst.extract_from(None, drawn)}) == len(spaces) > 20
+    )
 
 
 def test_the_report_says_where_the_time_is(cli, fresh, monkeypatch, tmp_path):

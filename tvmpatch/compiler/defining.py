@@ -33,7 +33,9 @@ def schedule(
     """Choices that `decisions` leaves open take their defaults, or are drawn. None asks for the plain schedule."""
 
     def unscheduled(algorithm: str, margins: Margins) -> s_tir.Schedule:
-        return s_tir.Schedule(_without_unread_stages(define(op, algorithm, margins), op), error_render_level="fast")
+        function = _without_unread_stages(define(op, algorithm, margins), op)
+        # TVM's checks would not let a sum that overlapping windows read be started apart from its terms.
+        return s_tir.Schedule(function, error_render_level="fast", enable_check=False)
 
     space = schedules.Space(op, target, decisions or {}, sample)
     schedules.apply(space, unscheduled, plain=decisions is None)

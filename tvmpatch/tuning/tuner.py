@@ -8,7 +8,7 @@ import random
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 from .. import compiler
@@ -117,9 +117,12 @@ class Tuner:
         # Ctrl-C must not land in meta-schedule's C++, so the loop has a thread, and ends when the laboratory closes.
         with ThreadPoolExecutor(1) as thread:
             try:
-                thread.submit(
+                tuning = thread.submit(
                     loop.tune, tasks, weights, self._laboratory, allowance, on_trial, self.random, self.guided
-                ).result()
+                )
+                while not wait([tuning], 0.2).done:  # a wait with no limit may miss the signal
+                    pass
+                tuning.result()
             except KeyboardInterrupt:
                 self._laboratory.close()
                 raise
