@@ -24,7 +24,7 @@ SYNONYMS: dict[str, dict[str, str | None]] = {
 
 def translated(function: str, keywords: dict[str, Any]) -> dict[str, Any]:
     synonyms = SYNONYMS.get(function, {})
-    if not any(key in synonyms for key in keywords):
+    if set(keywords).isdisjoint(synonyms):
         return keywords
     own = {key: value for key, value in keywords.items() if key not in synonyms}
     for key, value in keywords.items():

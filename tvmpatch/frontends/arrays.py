@@ -73,10 +73,10 @@ def result(library: Frontend, shape: Shape, dtype: str, inputs: Sequence[Array],
 
 def results(library: Frontend, specs: Sequence[tuple[Shape, str]], inputs: Sequence[Array], out: Any) -> list[Array]:
     """Likewise for each result. With several, `out` is a tuple."""
-    if out is None:
-        return [result(library, shape, dtype, inputs, None) for shape, dtype in specs]
+    if len(specs) == 1:
+        return [result(library, *specs[0], inputs, out)]
     found: list[Array] = []
-    for (shape, dtype), each in zip(specs, outs(out, len(specs))):
+    for (shape, dtype), each in zip(specs, [None] * len(specs) if out is None else outs(out, len(specs))):
         found.append(result(library, shape, dtype, [*inputs, *found], each))
     return found
 

@@ -29,7 +29,7 @@ PATIENCE = 2  # seconds that a caller waits before it is told why
 use_records = True  # the benchmark turns this off to time the default schedules
 observers: list[Callable[[Op], None]] = []  # told of every kernel that runs
 waited = 0.0  # seconds that calls have spent waiting for kernels
-_calls: dict[tuple[Op, int | None], Call] = {}
+_calls: dict[tuple[int, int | None], tuple[Op, Call]] = {}  # by identity, as plans are remembered and hashing is slow
 _kernels: dict[tuple[Op, Target], Future[Kernel]] = {}
 _exact: dict[tuple[Op, Target], set[Op]] = {}
 _lock = threading.RLock()
@@ -44,13 +44,13 @@ os.register_at_fork(after_in_child=_new_lock)  # the thread that held it is gone
 
 
 def prepared(op: Op, device: int | None) -> Call:
-    if (call := _calls.get((op, device))) is None:
+    if (known := _calls.get((id(op), device))) is None:
         kernel = _kernel_for(op, _target(device))
-        call = loaded(kernel, device), op.scalars(kernel), [buffer.dtype for buffer in op.inputs]
+        known = op, (loaded(kernel, device), op.scalars(kernel), [buffer.dtype for buffer in op.inputs])
         if len(_calls) >= REMEMBERED:
             _calls.clear()
-        _calls[op, device] = call
-    return call
+        _calls[id(op), device] = known
+    return known[1]
 
 
 def start(ops: Iterable[Op], device: int | None) -> None:
