@@ -1,9 +1,17 @@
-"""Time `map_tiles` of a trivial function beside a plain loop, and beside MONAI if that is installed."""
+"""Time `map_tiles` of a trivial function beside a plain loop, and beside MONAI if that is installed.
+
+With the argument `disk`, measure its memory on a zarr image of 2 GB instead.
+"""
 
 import functools
 import importlib.util
 import itertools
+import re
 import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -82,6 +90,28 @@ def growth():
             print(shape, kernel, stride, f"{tiles} tiles", *times)
 
 
+def on_disk(side=23200):
+    import zarr
+
+    def kib(name):
+        return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"shape": (side, side), "chunks": (512, 512), "dtype": "float32", "compressors": None}
+        x, out = (zarr.create_array(f"{folder}/{name}.zarr", **options) for name in ("x", "out"))
+        for top in range(0, side, 512):
+            x[top : top + 512] = np.random.default_rng(top).random((min(512, side - top), side), np.float32)
+        Path("/proc/self/clear_refs").write_text("5")
+        before, start = kib("VmRSS"), time.perf_counter()
+        tvmpatch.map_tiles(same, x, (512, 512), 384, out=out)
+        seconds, extra = time.perf_counter() - start, kib("VmHWM") - before
+        np.testing.assert_allclose(out[-999:], x[-999:], 1e-5)
+    print(f"zarr to zarr, {x.nbytes / 1e9:.1f} GB: {seconds:.0f} s, {extra * 1024 / 1e6:.0f} MB of extra memory")
+
+
 if __name__ == "__main__":
-    compare()
-    growth()
+    if sys.argv[1:] == ["disk"]:
+        on_disk()
+    else:
+        compare()
+        growth()

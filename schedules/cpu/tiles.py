@@ -1,4 +1,8 @@
-"""The tiling of the image that `cost_volume` and `aggregate` share."""
+"""The tiling of the image that `cost_volume` and `aggregate` share.
+
+Blocks of channels that stay in cache gain about as much as adding up the blocks costs. Prefetching inside the
+multiply-add loop, reading the first image in place, and huge pages for the tiles gain nothing.
+"""
 
 import math
 from dataclasses import dataclass

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..core.plan import PLANNERS, Plan, Spec
+from ..core.plan import PLANNERS, Form, Plan, Spec
 from ..frontends.base import Array
 from ..ops import CostVolume
 from . import checks
@@ -40,7 +40,12 @@ def correlation(
     return Plan.of(w, ("data1", "data2"), (w.batch, axes[0].shifts ** 2, *w.along("o").values()))
 
 
-@public("d_out", "data1", "data2", label="correlation_grad")
+class _AsCorrelation(Form):
+    def fields(self, options: dict[str, Any], op: Any) -> dict[str, Any]:
+        return {"op": "correlation", **options["options"]}
+
+
+@public("d_out", "data1", "data2", label="correlation_grad", form=_AsCorrelation())
 def correlation_gradient(d_out: Spec, data1: Spec, data2: Spec, index: int, options: dict[str, Any]) -> Plan:
     forward = PLANNERS["correlation"].function(data1, data2, **options)
     checks.real_pair("d_out", d_out, "data1", data1)

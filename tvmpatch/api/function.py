@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from ..core.plan import PLANNERS, Plan, Planner
+from ..core.plan import PLANNERS, Form, Plan, Planner, Spec
 from ..frontends import calls
 from ..frontends.base import Array
 from . import keywords
@@ -14,14 +14,14 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {}
 
 
 def public(
-    *names: str, tables: tuple[str, ...] = (), label: str | None = None
+    *names: str, tables: tuple[str, ...] = (), label: str | None = None, form: Form | None = None
 ) -> Callable[[Callable[..., Plan]], Callable[..., Array]]:
     """`names` are the arguments that are arrays. The function also takes `out=`. Several results come as a tuple."""
 
     def decorate(planner: Callable[..., Plan]) -> Callable[..., Array]:
         name, signature = planner.__name__, inspect.signature(planner)
         positional = tuple(p.name for p in signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD)
-        PLANNERS[name] = Planner(planner, label or name, tables)
+        PLANNERS[name] = Planner(planner, label or name, tables, form or Form())
 
         def function(*args: Any, out: Array | None = None, **kwargs: Any) -> Array:
             kwargs = keywords.translated(name, kwargs) if kwargs else kwargs
@@ -46,3 +46,17 @@ def public(
         return function
 
     return decorate
+
+
+class AdjointOf(Form):
+    """The input is the `forward` function's result, and the argument `size` comes from the image's shape."""
+
+    def __init__(self, forward: str, size: str) -> None:
+        self.forward, self.implied = forward, (size,)
+
+    def arguments(
+        self, names: list[str], image: Spec, options: dict[str, Any]
+    ) -> tuple[dict[str, Spec], dict[str, Any]]:
+        forward: Any = PLANNERS[self.forward].function(image, **{k: v for k, v in options.items() if k != "reduce"})
+        size = image.shape if self.implied[0].endswith("shape") else tuple(forward.op.along("x").values())
+        return {names[0]: image._replace(shape=forward.shape)}, options | {self.implied[0]: size}

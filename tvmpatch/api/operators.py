@@ -1,15 +1,16 @@
 """The four operators that everything else is made of."""
 
 from collections.abc import Sequence
+from types import MappingProxyType
 from typing import Any
 
-from ..core.dtypes import DTYPES, product_type
+from ..core.dtypes import DTYPES, product_type, real_type
 from ..core.geometry import Axis
-from ..core.plan import Plan, Spec
+from ..core.plan import NEEDED, PLANNERS, Form, Plan, Spec
 from ..ops import Aggregate, Combine, CostVolume, Extract
 from . import checks
 from .checks import Ints, Padding
-from .function import public
+from .function import AdjointOf, public
 
 
 @public("x")
@@ -37,7 +38,27 @@ def extract(
     return Plan.of(w, ("x",))
 
 
-@public("patches", tables=("weights",))
+class _CombineForm(AdjointOf):
+    extra = MappingProxyType({"kernel_size": NEEDED})
+
+    def arguments(
+        self, names: list[str], image: Spec, options: dict[str, Any]
+    ) -> tuple[dict[str, Spec], dict[str, Any]]:
+        if checks.is_sequence(weights := options.get("weights")):
+            raise ValueError(
+                'weights must be "hann", "gaussian", or "array" for a table that is passed as a second input'
+            )
+        inputs, options = super().arguments(names, image, {k: v for k, v in options.items() if k != "weights"})
+        taps = checks.integers("kernel_size", options.pop("kernel_size"), len(image.shape) - 2)
+        if weights == "array":
+            return inputs | {"weights": Spec(tuple(taps), real_type(image.dtype))}, options
+        return inputs, options | {"weights": weights}
+
+    def fields(self, options: dict[str, Any], op: Any) -> dict[str, Any]:
+        return super().fields(options, op) | {"kernel_size": list(op.along("k").values()), "weights": op.weights}
+
+
+@public("patches", tables=("weights",), form=_CombineForm("extract", "size"))
 def combine(
     patches: Spec,
     size: Ints,
@@ -120,7 +141,20 @@ def cost_volume(
     return Plan.of(w, ("a", "b"))
 
 
-@public("weights", "values")
+class _AggregateForm(Form):
+    extra = MappingProxyType({"groups": 1})
+
+    def arguments(
+        self, names: list[str], image: Spec, options: dict[str, Any]
+    ) -> tuple[dict[str, Spec], dict[str, Any]]:
+        weights = image._replace(shape=PLANNERS["cost_volume"].function(image, image, **options).shape)
+        return {"weights": weights, "values": image}, {"shifts": options["shifts"]}
+
+    def fields(self, options: dict[str, Any], op: Any) -> dict[str, Any]:
+        return options | {"groups": op.groups}
+
+
+@public("weights", "values", form=_AggregateForm())
 def aggregate(weights: Spec, values: Spec, shifts: Sequence[range]) -> Plan:
     """Sum `weights[shift, p] * values[p + shift]` over the shifts.
 

@@ -12,7 +12,7 @@ from ..frontends.base import Array
 from ..ops import Extract
 from . import checks
 from .checks import Ints, Padding
-from .function import public
+from .function import AdjointOf, public
 
 
 def windows_of(x: Spec, order: str, channels_last: bool = False, **window: Any) -> Extract:
@@ -37,7 +37,7 @@ def sliding_window(inp: Spec, kernel_size: Ints, padding: Padding = 0, stride: I
     return Plan.of(w, ("inp",))
 
 
-@public("inp")
+@public("inp", form=AdjointOf("sliding_window", "output_size"))
 def sliding_window_transpose(
     inp: Spec, output_size: Ints, kernel_size: Ints, padding: Padding = 0, stride: Ints = 1, dilation: Ints = 1
 ) -> Plan:
@@ -75,7 +75,7 @@ def unpack_patch2col(image: Spec, patch_size: Ints, stride: Ints = 1, dilation: 
     return Plan.of(w, ("image",), flat(w, "ck", "no"))
 
 
-@public("columns")
+@public("columns", form=AdjointOf("unpack_patch2col", "image_shape"))
 def pack_col2patch(
     columns: Spec, image_shape: Sequence[int], patch_size: Ints, stride: Ints = 1, dilation: Ints = 1
 ) -> Plan:
@@ -123,7 +123,7 @@ def unfold(
     return Plan.of(w, ("input",), flat(w, "n", "ck", "o")[unbatched:])
 
 
-@public("input")
+@public("input", form=AdjointOf("unfold", "output_size"))
 def fold(
     input: Spec,
     output_size: Ints,

@@ -12,7 +12,7 @@ from ..frontends import arrays
 from ..frontends.base import Array
 from . import checks
 from .checks import Ints, Padding
-from .function import public
+from .function import AdjointOf, public
 from .keywords import with_synonyms
 from .patches import adjoint, flat, windows_of
 
@@ -24,7 +24,7 @@ def sequence_rows(x: Spec, kernels: Ints, strides: Ints = 1, paddings: Padding =
     return Plan.of(w, ("x",), flat(w, "no", "ck"))
 
 
-@public("d_rows", label="im2sequence_grad")
+@public("d_rows", label="im2sequence_grad", form=AdjointOf("sequence_rows", "input_shape"))
 def sequence_rows_grad(
     d_rows: Spec, input_shape: Sequence[int], kernels: Ints, strides: Ints = 1, paddings: Padding = 0
 ) -> Plan:

@@ -3,8 +3,9 @@
 The same planners serve calls, PyTorch's tracing, workload files and export, so the shapes may be symbols.
 """
 
+import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from .dtypes import known_type
@@ -13,6 +14,8 @@ from .op import Op
 
 MOST_STEPS = 2**48  # elements or multiply-adds, which would take days
 REMEMBERED = 4096  # the size of the tables that spare a call its planning
+
+NEEDED = inspect.Parameter.empty
 
 Shape = tuple[Dim, ...]
 
@@ -51,10 +54,28 @@ class Plan(NamedTuple):
         return Plan.of(op, tuple(arguments.get(each, each) for each in operands), *shapes)
 
 
+class Form:
+    """How a workload file gives a function's arguments. Unless this is overridden, each array is like the image."""
+
+    implied: tuple[str, ...] = ()  # the arguments that the image's shape supplies
+    extra: Mapping[str, Any] = {}  # keys that stand for what the arrays' shapes would tell, with defaults or NEEDED
+
+    def arguments(
+        self, names: list[str], image: Spec, options: dict[str, Any]
+    ) -> tuple[dict[str, Spec], dict[str, Any]]:
+        """The arrays of those names, and the other arguments."""
+        return dict.fromkeys(names, image), options
+
+    def fields(self, options: dict[str, Any], op: Any) -> dict[str, Any]:
+        """The other way round: the keys for a call that was planned as `op`."""
+        return {key: value for key, value in options.items() if key not in self.implied}
+
+
 class Planner(NamedTuple):
     function: Callable[..., Plan]
     label: str  # the function's name in errors
     tables: tuple[str, ...]  # small arguments that may be a word, a list, or an array of any library and type
+    form: Form
 
 
 PLANNERS: dict[str, Planner] = {}

@@ -1,5 +1,6 @@
 """The processes that compile. TVM takes seconds to import and brings PyTorch along, so callers are spared it."""
 
+import atexit
 import contextlib
 import multiprocessing
 import multiprocessing.spawn
@@ -34,6 +35,7 @@ _idle: list[Connection] = []
 _turns = threading.Semaphore(MOST)
 _here = threading.RLock()  # TVM is not made for threads
 os.register_at_fork(after_in_child=_idle.clear)
+atexit.register(_here.acquire)  # Python would end a thread in the midst of TVM's C++
 
 
 def call(function: str, *arguments: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .. import compiler
+from ..core.plan import PLANNERS
 from ..core.targets import Target
 from ..deploy import exporter
 from ..runtime import records
@@ -74,7 +75,7 @@ def conformance_cases(folder: Path) -> Iterator[Case]:
                     continue
                 arrays = {key.split(".")[1]: stored[key] for key in stored.files if key.startswith(f"{case['id']}.")}
                 inputs, result = [arrays[name] for name in case["inputs"]], arrays[case["outputs"][0]]
-                adjoint = arguments.ADJOINTS.get(file.stem, ())
+                adjoint = PLANNERS[arguments.planner_of(file.stem)].form.implied
                 options = {key: value for key, value in case["kwargs"].items() if key not in (*adjoint, "out_stride")}
                 image = result if adjoint else inputs[0]
                 name = f"{file.stem}_{case['id']}"

@@ -21,6 +21,7 @@ from .laboratory import Laboratory
 from .task import Task
 
 ROUND = 4  # trials between updates of the cost model
+SHALLOW = ms.cost_model.xgb_model.XGBConfig(max_depth=2, gamma=0)  # deeper trees would learn a few trials by heart
 
 
 def tune(
@@ -57,7 +58,7 @@ def tune(
             runner=Runner(laboratory, notes),
             database=Database(notes, on_trial),
             cost_model=ms.cost_model.XGBModel(
-                extractor=search.Features(), num_warmup_samples=4, adaptive_training=False
+                extractor=search.Features(), config=SHALLOW, num_warmup_samples=4, adaptive_training=False
             ),
             measure_callbacks=[ms.measure_callback.AddToDatabase(), ms.measure_callback.UpdateCostModel()],
             task_scheduler=ms.task_scheduler.GradientBased(seed=rng.randrange(1, 2**31)),

@@ -17,7 +17,8 @@ from ..core.op import Op
 from ..core.targets import Target
 from .history import Decisions, Trial
 
-POOL = 5  # samples drawn for each one that is measured
+POOL = 8  # samples drawn for each one that is measured
+SURVEY = 8  # the first trials are drawn at random, as each then tells the model about every choice
 COLUMNS = 128  # of the features: a decision's name, or a word that it may take, keeps one for the whole search
 
 
@@ -34,15 +35,16 @@ def label(module: tvm.IRModule) -> tuple[int, Decisions]:
 def draw(
     op: Op, target: Target, parents: Sequence[Decisions], tried: Sequence[Decisions], count: int, rng: random.Random
 ) -> list[Any]:
-    """The distinct new schedules among `count` samples. Most keep all but a few decisions of one of the `parents`.
+    """The distinct new schedules among `count` samples. Most cross two of the `parents`, and draw a few anew.
 
     A decision may change the loops that later ones apply to, so a trace cannot be replayed with other decisions.
     Each sample runs the schedule function again.
     """
     seen, spaces = {_key(decisions) for decisions in tried}, {}
     for _ in range(count):
-        kept = dict(rng.choice(parents)) if parents and rng.random() < 0.85 else {}
-        for name in rng.sample(sorted(kept), min(len(kept), rng.choice((1, 2, 2, 3)))):
+        pair = rng.choices(parents, k=2) if parents and rng.random() < 0.85 else [{}]
+        kept = {name: rng.choice(pair).get(name, value) for name, value in pair[0].items()}
+        for name in rng.sample(sorted(kept), min(len(kept), rng.choice((1, 1, 2, 3)))):
             del kept[name]
         space = compiler.schedule(op, target, kept, rng)
         spaces[_key(space.decisions)] = space
@@ -73,14 +75,14 @@ class Strategy(ms.search_strategy.PySearchStrategy):
     def generate_measure_candidates(self) -> list[ms.MeasureCandidate] | None:
         if not (count := self.allowance(self.task)):
             return None
-        task, pool = self.task, count * (POOL if self.guided else 2)
-        parents = [trial.decisions for trial in task.best(4)] if self.guided else []
+        task, guided = self.task, self.guided and len(self.task.measured) >= SURVEY
+        parents, pool = ([trial.decisions for trial in task.best(4)], POOL * count) if guided else ([], 2 * count)
         tried = [trial.decisions for trial in task.known]
         spaces = draw(task.entry.op, self.target, parents, tried, pool, self.rng) or draw(
             task.entry.op, self.target, [], tried, 100, self.rng
         )
         drawn = [candidate(space.sch, task.number, space.decisions) for space in spaces]
-        if not (drawn and self.guided):
+        if not (drawn and guided):
             return drawn[:count] or None
         ranked = [drawn[i] for i in np.argsort(-self.model.predict(self.context, drawn), kind="stable")]
         trusted = count - count // 4  # the rest are taken at random, in case the model is wrong

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import json
 import math
 import random
@@ -25,7 +26,7 @@ from .remote import Remote
 from .task import Task
 
 FINALISTS = 3
-NEGLIGIBLE = 0.01  # of a recorded program's time in tvmpatch
+NEGLIGIBLE = 0.02  # of a recorded program's time in tvmpatch: the least workloads, up to this much, get no trials
 
 
 class Tuner:
@@ -101,10 +102,11 @@ class Tuner:
 
     def _search(self, trials: float, deadline: float, on_trial: Callable[[Task], None]) -> None:
         """A recorded program's trials go where its time does; otherwise all workloads count alike."""
-        least = min(NEGLIGIBLE, max(task.share for task in self.tasks)) if self.weighted else 0
-        tasks = sorted(
-            (task for task in self.tasks if task.share >= least), key=lambda task: -task.share * self.weighted
-        )
+        tasks = self.tasks
+        if self.weighted:
+            tasks = sorted(tasks, key=lambda task: -task.share)
+            before = itertools.accumulate((task.share for task in tasks), initial=0)
+            tasks = [task for task, share in zip(tasks, before) if share < 1 - NEGLIGIBLE]
         weights = [task.calls if self.weighted else 1 / task.default_seconds for task in tasks]
 
         def allowance(task: Task) -> int:

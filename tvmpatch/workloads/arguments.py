@@ -5,20 +5,9 @@ import math
 from typing import Any
 
 from ..api import checks, keywords
-from ..core.dtypes import real_type
-from ..core.plan import PLANNERS, Spec
+from ..core.plan import NEEDED, PLANNERS, Spec
 
-# An adjoint's input is its forward function's result, and one of its arguments comes from the image's shape.
-ADJOINTS = {
-    "combine": ("extract", "size"),
-    "fold": ("unfold", "output_size"),
-    "sliding_window_transpose": ("sliding_window", "output_size"),
-    "pack_col2patch": ("unpack_patch2col", "image_shape"),
-    "sequence_rows_grad": ("sequence_rows", "input_shape"),
-}
-ALSO_GIVEN = {"combine": "kernel_size", "aggregate": "groups"}  # what their inputs' shapes would tell
 COMMON = ("name", "op", "shape", "dtype", "inputs", "grad", "calls", "program_seconds")
-NEEDED = inspect.Parameter.empty
 
 
 def functions() -> dict[str, str]:
@@ -36,28 +25,19 @@ def arrays_of(planner: str) -> list[str]:
 
 def of(planner: str, image: Spec, fields: dict[str, Any]) -> tuple[dict[str, Spec], dict[str, Any]]:
     """The arrays, and the other arguments."""
-    return _arguments(planner, image, _options(planner, fields))
+    return PLANNERS[planner].form.arguments(arrays_of(planner), image, _options(planner, fields))
 
 
 def described(planner: str, options: dict[str, Any], op: Any) -> dict[str, Any]:
     """An entry's fields for a planned call, but for its name and its image."""
-    if planner == "correlation_gradient":
-        planner, options = "correlation", options["options"]
-    fields = {key: _plain(value) for key, value in options.items() if key not in ADJOINTS.get(planner, ())}
-    if planner == "combine":
-        fields |= {"kernel_size": list(op.along("k").values()), "weights": op.weights}
-    if planner == "aggregate":
-        fields["groups"] = _plain(op.groups)
-    return {"op": PLANNERS[planner].label, **fields}
+    fields = PLANNERS[planner].form.fields(options, op)
+    return {"op": PLANNERS[planner].label} | {key: _plain(value) for key, value in fields.items()}
 
 
 def _options(planner: str, fields: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(PLANNERS[planner].function).parameters.values()
-    known = {
-        p.name: p.default for p in parameters if p.annotation is not Spec and p.name not in ADJOINTS.get(planner, ())
-    }
-    if planner in ALSO_GIVEN:
-        known[ALSO_GIVEN[planner]] = NEEDED if planner == "combine" else 1
+    parameters, form = inspect.signature(PLANNERS[planner].function).parameters.values(), PLANNERS[planner].form
+    known = {p.name: p.default for p in parameters if p.annotation is not Spec and p.name not in form.implied}
+    known |= form.extra
     options = keywords.translated(fields["op"], {key: value for key, value in fields.items() if key not in COMMON})
     if unknown := [key for key in options if key not in known]:
         raise ValueError(f"unknown key {unknown[0]!r}; {fields['op']} takes {', '.join([*known, *COMMON])}")
@@ -76,28 +56,6 @@ def _ranges(shifts: Any) -> Any:
     if checks.is_sequence(shifts) and len(shifts) in (2, 3) and all(type(item) is int for item in shifts):
         return range(*shifts)
     return [_ranges(item) for item in shifts] if checks.is_sequence(shifts) else shifts
-
-
-def _arguments(planner: str, image: Spec, options: dict[str, Any]) -> tuple[dict[str, Spec], dict[str, Any]]:
-    names = arrays_of(planner)
-    own = {key: value for key, value in options.items() if key != ALSO_GIVEN.get(planner)}
-    if planner == "aggregate":
-        weights = PLANNERS["cost_volume"].function(image, image, **options).shape
-        return {"weights": image._replace(shape=weights), "values": image}, own
-    if planner not in ADJOINTS:
-        return dict.fromkeys(names, image), own
-    function, argument = ADJOINTS[planner]
-    forward: Any = PLANNERS[function].function(
-        image, **{key: value for key, value in options.items() if key not in ("reduce", "weights")}
-    )
-    own[argument] = image.shape if argument.endswith("shape") else tuple(forward.op.along("x").values())
-    inputs = {names[0]: image._replace(shape=forward.shape)}
-    if own.get("weights") == "array":
-        inputs["weights"] = Spec(tuple(forward.op.along("k").values()), real_type(image.dtype))
-        del own["weights"]
-    elif checks.is_sequence(own.get("weights")):
-        raise ValueError('weights must be "hann", "gaussian", or "array" for a table that is passed as a second input')
-    return inputs, own
 
 
 def _plain(value: Any) -> Any:
