@@ -316,3 +316,11 @@ def test_a_kit_runs_with_no_compiler_and_its_report_is_adopted(cli, fresh, pytho
     assert "rows=2" in cli("info", *INLINE)
     (tmp_path / "report.json").write_text(json.dumps(report | {"failed": ["fold_c001"]}))
     assert "wrong results" in cli("adopt", tmp_path / "report.json", fails=True)
+
+
+def test_the_kernels_of_map_tiles_tune_from_a_recording(python, cli, fresh, tmp_path):
+    script = "import numpy, tvmpatch; tvmpatch.map_tiles(abs, numpy.ones((1, 2, 8, 8)), 8, 4, weights=None)"
+    python(script, TVMPATCH_RECORD="calls.json")
+    output = cli("tune", tmp_path / "calls.json", "--trials", 3)
+    assert "blend-1" in output and "cut-1" in output and "not tried" not in output
+    assert all(trial["ratio"] for trial in trials(tmp_path / "logs"))

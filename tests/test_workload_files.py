@@ -8,6 +8,11 @@ from tvmpatch.workloads import entries
 GOOD = {"name": "größe", "op": "unfold", "shape": [1, 3, 8, 8], "kernel_size": 3}
 
 
+def raw(**fields):
+    kernel = {"op": "extract", "dtype": "float32", "batch": 1, "channels": 1, "axes": [{"size": 4, "windows": 4}]}
+    return {"name": "raw", "op": "kernel", "kernel": kernel | fields}
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_files_as_people_save_them(encoding, tmp_path):
     path = tmp_path / "mes données.json"
@@ -30,6 +35,11 @@ def test_files_as_people_save_them(encoding, tmp_path):
         ([GOOD | {"shape": [1, 3, 8.5, 8]}], "shape must hold integers"),
         ([GOOD | {"shape": [1, None, 8, 8]}], "not the channels"),
         ([GOOD | {"kernel_size": 9}], "no window fits"),
+        ([raw(dtype="float")], "dtype must have one of the types"),
+        ([raw(pad_mode="none")], "pad_mode must be one of"),
+        ([raw(axes=[{"size": 4, "windows": 4, "before": "exit(1)"}])], "the sizes must be integers"),
+        ([raw(axes=[{"size": 4, "windows": 4, "stride": 0}])], "positive sizes and steps"),
+        ([raw(op="cut", axes=[{"size": 4, "windows": 9}])], "one row of tiles"),
         ([GOOD | {"grad": 1}], "grad must be 0"),
         ([{"name": "a", "op": "unfold", "shape": [1, 3, 8, 8]}], "'kernel_size' is missing"),
         ([{"name": "a", "op": "unfold"}], "'shape' is missing"),

@@ -14,13 +14,14 @@ from ..core.dtypes import DTYPES
 from ..core.formula import Formula, refuse
 from ..core.geometry import Axis, Dim, slide
 from ..core.plan import Spec
+from ..ops.parts.windowed import Patches
 
 Ints = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
 
 LARGEST = 2**31 - 1  # of a parameter, a window's extent, or its number of taps
 LARGEST_SIZE = 2**48
-PAD_MODES = ("zeros", "reflect", "replicate", "circular")
+PAD_MODES = Patches.options["pad_mode"]
 
 
 def integer(name: str, value: Any, least: int = 1) -> int:

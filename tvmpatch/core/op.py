@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 import numpy as np
 
-from .dtypes import DTYPES, words
+from .dtypes import DTYPES, known_type, words
 from .geometry import Axis, Dim
 
 OPS: dict[str, type["Op"]] = {}
@@ -52,6 +52,7 @@ class Op:
     name: ClassVar[str]
     sizes: ClassVar[tuple[str, ...]] = ("batch",)  # the fields that hold sizes, which may be symbols or free
     fixed: ClassVar[tuple[str, ...]] = ()  # those of them that a kernel cannot leave free
+    options: ClassVar[dict[str, tuple[Any, ...]]] = {}  # for the fields that take one of a few values
     in_place: ClassVar[bool] = False  # whether it adds to its result: see `tvmpatch.compiler.in_place`
 
     dtype: str
@@ -113,6 +114,15 @@ class Op:
     def reach(self) -> Dim | None:
         """A bound on the positions that are computed, padding included; None if data gives them."""
         return None
+
+    def check_fields(self) -> None:
+        """Refuse what no planner would give, for fields that come from a file."""
+        known_type("dtype", self.dtype)
+        if not all(type(dim) is int for dim in self.dims):
+            raise TypeError(f"the sizes must be integers, got {self.dims}")
+        for name, options in self.options.items():
+            if getattr(self, name) not in options:
+                raise ValueError(f"{name} must be one of {options}, got {getattr(self, name)!r}")
 
     def check_effort(self) -> None:
         """Refuse a call that would take long for nothing. The sizes are integers."""

@@ -1,7 +1,7 @@
 """`cut` and `blend`: a row of tiles out of an image, and into one. One kernel serves every image and place."""
 
 import functools
-from typing import Self
+from typing import ClassVar, Self
 
 from ..core.dtypes import real_type, wide_type
 from ..core.op import Buffer
@@ -23,9 +23,17 @@ class _Row(Patches):
     def generic(self) -> Self:
         return self.exact
 
+    def check_fields(self) -> None:
+        super().check_fields()
+        one_row = self.batch == 1 and all(axis.windows == 1 for axis in self.axes[:-1])
+        if not one_row or any(axis.before or axis.span != axis.size for axis in self.axes):
+            raise ValueError(f"axes must be those of one row of tiles that fills its image, got {self.axes}")
+
 
 class Cut(_Row, Extract, name="cut"):
     """With `pad_mode="none"`, the caller keeps the tiles inside the image."""
+
+    options: ClassVar = Patches.options | {"pad_mode": ("none", *Patches.options["pad_mode"])}
 
 
 class Blend(_Row, name="blend"):
@@ -33,6 +41,7 @@ class Blend(_Row, name="blend"):
     With `reduce="pick"` it copies those whose share is not 0. Each element gathers its own terms."""
 
     in_place = True
+    options: ClassVar = Patches.options | {"reduce": ("sum", "pick"), "weights": ("array", "lines")}
 
     @property
     def inputs(self) -> list[Buffer]:

@@ -98,7 +98,7 @@ def parse(fields: dict[str, Any]) -> Entry:
 
 def _kernel(fields: dict[str, Any]) -> Entry:
     try:
-        op = Op.from_json(fields[KERNEL])
+        (op := Op.from_json(fields[KERNEL])).check_fields()
         inputs = {buffer.name: Spec(checks.shape(buffer.name, buffer.shape), buffer.dtype) for buffer in op.inputs}
         return Entry(fields["name"], fields, inputs, {}, Plan.of(op, tuple(inputs)), [], {})
     except (LookupError, AttributeError) as error:

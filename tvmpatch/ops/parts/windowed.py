@@ -1,8 +1,9 @@
 """The fields of the operators that lay windows over one image."""
 
+import itertools
 import math
 from collections.abc import Collection
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -58,6 +59,12 @@ class Windowed(Op):
             axes.append(axis)
         return self.exact.replace(axes=tuple(axes))
 
+    def check_fields(self) -> None:
+        super().check_fields()
+        whole = all(type(value) is int and abs(value) <= 2**48 for axis in self.axes for value in axis)
+        if not (whole and 1 <= len(self.axes) <= 3 and all(min(*axis[:2], *axis[3:7]) >= 1 for axis in self.axes)):
+            raise ValueError(f"axes must be 1 to 3, of integers, and with positive sizes and steps; got {self.axes}")
+
     @property
     def has_few_windows(self) -> bool:
         """A generic adjoint tries every tap, which is in vain where a few windows nearly fill the image."""
@@ -67,11 +74,19 @@ class Windowed(Op):
 class Patches(Windowed):
     """Between an image and its windows."""
 
+    options: ClassVar = {
+        "order": tuple(map("".join, itertools.permutations("ncko"))),
+        "channels_last": (False, True),
+        "pad_mode": ("zeros", "reflect", "replicate", "circular"),
+        "reduce": ("sum", "mean"),
+        "weights": (None, "array", "hann", "gaussian"),
+    }
+
     order: str = "ncko"
     channels_last: bool = False
     pad_mode: str = "zeros"
     reduce: str = "sum"
-    weights: str | None = None  # "array", "hann" or "gaussian"
+    weights: str | None = None
 
     @property
     def image(self) -> dict[str, Dim]:
@@ -85,7 +100,14 @@ class Patches(Windowed):
 class Shifts(Windowed):
     """Between two images and their comparison at each shift."""
 
+    options: ClassVar = {"metric": ("dot", "l1"), "normalize": (False, True)}
+
     groups: int = 1
     metric: str = "dot"
     normalize: bool = False
     fill: str | None = None
+
+    def check_fields(self) -> None:
+        super().check_fields()
+        if type(self.groups) is not int or self.groups < 1 or self.channels % self.groups:
+            raise ValueError(f"groups must divide the {self.channels} channels, got {self.groups!r}")
