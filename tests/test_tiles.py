@@ -3,6 +3,7 @@
 import collections
 import itertools
 import math
+import mmap
 import random
 import tracemalloc
 
@@ -294,12 +295,13 @@ def test_an_image_on_disk_needs_only_a_band_of_memory(masked, tmp_path):
     x[:] = rng.random(x.shape, np.float32)
     mask = np.ones(x.shape, bool)
     mask[:64, :64] = not masked
+    _mappings = [mmap.mmap(-1, 1) for _ in range(9000)]  # as a large program has
     tvmpatch.map_tiles(same, x, (64, 64), 32, mask=mask, out=out)
     tracemalloc.start()
     assert tvmpatch.map_tiles(same, x, (64, 64), 32, mask=mask, out=out) is out
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < x.nbytes / 5
+    assert peak < x.nbytes / 10
     np.testing.assert_allclose(out[32:], x[32:], 2e-6)
 
 

@@ -5,7 +5,6 @@ import ctypes
 import mmap
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 Span = tuple[int, int]
 
@@ -29,9 +28,10 @@ def meet_in_a_file(written: Span, others: list[Span]) -> bool:
     """Whether writing one span would change another, because a file is mapped twice."""
     if _is_anonymous(written[0]):
         return False
-    maps = [line.split(maxsplit=5) for line in Path("/proc/self/maps").read_bytes().splitlines()]
-    changed = list(_in_files(written, [fields for fields in maps if fields[1].endswith(b"s")]))
-    read = (piece for span in others for piece in _in_files(span, maps))
+    changed, read = [], []
+    for file, addresses, offset, shared in _file_mappings():
+        changed += [(file, part) for part in _offsets([written] * shared, addresses, offset)]
+        read += [(file, part) for part in _offsets(others, addresses, offset)]
     return any(file == other and meet(part, theirs) for other, theirs in read for file, part in changed)
 
 
@@ -43,10 +43,17 @@ def _is_anonymous(address: int) -> bool:
     return False
 
 
-def _in_files(span: Span, maps: list[list[bytes]]) -> Iterator[tuple[list[bytes], Span]]:
-    """The pieces of files that a span maps: each file's device and inode, and the offsets in it."""
-    for addresses, _, offset, *file in (fields[:5] for fields in maps if fields[4] != b"0"):
-        start, end = (int(address, 16) for address in addresses.split(b"-"))
-        if meet(span, (start, end)):
-            shift = int(offset, 16) - start
-            yield file, (max(span[0], start) + shift, min(span[1], end) + shift)
+def _file_mappings() -> Iterator[tuple[list[bytes], Span, int, bool]]:
+    """Each one's device and inode, its addresses, its offset in the file, and whether writes reach the file.
+    A large program has thousands, so they come one at a time."""
+    with open("/proc/self/maps", "rb") as maps:
+        for addresses, mode, offset, *file in (line.split(maxsplit=5)[:5] for line in maps):
+            if file[1] != b"0":
+                start, end = addresses.split(b"-")
+                yield file, (int(start, 16), int(end, 16)), int(offset, 16), mode.endswith(b"s")
+
+
+def _offsets(spans: list[Span], addresses: Span, offset: int) -> list[Span]:
+    """Where in its file the parts of `spans` lie that a mapping holds."""
+    start, end = addresses
+    return [(max(a, start) - start + offset, min(b, end) - start + offset) for a, b in spans if meet((a, b), addresses)]
