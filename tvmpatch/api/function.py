@@ -5,8 +5,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ..core.plan import PLANNERS, Form, Plan, Planner, Spec
-from ..frontends import calls
+from ..frontends import calls, warm
+from ..frontends.arrays import NUMPY, TORCH
 from ..frontends.base import Array
 from . import keywords
 
@@ -19,11 +22,12 @@ def public(
     """`names` are the arguments that are arrays. The function also takes `out=`. Several results come as a tuple."""
 
     def decorate(planner: Callable[..., Plan]) -> Callable[..., Array]:
-        name, signature = planner.__name__, inspect.signature(planner)
+        name, signature, count = planner.__name__, inspect.signature(planner), len(names)
         positional = tuple(p.name for p in signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD)
         PLANNERS[name] = Planner(planner, label or name, tables, form or Form())
 
-        def function(*args: Any, out: Array | None = None, **kwargs: Any) -> Array:
+        def checked(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Array], dict[str, Any]]:
+            """The arrays, and the other arguments."""
             kwargs = keywords.translated(name, kwargs) if kwargs else kwargs
             options = {**dict(zip(positional, args)), **kwargs}
             if len(options) != len(args) + len(kwargs) or names[0] not in options:
@@ -32,7 +36,26 @@ def public(
             for key in tables:
                 if options.get(key) is not None and not isinstance(options[key], str):
                     given[key] = options.pop(key)
-            return calls.caller(given[names[0]])(name, given, options, out)
+            return given, options
+
+        def function(*args: Any, out: Array | None = None, **kwargs: Any) -> Array:
+            while len(args) < count and names[len(args)] in kwargs:
+                args += (kwargs.pop(names[len(args)]),)
+            key, arrays, rest = None, args[:count], kwargs
+            for table in tables:
+                if hasattr(kwargs.get(table), "shape"):
+                    arrays, rest = (*arrays, kwargs[table]), rest | {table: "array"}
+            if out is None and len(args) >= count:
+                library = NUMPY if type(args[0]) is np.ndarray else TORCH
+                if known := library.signature(arrays):
+                    key = name, warm.spelling((args[count:], rest)), known
+                    if repeat := warm.repeats.get(key):
+                        return repeat(*arrays)
+            given, options = checked(args, kwargs)
+            result = calls.caller(given[names[0]])(name, given, options, out)
+            if key and key not in warm.repeats:
+                warm.remember(key, calls.repeat(library, name, given, options, result))
+            return result
 
         shown = [p.replace(annotation=Array) if p.name in names else p for p in signature.parameters.values()]
         shown.append(inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Array))

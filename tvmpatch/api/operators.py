@@ -34,7 +34,9 @@ def extract(
     batch, channels, size = checks.image("x", x, channels_last)
     axes = checks.windows(size, kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation)
     pad_mode, constant = checks.padding_mode(pad_mode, pad_value, x.dtype)
-    w = Extract(x.dtype, batch, channels, axes, checks.order(order), channels_last, pad_mode, pad_value=constant)
+    w = Extract(
+        x.dtype, batch, channels, axes, checks.order(order), pad_mode, pad_value=constant, channels_last=channels_last
+    )
     return Plan.of(w, ("x",))
 
 
@@ -94,8 +96,8 @@ def combine(
         found["c"][0],
         axes,
         order,
-        checks.flag("channels_last", channels_last),
-        checks.word("pad_mode", pad_mode, checks.PAD_MODES),
+        channels_last=checks.flag("channels_last", channels_last),
+        pad_mode=checks.word("pad_mode", pad_mode, checks.PAD_MODES),
         reduce=checks.word("reduce", reduce, ("sum", "mean")),
         weights="array" if isinstance(weights, Spec) else weights,
     )

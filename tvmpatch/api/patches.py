@@ -17,7 +17,7 @@ from .function import AdjointOf, public
 
 def windows_of(x: Spec, order: str, channels_last: bool = False, **window: Any) -> Extract:
     batch, channels, size = checks.image("the image", x, channels_last)
-    return Extract(x.dtype, batch, channels, checks.windows(size, **window), order, channels_last)
+    return Extract(x.dtype, batch, channels, checks.windows(size, **window), order, channels_last=channels_last)
 
 
 def flat(w: Extract, *groups: str) -> tuple[Dim, ...]:

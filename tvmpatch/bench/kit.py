@@ -20,8 +20,6 @@ from ..workloads import entries
 from . import limits
 from .peers import peers
 
-FORMAT = 1
-
 
 def run(folder: Path, rounds: int = 7) -> dict[str, Any]:
     kit, kernels = json.loads((folder / "kit.json").read_bytes()), load(folder / "bundle")
@@ -32,7 +30,7 @@ def run(folder: Path, rounds: int = 7) -> dict[str, Any]:
     print(f"conformance: {len(kit['cases']) - len(failed)} of {len(kit['cases'])} right", *failed)
     rows = [_time(workload, kernels, target.is_cuda, rounds) for workload in kit["workloads"]]
     fields = {"target": target.name, "hardware": hardware, "cases": len(kit["cases"]), "failed": failed}
-    return {"format": FORMAT, **fields, "workloads": rows}
+    return {"format": contest.REPORT_FORMAT, **fields, "workloads": rows}
 
 
 def _entrant(kernel: Kernel) -> contest.Entrant:

@@ -9,7 +9,11 @@ from ..workloads.entries import Entry
 
 
 def shipped() -> dict[str, list[Entry]]:
-    files = {"model layers": "workloads.json", "other types, ranks and orders": "variety.json"}
+    files = {
+        "model layers": "workloads.json",
+        "gradients of correlation": "gradients.json",
+        "other types, ranks and orders": "variety.json",
+    }
     return {title: entries.read(Path(__file__).with_name(file)) for title, file in files.items()}
 
 

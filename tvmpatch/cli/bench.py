@@ -3,21 +3,18 @@
 import json
 import os
 import random
-import statistics
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
-from rich.table import Table
 
-from ..bench import suites
-from ..bench.peers import EAGER
-from ..bench.rows import Row, mean_speedup, measure
+from ..bench import draws, suites, sweep
+from ..bench.rows import measure
 from ..core import targets
-from ..measure import data
+from ..measure import data, timing
 from ..runtime import cache, gpu, jit
-from . import charts, options
-from .options import Only, Plot, Shape, Source, TargetName, milliseconds
+from . import charts, options, tables
+from .options import Only, Plot, Shape, Source, TargetName
 
 
 def bench(
@@ -32,12 +29,23 @@ def bench(
     unseen: Annotated[
         bool, typer.Option("--unseen", help="Draw a dozen new shapes, and use no tuning records.")
     ] = False,
-    seed: Annotated[int | None, typer.Option(help="For --unseen. Default: a new one.")] = None,
+    count: Annotated[
+        int | None, typer.Option("--sweep", min=1, help="Draw this many calls of every kind, and list the worst first.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="For --unseen and --sweep. Default: a new one.")] = None,
     rounds: Annotated[int, typer.Option(min=1, help="How often each rival takes its turn.")] = 9,
 ) -> None:
     """Check each result, then time tvmpatch beside the installed peers and the machine's limit."""
+    seed = random.randrange(10**6) if seed is None else seed
+    timing.keep_freed_pages()
+    if count:
+        if source or unseen or plot or target != "cpu":
+            raise ValueError(
+                "--sweep draws its own calls for the CPU, and takes no workload, --unseen, --plot or --target"
+            )
+        return _sweep(count, seed, only, rounds, json_path)
     if unseen:
-        seed, jit.use_records = random.randrange(10**6) if seed is None else seed, False
+        jit.use_records = False
         groups = {f"unseen shapes, seed {seed}": suites.unseen(seed)}
     else:
         groups = {source[0]: options.workloads(source, shape)} if source else suites.shipped()
@@ -54,68 +62,34 @@ def bench(
             rows.append(measure(entry, chosen, rounds))
         if rows:
             results[title] = rows
-    machine = f"{data.hardware(chosen)}, {chosen.name}, {len(os.sched_getaffinity(0))} cores"
+    machine = _machine(chosen)
     for title, rows in results.items():
-        console.print(
-            f"\n{title}: milliseconds on {machine}", _forward(rows), _summary(rows), *_training(rows), sep="\n"
-        )
-    if json_path:
-        rows_out = [
-            {"suite": title, **row._asdict(), "speedup": row.speedup} for title, rows in results.items() for row in rows
-        ]
-        json_path.write_text(json.dumps({"machine": machine, "versions": cache.versions(), "rows": rows_out}, indent=1))
+        printed = tables.forward(rows), tables.summary(rows), *tables.training(rows)
+        console.print(f"\n{title}: milliseconds on {machine}", *printed, sep="\n")
+    listed = [{"suite": title, **row._asdict(), "speedup": row.speedup} for title in results for row in results[title]]
+    _write(json_path, machine, listed)
     if plot:
         charts.benchmark(next(iter(results.values())), machine, plot)
 
 
-def _forward(rows: list[Row]) -> Table:
-    table = Table(
-        "workload",
-        "tvmpatch",
-        EAGER,
-        "fastest peer",
-        "",
-        "speed-up",
-        "with out=",
-        "limit",
-        "of limit",
-        "generic",
-        box=None,
-    )
-    for row in rows:
-        eager, peer = (
-            milliseconds(row.peers[name]) if name in row.peers else "-" for name in (EAGER, row.fastest_peer or "")
-        )
-        versus = eager, peer, row.fastest_peer or "", f"{row.speedup:.1f}x" if row.speedup else "-"
-        kernel = (
-            milliseconds(row.into_out),
-            milliseconds(row.limit),
-            f"{row.limit / row.into_out:.0%}",
-            milliseconds(row.generic),
-        )
-        table.add_row(row.name, milliseconds(row.tvmpatch), *versus, *kernel)
-    return table
+def _sweep(count: int, seed: int, only: list[str] | None, rounds: int, json_path: Path | None) -> None:
+    if not data.has_torch():
+        raise ValueError("--sweep compares with PyTorch, which is not installed")
+    console, results = options.console(), []
+    drawn = [draws.draw(seed, number) for number in range(count)]
+    wanted = options.selected([each.entry for each in drawn], only)
+    for each in (each for each in drawn if each.entry in wanted):
+        console.print(f"timing {each.entry.name}: {each.description}", style="dim")
+        results.append(sweep.measure(each, rounds))
+    machine = _machine(targets.host())
+    console.print(f"\nsweep, seed {seed}: milliseconds on {machine}", *tables.swept(results), sep="\n")
+    _write(json_path, machine, [{**each._asdict(), "speedup": each.speedup} for each in results])
 
 
-def _summary(rows: list[Row]) -> str:
-    generic = statistics.geometric_mean(row.generic / row.into_out for row in rows)
-    text = f"Size-generic kernels take {generic:.2f}x the time of exact ones."
-    if (mean := mean_speedup(rows)) is None:
-        return text
-    least = min(row.speedup for row in rows if row.speedup)
-    return f"Speed-up over the fastest peer: geometric mean {mean:.1f}x, least {least:.1f}x. {text}"
+def _machine(target: targets.Target) -> str:
+    return f"{data.hardware(target)}, {target.name}, {len(os.sched_getaffinity(0))} cores"
 
 
-def _training(rows: list[Row]) -> list[Table]:
-    table = Table("forward + backward", "tvmpatch", EAGER, "speed-up", "own forward", "times that", box=None)
-    for row in (row for row in rows if row.training):
-        own, eager, forward = (row.training[name] for name in ("tvmpatch", EAGER, "forward"))
-        table.add_row(
-            row.name,
-            milliseconds(own),
-            milliseconds(eager),
-            f"{eager / own:.1f}x",
-            milliseconds(forward),
-            f"{own / forward:.1f}x",
-        )
-    return [table] if table.row_count else []
+def _write(path: Path | None, machine: str, rows: list[dict[str, Any]]) -> None:
+    if path:
+        path.write_text(json.dumps({"machine": machine, "versions": cache.versions(), "rows": rows}, indent=1))

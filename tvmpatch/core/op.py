@@ -106,6 +106,11 @@ class Op:
         return f"{self.name} has no derivative for {name}"
 
     @property
+    def layouts(self) -> Iterable[Self]:
+        """The same operator on buffers whose axes lie in other orders, for arrays that are permuted views."""
+        return ()
+
+    @property
     def products(self) -> Dim:
         """The multiply-adds, if they outweigh the bytes moved."""
         return 0

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..core.op import Op
 from ..runtime import jit
+from . import layouts
 
 Array = Any
 Shape = tuple[int, ...]
@@ -64,12 +65,24 @@ class Frontend(abc.ABC):
         """A library that watches its arrays has its own version of `calls.call`."""
         return None
 
+    def memory(self, x: Array, dtype: str) -> layouts.Memory:
+        return None
+
+    def fit(self, op: Op, arrays: Sequence[Array]) -> layouts.Fit:
+        return layouts.fit(op, *map(self.memory, arrays, (buffer.dtype for buffer in (*op.inputs, *op.results))))
+
+    def readable(self, inputs: Sequence[Array], dtypes: Sequence[str], permuted: Sequence[bool]) -> list[Array]:
+        return [x if as_it_is else self.dense(x, dtype) for x, dtype, as_it_is in zip(inputs, dtypes, permuted)]
+
     def run(self, op: Op, inputs: Sequence[Array], results: Sequence[Array]) -> None:
-        """Fill `results`, which are dense and as large as the operator's."""
+        """Fill `results`, which are as large as the operator's, and dense in the layout that fits the inputs."""
         if 0 in results[0].shape:
             return
+        permuted: Sequence[bool] = [False] * len(inputs)
+        if not all(map(self.is_dense, inputs)):
+            op, permuted = self.fit(op, [*inputs, *results])
         kernel, scalars, dtypes = jit.prepared(op, self.gpu(results[0]))
-        dense = list(map(self.dense, inputs, dtypes))
-        kernel(*map(self.address, dense), *map(self.address, results), *scalars, self.context(results[0]))
+        read = self.readable(inputs, dtypes, permuted)
+        kernel(*map(self.address, read), *map(self.address, results), *scalars, self.context(results[0]))
         for observer in jit.observers:
             observer(op)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core.plan import PLANNERS, explaining, remembered_plan
-from . import arrays
+from ..core.plan import PLANNERS, Spec, explaining, remembered_plan
+from . import arrays, warm
 from .base import Array
 
 
@@ -28,6 +28,24 @@ def call(name: str, given: dict[str, Array], options: dict[str, Any], out: Any) 
         results = arrays.results(library, wanted, inputs, out)
         library.run(op, [by_name[operand] for operand in operands], results)
     return arrays.returned(results, out)
+
+
+def repeat(
+    library: warm.Repeating, name: str, given: dict[str, Array], options: dict[str, Any], result: Any
+) -> warm.Repeat | None:
+    """For a call that has just given `result`, as a function of its arrays."""
+    specs = {key: Spec(tuple(x.shape), library.dtype(x)) for key, x in given.items()}
+    if not warm.is_plain([*options.values()]):
+        return None
+    try:
+        op, operands, _ = remembered_plan(name, specs, options)
+    except TypeError:  # autocast has brought their types together
+        return None
+    call = library.repeat_call(op, [given[operand] for operand in operands], result)
+    if call is None or operands == tuple(given):
+        return call
+    read = [[*given].index(operand) for operand in operands]
+    return lambda *arrays: call(*(arrays[i] for i in read))
 
 
 def with_tables(name: str, given: dict[str, Array]) -> dict[str, Array]:

@@ -4,17 +4,18 @@ import ctypes
 import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..core.dtypes import DTYPES
-from . import pages, recycling
-from .base import Array, Frontend, Shape
+from . import layouts, pages, recycling
+from .base import Array, Shape
+from .warm import Repeating
 
 
-class NumPy(Frontend):
+class NumPy(Repeating):
     def adopt(self, name: str, x: Any) -> Array | None:
         if not isinstance(x, np.ndarray):
             return np.from_dlpack(x) if hasattr(x, "__dlpack__") else None
@@ -31,9 +32,8 @@ class NumPy(Frontend):
     def gpu(self, x: Array) -> int | None:
         return None
 
-    def context(self, x: Array) -> int:
-        """`torch.set_num_threads` tells OpenMP about one thread only, so PyTorch is asked, if the program has it."""
-        return getattr(sys.modules.get("torch"), "get_num_threads", int)()
+    def context_of(self, like: Array) -> Callable[[], int]:
+        return _threads
 
     def address(self, x: Array) -> int:
         try:
@@ -57,6 +57,24 @@ class NumPy(Frontend):
             return np.empty(shape, dtype)
         return np.ndarray(shape, dtype, recycling.allocate(nbytes))
 
+    def allocator(self, like: Array) -> Callable[[], Array]:
+        if like.nbytes < recycling.SMALLEST:
+            return functools.partial(np.empty, like.shape, like.dtype)
+        return functools.partial(self.empty, like.shape, self.dtype(like), None)
+
+    def signature(self, arrays: Sequence[Any]) -> Hashable | None:
+        found: tuple[Any, ...] = ()
+        for x in arrays:
+            if type(x) is not np.ndarray or not x.flags.aligned:
+                return None
+            found += x.shape, x.strides, x.dtype
+        return found
+
+    def memory(self, x: Array, dtype: str) -> layouts.Memory:
+        readable = self.dtype(x) == dtype and x.flags.aligned and x.dtype.isnative
+        whole = not any(stride % x.itemsize for stride in x.strides)
+        return (x.shape, tuple(stride // x.itemsize for stride in x.strides)) if readable and whole else None
+
     def span(self, x: Array) -> pages.Span:
         return np.lib.array_utils.byte_bounds(x) if x.size else (0, 0)
 
@@ -64,6 +82,11 @@ class NumPy(Frontend):
         if any(np.may_share_memory(out, x) for x in inputs):
             return True
         return not out.flags.owndata and pages.meet_in_a_file(self.span(out), [self.span(x) for x in inputs])
+
+
+def _threads() -> int:
+    """`torch.set_num_threads` tells OpenMP about one thread only, so PyTorch is asked, if the program has it."""
+    return getattr(sys.modules.get("torch"), "get_num_threads", int)()
 
 
 @functools.cache

@@ -14,6 +14,8 @@ from ..runtime import jit
 from . import data, timing
 from .timing import Call
 
+REPORT_FORMAT = 1  # of a kit's report
+
 Key = TypeVar("Key")
 # Makes a call that fills the results from the inputs.
 Entrant = Callable[[Sequence[Array], Sequence[Array]], Call]

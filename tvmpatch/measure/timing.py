@@ -1,5 +1,6 @@
 """Timing that holds up on a busy machine: the rivals take turns, so that a slow spell falls on them all."""
 
+import ctypes
 import functools
 import random
 import statistics
@@ -12,6 +13,14 @@ Clock = Callable[[Any, float], list[float]]  # a call's times in one turn of abo
 Key = TypeVar("Key")
 
 REST = 0.2  # seconds
+
+
+def keep_freed_pages() -> None:
+    """Give every rival in this process the terms that tvmpatch's NumPy results have: memory that was used before.
+    By default glibc gives a large freed block back to the system, and fresh pages cost more than most kernels."""
+    trim_threshold, most_mappings = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX
+    ctypes.CDLL(None).mallopt(trim_threshold, -1)
+    ctypes.CDLL(None).mallopt(most_mappings, 0)
 
 
 def cpu_turn(call: Call, turn: float) -> list[float]:

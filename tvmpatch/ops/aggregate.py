@@ -107,4 +107,5 @@ def _stages(w: Aggregate) -> list[Array]:
             total = tirx.Select(tirx.all(*covered), total, tirx.const(0, real))
         return narrow(normalized(w, total), w.output.dtype)
 
-    return [weights, values, *centre, stage("out", grouped, finish)]
+    last = w.layout("nxg") | {"c": per_group}
+    return [weights, values, *centre, stage("out", last if w.channels_last else grouped, finish)]

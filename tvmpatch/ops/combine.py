@@ -1,7 +1,7 @@
 """`combine`: put patches back into an image. Each element gathers its own terms, so it has one writer."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, Self
 
 from ..core.dtypes import DTYPES, product_type, real_type, sum_type, wide_type
@@ -33,6 +33,11 @@ class Combine(Patches, name="combine"):
     @property
     def through_others(self) -> Callable[..., list[Any]] | None:
         return functools.partial(_with_learned_weights, self) if self.weights == "array" else None
+
+    @property
+    def layouts(self) -> Iterable[Self]:
+        usual_first = "ncko", "nock", "ncok", "nokc", *self.options["order"]  # axes of length 1 let several fit
+        return [self.replace(order=order) for order in usual_first]
 
     def generalised(self, others: Collection[Self]) -> Self:
         return self.exact if self.has_few_windows else super().generalised(others)

@@ -43,7 +43,7 @@ def row_op(op: str, window: Window, dtype: str, channels: int, **fields: Any) ->
     leading = [Axis(None, 1, None, size, size) for size in window.size[:-1]]
     axes, last = (*leading, Axis(None, None, None, window.size[-1], window.stride)), window.layout.channels_last
     kind: Any = OPS[op]
-    return kind(dtype, 1, channels, axes, "nokc" if last else "nock", last, **fields)
+    return kind(dtype, 1, channels, axes, "nokc" if last else "nock", channels_last=last, **fields)
 
 
 class Kernel:

@@ -13,6 +13,7 @@ from .. import compiler
 from ..core.plan import PLANNERS
 from ..core.targets import Target
 from ..deploy import exporter
+from ..measure.contest import REPORT_FORMAT
 from ..runtime import records
 from ..workloads import arguments, entries
 from ..workloads.entries import Entry
@@ -25,8 +26,6 @@ from tvmpatch.bench.kit import main
 
 main(Path(__file__).parent)
 """
-
-FORMAT = 1  # of the reports that can be adopted
 
 Case = tuple[dict[str, Any], list[np.ndarray], np.ndarray]
 
@@ -96,7 +95,7 @@ def adopt(path: Path, logs: Path) -> list[str]:
     """Keep a report's winners as records, and name their workloads."""
     try:
         report = json.loads(path.read_bytes())
-        if report["format"] != FORMAT:
+        if report["format"] != REPORT_FORMAT:
             raise ValueError(f"its format is {report['format']}")
         if wrong := report["failed"] + [name for row in report["workloads"] for name in row["wrong"]]:
             raise ValueError(f"it found wrong results, from {', '.join(wrong)}")

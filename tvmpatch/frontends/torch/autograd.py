@@ -1,16 +1,17 @@
 """Derivatives. Each operator's gradients are operators again, so they can be differentiated in turn."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...core.op import Gradient, Op
-from ...core.plan import REMEMBERED, Plan, Spec
+from ...core.op import Op
+from ...core.plan import REMEMBERED, Plan, Shape, Spec
 from ...runtime import jit
-from .. import arrays
+from .. import arrays, warm
 from . import ops
 from .tensors import TORCH
 
@@ -18,18 +19,21 @@ from .tensors import TORCH
 def run(op: Op, inputs: Sequence[Tensor], wanted: Sequence[Spec], plain: bool) -> Sequence[Tensor]:
     """The inputs and the `wanted` results may be reshapes of the kernel's buffers. `plain` is `TORCH.is_plain`."""
     results: Sequence[Tensor]
-    if op.through_others and any(
-        x.requires_grad for x, each in zip(inputs, op.inputs) if each.name not in op.gradients
-    ):
+    if op.through_others and _goes_through_others(op, inputs):
         typed = [x.to(getattr(torch, buffer.dtype)) for x, buffer in zip(shaped(op, inputs), op.inputs)]
         results = [x.to(getattr(torch, spec.dtype)) for x, spec in zip(op.through_others(_first, *typed), wanted)]
     elif TORCH.is_transformed():  # the operators' own formula would fail there, or drop tangents in silence
         results = _Transformable.apply(op, *shaped(op, inputs))
     elif plain:
-        return _Direct.apply(op, wanted, *inputs) if is_needed(*inputs) else _direct(op, wanted, inputs)
+        return _recorded(op, wanted, inputs) if is_needed(*inputs) else _direct(op, wanted, inputs)
     else:
         results = ops.call(op, shaped(op, inputs))
     return [x.reshape(spec.shape) for x, spec in zip(results, wanted)]
+
+
+def _goes_through_others(op: Op, inputs: Sequence[Tensor]) -> bool:
+    learned = (x.requires_grad for x, each in zip(inputs, op.inputs) if each.name not in op.gradients)
+    return op.through_others is not None and any(learned)
 
 
 def is_needed(*tensors: Tensor) -> bool:
@@ -47,68 +51,116 @@ def _first(op: Op, *inputs: Tensor) -> Tensor:
 def _direct(op: Op, wanted: Sequence[Spec], inputs: Sequence[Tensor]) -> list[Tensor]:
     """With nothing watching, a call skips PyTorch's dispatcher, which costs as much as a small kernel."""
     results = arrays.results(TORCH, wanted, inputs, None)
+    if not all(map(TORCH.is_dense, inputs)):  # a result takes their format, as that of PyTorch's own operators would
+        for x, own, theirs in zip(results, op.results, TORCH.fit(op, inputs).op.results):
+            if [*own.axes] != [*theirs.axes]:
+                strides = x.view(theirs.shape).permute([[*theirs.axes].index(name) for name in own.axes]).stride()
+                x.as_strided_(own.shape, strides)
     TORCH.run(op, inputs, results)
     return results
+
+
+def repeat(op: Op, inputs: Sequence[Tensor], result: Tensor) -> warm.Repeat | None:
+    """`Repeating.repeat`, with the gradients."""
+    if TORCH.is_transformed() or _goes_through_others(op, inputs) or not (forward := TORCH.repeat(op, inputs, result)):
+        return None
+    if not is_needed(*inputs):
+        return forward
+    return functools.partial(_apply, forward, _ready(op, inputs))
+
+
+@dataclasses.dataclass(eq=False)
+class _Call:
+    """One operator of a backward pass."""
+
+    op: Op
+    operands: list[int]  # among the kept tensors, followed by the results' gradients
+    wanted: list[Spec]
+    served: list[tuple[int, int]]  # each result that is needed, with the input whose gradient it is
+
+    def __call__(self, operands: list[Tensor]) -> Sequence[Tensor]:
+        known = not torch.is_grad_enabled() and TORCH.signature(operands)  # or it is differentiated in turn
+        if known and (again := warm.repeats.get((self, known))):
+            return [again(*operands)]
+        results = run(self.op, operands, self.wanted, TORCH.is_plain(*operands))
+        if known and (self, known) not in warm.repeats:
+            warm.remember((self, known), repeat(self.op, operands, results[0]))
+        return results
 
 
 class _Wiring(NamedTuple):
     """How an operator's gradients are computed, for every route through autograd."""
 
-    op: Op
-    names: list[str]  # of the inputs, then of the results
-    gradients: list[Gradient | None]  # for each input
-    results: Sequence[Sequence[Spec]]  # of each gradient's operator
+    kept: list[int]  # of the inputs, then the results: only what a gradient reads, as an input may be vast
+    calls: list[_Call]
+    inputs: int
+    refusal: str | None  # if a needed gradient does not exist
 
     @classmethod
-    def of(cls, op: Op) -> "_Wiring":
-        gradients = [*map(op.gradients.get, (buffer.name for buffer in op.inputs))]
-        results = [Plan.of(each.op, ()).results if each else () for each in gradients]
-        return cls(op, [buffer.name for buffer in (*op.inputs, *op.results)], gradients, results)
+    def of(cls, op: Op, shapes: Sequence[Shape], needed: Sequence[bool]) -> "_Wiring":
+        names, gradients = [buffer.name for buffer in (*op.inputs, *op.results)], op.gradients
+        asked = {i: gradients.get(names[i]) for i, wanted in enumerate(needed) if wanted}
+        kept = [name for name in names if any(each and name in each.operands for each in asked.values())]
+        known, calls = [*kept, *(f"d_{buffer.name}" for buffer in op.results)], []
+        for i, gradient in asked.items():
+            served = {each.result: j for j, each in asked.items() if each and gradient and each[:2] == gradient[:2]}
+            if gradient and i == min(served.values()):
+                results = enumerate(Plan.of(gradient.op, ()).results)
+                wanted = [Spec(tuple(shapes[served[r]]), s.dtype) if r in served else s for r, s in results]
+                calls.append(_Call(gradient.op, [*map(known.index, gradient.operands)], wanted, [*served.items()]))
+        refusal = next((op.why_no_gradient(names[i]) for i, each in asked.items() if not each), None)
+        return cls([*map(names.index, kept)], calls, len(needed), refusal)
 
-    def remember(self, ctx: Any, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-        """Only what a gradient reads is kept, as a linear operator's input is often the largest array of all."""
-        read = {name for each in self.gradients if each for name in each.operands}
-        ctx.wiring, ctx.shapes = self, [tuple(x.shape) for x in inputs]
-        ctx.save_for_backward(*(x if name in read else None for name, x in zip(self.names, (*inputs, *results))))
+    def remember(self, ctx: Any, tensors: Sequence[Tensor]) -> None:
+        ctx.wiring = self
+        if self.kept:
+            ctx.save_for_backward(*[tensors[i] for i in self.kept])
 
-    def backward(self, ctx: Any, d_results: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor | None]:
-        known = dict(zip(self.names, ctx.saved_tensors))
-        known |= {f"d_{name}": x for name, x in zip(self.names[len(needed) :], d_results)}
-        found: list[Tensor | None] = [None] * len(needed)
-        for i, gradient in enumerate(self.gradients):
-            if not needed[i] or found[i] is not None:
-                continue
-            if gradient is None:
-                raise NotImplementedError(self.op.why_no_gradient(self.names[i]))
-            served = {each.result: j for j, each in enumerate(self.gradients) if each and each[:2] == gradient[:2]}
-            wanted = [Spec(ctx.shapes[served[r]], s.dtype) if r in served else s for r, s in enumerate(self.results[i])]
-            operands = [known[name] for name in gradient.operands]
-            results = run(gradient.op, operands, wanted, TORCH.is_plain(*operands))
-            for r, j in served.items():
-                found[j] = results[r] if needed[j] else None
+    def backward(self, ctx: Any, d_results: Sequence[Tensor]) -> list[Tensor | None]:
+        if self.refusal:
+            raise NotImplementedError(self.refusal)
+        known = (*ctx.saved_tensors, *d_results) if self.kept else d_results
+        found: list[Tensor | None] = [None] * self.inputs
+        for call in self.calls:
+            results = call([known[i] for i in call.operands])
+            for result, i in call.served:
+                found[i] = results[result]
         return found
 
 
+def _ready(op: Op, inputs: Sequence[Tensor]) -> _Wiring:
+    return _wired(op, tuple(x.shape for x in inputs), tuple(x.requires_grad for x in inputs))
+
+
 @functools.lru_cache(REMEMBERED)
-def _ready(op: Op, device: int | None, needed: tuple[bool, ...]) -> _Wiring:
-    """The gradients' kernels compile beside the forward one."""
-    wiring = _Wiring.of(op)
-    jit.start([op, *(each.op for each, wanted in zip(wiring.gradients, needed) if each and wanted)], device)
-    return wiring
+def _wired(op: Op, shapes: tuple[Shape, ...], needed: tuple[bool, ...]) -> _Wiring:
+    return _Wiring.of(op, shapes, needed)
+
+
+def _recorded(op: Op, wanted: Sequence[Spec], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    wiring = _ready(op, inputs)
+
+    def forward(*inputs: Tensor) -> tuple[Tensor, ...]:
+        if all(map(TORCH.is_dense, inputs)) and op.nbytes <= arrays.MEMORY:  # the gradients' kernels compile beside it
+            jit.start([op, *(call.op for call in wiring.calls)], TORCH.gpu(inputs[0]))
+        return tuple(_direct(op, wanted, inputs))
+
+    return _Direct.apply(forward, wiring, *inputs)
 
 
 class _Direct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, op: Op, wanted: Sequence[Spec], *inputs: Tensor) -> tuple[Tensor, ...]:
-        results = arrays.results(TORCH, wanted, inputs, None)
-        wiring = _ready(op, TORCH.gpu(inputs[0]), ctx.needs_input_grad[2:])
-        TORCH.run(op, inputs, results)
-        wiring.remember(ctx, inputs, results)
-        return tuple(results)
+    def forward(ctx: Any, compute: Callable[..., Any], wiring: _Wiring, *inputs: Tensor) -> Any:
+        results = compute(*inputs)
+        wiring.remember(ctx, (*inputs, *results) if type(results) is tuple else (*inputs, results))
+        return results
 
     @staticmethod
     def backward(ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.wiring.backward(ctx, d_results, ctx.needs_input_grad[2:])
+        return None, None, *ctx.wiring.backward(ctx, d_results)
+
+
+_apply = super(torch.autograd.Function, _Direct).apply  # type: ignore[attr-defined]  # less its care for torch.func
 
 
 class _Transformable(torch.autograd.Function):
@@ -120,19 +172,21 @@ class _Transformable(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        _Wiring.of(inputs[0]).remember(ctx, inputs[1:], output)
+        op, *tensors = inputs
+        _Wiring.of(op, [x.shape for x in tensors], ctx.needs_input_grad[1:]).remember(ctx, (*tensors, *output))
 
     @staticmethod
     def backward(ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.wiring.backward(ctx, d_results, ctx.needs_input_grad[1:])
+        return None, *ctx.wiring.backward(ctx, d_results)
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    _Wiring.of(ops.unpack(*inputs[1:])).remember(ctx, inputs[0], ops.listed(output))
+    wiring = _Wiring.of(ops.unpack(*inputs[1:]), [x.shape for x in inputs[0]], [x.requires_grad for x in inputs[0]])
+    wiring.remember(ctx, (*inputs[0], *ops.listed(output)))
 
 
 def _backward(ctx: Any, d_results: Any) -> tuple[Any, None, None]:
-    return ctx.wiring.backward(ctx, ops.listed(d_results), ctx.needs_input_grad[0]), None, None
+    return ctx.wiring.backward(ctx, ops.listed(d_results)), None, None
 
 
 for _name in ops.NAMES:

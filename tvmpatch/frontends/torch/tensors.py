@@ -1,23 +1,43 @@
 """Tensors. This file alone can be imported without PyTorch."""
 
+import functools
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ...core.dtypes import DTYPES
+from ...core.op import Op
 from ...runtime.shelter import imported
-from .. import pages
-from ..base import Array, Frontend, Shape
+from .. import layouts, pages
+from ..base import Array, Shape
+from ..warm import Repeat, Repeating
 
 
 def is_tensor(x: object) -> bool:
     return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-class Torch(Frontend):
+def _is_observed(torch: Any) -> bool:
+    """Whether something is tracing or transforming the running code."""
+    state = torch._C
+    return (
+        torch.compiler.is_compiling()
+        or state._are_functorch_transforms_active()
+        or state._len_torch_dispatch_stack()
+        or state._is_torch_function_mode_enabled()
+        or state._is_tracing()
+    )
+
+
+def _in_huge_pages(fresh: Array) -> Array:
+    pages.ask_for_huge(fresh.data_ptr(), fresh.nbytes)
+    return fresh
+
+
+class Torch(Repeating):
     def adopt(self, name: str, x: object) -> Array | None:
         return x if is_tensor(x) else None
 
@@ -39,16 +59,49 @@ class Torch(Frontend):
             raise ValueError(f"a tensor is on {x.device}; it must be on the CPU or a CUDA device")
         return x.device.index if x.is_cuda else None
 
-    def context(self, x: Array) -> int:
-        torch = sys.modules["torch"]
-        return torch.cuda.current_stream(x.device).cuda_stream if x.is_cuda else torch.get_num_threads()
+    def context_of(self, like: Array) -> Callable[[], int]:
+        torch, device = sys.modules["torch"], like.device
+        return (lambda: torch.cuda.current_stream(device).cuda_stream) if like.is_cuda else torch.get_num_threads
 
     def address(self, x: Array) -> int:
         return x.data_ptr()
 
     def is_dense(self, x: Array) -> bool:
-        lazy = x.is_conj() or x.is_neg() or x._is_zerotensor()
-        return x.is_contiguous() and not lazy and not x.data_ptr() % x.element_size()
+        return x.is_contiguous() and self._is_readable(x)
+
+    def _is_readable(self, x: Array) -> bool:
+        return not (x.is_conj() or x.is_neg() or x._is_zerotensor() or x.data_ptr() % x.element_size())
+
+    def memory(self, x: Array, dtype: str) -> layouts.Memory:
+        self.check_storage(x)
+        return (tuple(x.shape), x.stride()) if x.is_cpu and self.dtype(x) == dtype and self._is_readable(x) else None
+
+    def signature(self, arrays: Sequence[Any]) -> Hashable | None:
+        """As `is_plain`, `_is_readable` and `check_storage` would tell, in the fewest calls."""
+        if (torch := sys.modules.get("torch")) is None or not hasattr(arrays[0], "is_neg") or _is_observed(torch):
+            return None
+        found: tuple[Any, ...] = torch.is_grad_enabled(), torch.autograd.forward_ad._current_level
+        for x in arrays:
+            if type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter:
+                return None
+            try:
+                start, size = x.data_ptr(), x.itemsize
+                if not start or start % size or x.untyped_storage().nbytes() < x.storage_offset() * size + x.nbytes:
+                    return None
+                found += x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_conj(), x.is_neg()
+            except RuntimeError:  # it is sparse or nested, or has no memory
+                return None
+        return found
+
+    def allocator(self, like: Array) -> Callable[[], Array]:
+        torch, layout = sys.modules["torch"], (tuple(like.shape), like.stride())
+        if not like.is_cpu:
+            return functools.partial(torch.empty_strided, *layout, dtype=like.dtype, device=like.device)
+        allocate = functools.partial(torch._C._dynamo.guards._empty_strided_cpu, *layout, like.dtype)  # twice as fast
+        return (lambda: _in_huge_pages(allocate())) if like.nbytes >= pages.HUGE else allocate
+
+    def repeat_call(self, op: Op, inputs: Sequence[Array], result: Array) -> Repeat | None:
+        return imported("tvmpatch.frontends.torch.autograd").repeat(op, inputs, result)
 
     def dense(self, x: Array, dtype: str) -> Array:
         self.check_storage(x)
@@ -57,21 +110,11 @@ class Torch(Frontend):
     def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
         """PyTorch's own storage, and never recycled memory: a program may resize it, free it or share it."""
         result = like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
-        if math.prod(shape) * DTYPES[dtype].size >= pages.HUGE and like.is_cpu and self.is_plain(like):
-            pages.ask_for_huge(result.data_ptr(), result.nbytes)
-        return result
+        large = math.prod(shape) * DTYPES[dtype].size >= pages.HUGE
+        return _in_huge_pages(result) if large and like.is_cpu and self.is_plain(like) else result
 
     def is_plain(self, *tensors: Array) -> bool:
-        """Whether these have memory, and nothing is tracing or transforming the code that uses them."""
-        torch = sys.modules["torch"]
-        return not (
-            torch.compiler.is_compiling()
-            or torch._C._are_functorch_transforms_active()
-            or torch._C._len_torch_dispatch_stack()
-            or torch._C._is_torch_function_mode_enabled()
-            or torch._C._is_tracing()
-            or not all(map(self.has_memory, tensors))
-        )
+        return not _is_observed(sys.modules["torch"]) and all(map(self.has_memory, tensors))
 
     def is_transformed(self) -> bool:
         """Whether torch.func or forward-mode differentiation is at work."""

@@ -1,8 +1,9 @@
 """The fields of the operators that lay windows over one image."""
 
+import dataclasses
 import itertools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import ClassVar, Self
 
 import numpy as np
@@ -16,6 +17,7 @@ class Windowed(Op):
 
     channels: Dim
     axes: tuple[Axis, ...]
+    channels_last: bool = dataclasses.field(default=False, kw_only=True)
 
     def along(self, letter: str) -> dict[str, Dim]:
         """The extents of one family of spatial axes: "x", "o", "k" or "s"."""
@@ -34,7 +36,11 @@ class Windowed(Op):
 
     @property
     def image(self) -> dict[str, Dim]:
-        return self.layout("ncx")
+        return self.layout("nxc" if self.channels_last else "ncx")
+
+    @property
+    def layouts(self) -> Iterable[Self]:
+        return [self.replace(channels_last=not self.channels_last)]
 
     @property
     def extents(self) -> tuple[Dim, ...]:
@@ -83,14 +89,9 @@ class Patches(Windowed):
     }
 
     order: str = "ncko"
-    channels_last: bool = False
     pad_mode: str = "zeros"
     reduce: str = "sum"
     weights: str | None = None
-
-    @property
-    def image(self) -> dict[str, Dim]:
-        return self.layout("nxc" if self.channels_last else "ncx")
 
     def sample(self, buffer: Buffer, generator: np.random.Generator) -> np.ndarray:
         values = super().sample(buffer, generator)
@@ -100,7 +101,7 @@ class Patches(Windowed):
 class Shifts(Windowed):
     """Between two images and their comparison at each shift."""
 
-    options: ClassVar = {"metric": ("dot", "l1"), "normalize": (False, True)}
+    options: ClassVar = {"channels_last": (False, True), "metric": ("dot", "l1"), "normalize": (False, True)}
 
     groups: int = 1
     metric: str = "dot"

@@ -1,0 +1,48 @@
+"""A workload as the calls that a program would make."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from ..api.function import FUNCTIONS
+from ..frontends import arrays
+from ..frontends.base import Array
+from ..measure.timing import Call
+from ..workloads import arguments
+from ..workloads.entries import KERNEL, Entry
+
+
+def public(entry: Entry, *inputs: Array) -> Call:
+    """The entry's call, on the kernel's inputs."""
+    if "grad" not in entry.fields and entry.fields["op"] != KERNEL:
+        function = FUNCTIONS[arguments.planner_of(entry.fields["op"])]
+        named = dict(zip(entry.inputs, shaped(entry, inputs)))
+        return functools.partial(function, named.pop(next(iter(named))), **named, **entry.options)
+
+    def kernel() -> Array:
+        library, _ = arrays.adopt("the input", inputs[0])
+        library.run(entry.op, inputs, results := arrays.results(library, entry.plan.results, inputs, None))
+        return arrays.returned(results)
+
+    return kernel
+
+
+def shaped(entry: Entry, inputs: Sequence[Array]) -> list[Array]:
+    return [x if x.shape == spec.shape else x.reshape(spec.shape) for spec, x in zip(entry.inputs.values(), inputs)]
+
+
+def training(
+    entry: Entry, rivals: dict[str, Callable[..., Array]], inputs: Sequence[Array], d_out: Array
+) -> dict[str, Call]:
+    """Forward plus backward, by tvmpatch and by each rival. Each call returns the inputs' gradients."""
+    import torch
+
+    def step(forward: Callable[..., Call], inputs: Sequence[Array]) -> Call:
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        call = forward(*leaves)
+        slope = d_out.view(call().shape)
+        return lambda: torch.autograd.grad(call(), leaves, slope)
+
+    own = step(functools.partial(public, entry), shaped(entry, inputs))
+    return {"tvmpatch": own} | {
+        name: step(functools.partial(functools.partial, peer), inputs) for name, peer in rivals.items()
+    }

@@ -1,0 +1,80 @@
+"""What `tvmpatch bench` prints."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+
+from rich.table import Table
+
+from ..bench.peers import EAGER
+from ..bench.rows import Row, mean_speedup
+from ..bench.sweep import Result
+from .options import milliseconds
+
+
+def _table(headers: Iterable[str], rows: Iterable[Iterable[float | str | None]]) -> Table:
+    """Numbers are seconds."""
+    table = Table(*headers, box=None)
+    for row in rows:
+        table.add_row(*(each if isinstance(each, str) else "-" if each is None else milliseconds(each) for each in row))
+    return table
+
+
+def forward(rows: Sequence[Row]) -> Table:
+    headers = "workload", "tvmpatch", EAGER, "fastest peer", "", "speed-up", "with out=", "limit", "of limit", "generic"
+    return _table(
+        headers,
+        (
+            (
+                *(row.name, row.tvmpatch, row.peers.get(EAGER), min(row.peers.values(), default=None)),
+                *(row.fastest_peer or "", f"{row.speedup:.1f}x" if row.speedup else None),
+                *(row.into_out, row.limit, f"{row.limit / row.into_out:.0%}", row.generic),
+            )
+            for row in rows
+        ),
+    )
+
+
+def summary(rows: Sequence[Row]) -> str:
+    lines = []
+    if mean := mean_speedup(rows):
+        least = min(row.speedup for row in rows if row.speedup)
+        lines.append(f"Speed-up over the fastest peer: geometric mean {mean:.1f}x, least {least:.1f}x.")
+    for multiplies, kind in enumerate(("Copying kernels", "Kernels that multiply")):
+        if shares := [row.limit / row.into_out for row in rows if row.multiplies == multiplies]:
+            lines.append(
+                f"{kind} run at {statistics.geometric_mean(shares):.0%} of the limit, least {min(shares):.0%}."
+            )
+    generic = statistics.geometric_mean(row.generic / row.into_out for row in rows)
+    return "\n".join([*lines, f"Size-generic kernels take {generic:.2f}x the time of exact ones."])
+
+
+def training(rows: Sequence[Row]) -> list[Table | str]:
+    steps = []
+    for row in (row for row in rows if row.training):
+        peer = min((name for name in row.training if name != "tvmpatch"), key=row.training.__getitem__)
+        steps.append((row.name, row.training["tvmpatch"], row.training[peer], peer))
+    if not steps:
+        return []
+    mean = statistics.geometric_mean(theirs / own for _, own, theirs, _ in steps)
+    headers = "forward + backward", "tvmpatch", "fastest peer", "", "speed-up"
+    return [_table(headers, ((*step, f"{step[2] / step[1]:.1f}x") for step in steps)), f"Geometric mean {mean:.1f}x."]
+
+
+def swept(results: Sequence[Result]) -> list[Table | str]:
+    """The worst first."""
+    ranked = sorted(results, key=lambda each: each.speedup)
+    table = _table(
+        ("speed-up", "tvmpatch", "plain PyTorch", "", "of limit", "call"),
+        (
+            (f"{r.speedup:.2f}x", r.tvmpatch, r.peer_seconds, r.peer, f"{r.limit / r.tvmpatch:.0%}", r.call)
+            for r in ranked
+        ),
+    )
+    mean, fast = statistics.geometric_mean(each.speedup for each in ranked), sum(each.is_fast for each in ranked)
+    return [
+        table,
+        f"Speed-up over the best plain PyTorch: geometric mean {mean:.1f}x, least {ranked[0].speedup:.2f}x; "
+        f"{sum(each.speedup < 1 for each in ranked)} under 1x. "
+        f"{fast / len(ranked):.0%} are at 1.5x or more, or within 80% of the limit. "
+        f"The longest wait for a call's kernels was {max(each.waited for each in ranked):.1f} s.",
+    ]
