@@ -12,15 +12,15 @@ from .sums import finish_sums
 __all__ = ["Space", "apply"]
 
 
-def apply(space: Space, define: Callable[[str, Margins], s_tir.Schedule], plain: bool = False) -> None:
+def apply(space: Space, define: Callable[[str | None, Margins], s_tir.Schedule], plain: bool = False) -> None:
     """Choose the operator's algorithm, `define` it, and schedule it for the target: by its own rule, or else by the
-    general one. The `plain` rule on the first algorithm is the tuner's reference."""
-    target, (algorithm, *others) = cuda if space.target.is_cuda else cpu, space.op.algorithms
-    if others and not plain:
-        algorithm = space.choose("algorithm", algorithm, others)
-    rule = target.PLAIN if plain else target.RULES.get((space.op.name, algorithm), target.GENERAL)
-    space.sch = define(algorithm, rule.margins(space.op))
+    general one. The `plain` rule, on the operator's `define`, is the tuner's reference."""
+    target, op = cuda if space.target.is_cuda else cpu, space.op
+    first, *others = [each for each in op.algorithms if (op.name, each) in target.RULES] or op.algorithms
+    space.algorithm = None if plain else space.choose("algorithm", first, others) if others else first
+    rule = target.RULES.get((op.name, space.algorithm), target.GENERAL) if space.algorithm else target.PLAIN
+    space.sch = define(space.algorithm, rule.margins(op))
     if "degenerate" in space.sch.mod["main"].attrs:  # it lacks stages that its own rule expects
-        rule, space.sch = target.PLAIN, define(algorithm, {})
+        rule, space.sch = target.PLAIN, define(space.algorithm, {})
     rule.schedule(space)
     finish_sums(space)

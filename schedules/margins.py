@@ -8,6 +8,7 @@ from tvmpatch.ops.parts.windowed import Windowed
 Margins = dict[str, dict[str, tuple[int, int]]]
 
 SLACK = 1024  # more than any tile
+MEAN = "overlap0", "overlap1", "overlap2", "scale", "raw"
 
 
 def _after(*axes: str) -> dict[str, tuple[int, int]]:
@@ -23,11 +24,11 @@ def of_extract(w: Windowed) -> Margins:
     free = [axis.windows is None for axis in w.axes]
     padded = {f"x{i}": (0, SLACK * axis.stride * free[i]) for i, axis in enumerate(w.axes)}
     sums = {name: (0, after + SLACK) for name, (_, after) in padded.items()}
-    return {"padded": padded} | dict.fromkeys(("overlap", "raw", "scale"), sums)
+    return {"padded": padded} | dict.fromkeys(MEAN, sums)
 
 
 def of_combine(w: Windowed) -> Margins:
-    return dict.fromkeys(("sums", "high", "overlap", "raw", "scale"), _after(*w.along("x")))
+    return dict.fromkeys(("sums", "high", *MEAN), _after(*w.along("x")))
 
 
 def of_cost_volume(w: Windowed) -> Margins:
@@ -36,5 +37,19 @@ def of_cost_volume(w: Windowed) -> Margins:
     return {"first": first, "second": second, "sums": _after(*w.layout("so"))}
 
 
+def _of_boxes(w: Windowed, *others: str) -> Margins:
+    slack = {f"x{i}": (0, SLACK * axis.stride) for i, axis in enumerate(w.axes)} | _after(*w.along("s"))
+    names = (f"{name}{i}{sums}" for name in ("blocks", "box") for i in range(3) for sums in ("", "_sums"))
+    return dict.fromkeys([*others, *names], slack)
+
+
+def of_separable(w: Windowed) -> Margins:
+    return of_cost_volume(w) | _of_boxes(w, "sums", "compared")
+
+
 def of_aggregate(w: Windowed) -> Margins:
-    return {"spread": _after(*w.along("x"))} | dict.fromkeys(("first", "second", "sums"), _after(*w.layout("cx")))
+    return (
+        _of_boxes(w, "placed")
+        | {"spread": _after(*w.along("x"))}
+        | dict.fromkeys(("first", "second", "sums"), _after(*w.layout("cx")))
+    )

@@ -40,11 +40,17 @@ class Aligned(Primitive):
     """Those vectors read whole vectors where they can, and shuffle."""
 
 
-class Prefetch(Primitive):
-    """How many elements past those vectors' stores and loads to prefetch."""
+Distance = list[int | str]  # a product of numbers, and of the kernel's free sizes by name
 
-    stores: int = 0
-    loads: int = 0
+
+class Prefetch(Primitive):
+    """How many elements past those vectors' stores and loads to prefetch. A load's distance is `otherwise` if it would
+    be more than `most`."""
+
+    stores: int | Distance = 0
+    loads: int | Distance = 0
+    most: int = 0
+    otherwise: int = 0
 
 
 class Stream(Primitive):
@@ -52,6 +58,12 @@ class Stream(Primitive):
 
     mib: int
     peel: bool  # for a long row that may start anywhere
+
+
+class Transposed(Primitive):
+    """Inside vectors, the outermost of the loops along which their result is dense: `compiler.transposing`."""
+
+    apart: bool = True  # whether there are gaps between what neighbouring lanes store
 
 
 class Overshoots(Primitive):
@@ -68,10 +80,16 @@ class Ring(Primitive):
     """The loop that fills a tile's rows."""
 
 
-class Skew(Primitive):
-    """A loop over shifts to skew against `Rows` that are `gap` apart, negative if they fall: `compiler.skewing`."""
+class Phases(Primitive):
+    """A loop that runs once for each set of `Rows` that are `gap` apart: `compiler.skewing`."""
 
     gap: int
+
+
+class Skew(Primitive):
+    """A loop over shifts to skew against those rows."""
+
+    rising: bool
 
 
 class Rows(Primitive):
@@ -86,6 +104,8 @@ class Cascade(Primitive):
 
 class Sparse(Primitive):
     """A loop that sums, where most iterations have no term: `compiler.skipping`."""
+
+    outermost: bool
 
 
 class Scatter(Primitive):

@@ -4,13 +4,14 @@ import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from tvm import s_tir
+import tvm
+from tvm import s_tir, tirx
 
 from tvmpatch.core.geometry import Dim
 from tvmpatch.core.targets import Target
 
 from .margins import Margins
-from .primitives import Primitive, Tasks
+from .primitives import Distance, Primitive, Rows, Tasks
 
 Loop = Any
 Loops = dict[str, Loop]
@@ -29,6 +30,7 @@ class Space:
     """
 
     sch: s_tir.Schedule
+    algorithm: str | None
 
     def __init__(
         self, op: Any, target: Target, decisions: Mapping[str, Any], sample: random.Random | None = None
@@ -70,6 +72,12 @@ class Space:
     def extent(self, loop: Loop) -> int | None:
         return getattr(self.sch.get(loop).extent, "value", None)
 
+    def step(self, array: int, axis: str, times: int = 1) -> Distance | int:
+        """The distance of that many steps along an axis of the kernel's array of that number."""
+        names = [*[*self.op.inputs, *self.op.results][array].axes]
+        shape = self.sch.mod["main"].params[array].ty.shape[names.index(axis) + 1 :]
+        return times and [times, *(each.value if isinstance(each, tirx.IntImm) else each.name for each in shape)]
+
     def place(self, stage: str, loop: Loop, scope: str | None = None) -> Loops:
         """Compute only what one iteration of `loop` needs of `stage`."""
         if scope:  # first, as a shared tile must serve all of a block's threads
@@ -77,9 +85,24 @@ class Space:
         self.sch.compute_at(stage, loop, preserve_unit_loops=True)
         return self.loops(stage)
 
-    def accumulate(self, stage: str, loop: Loop, unroll: Sequence[str] = (), most: int = 64) -> Loops:
+    def read_whole(self, stage: str, source: str, axes: Sequence[str]) -> None:
+        """Say that an element of `stage` may read `source` anywhere along those axes, and at its own place along the
+        others. TVM would work out a worse bound."""
+        block = self.sch.get(self.sch.get_sblock(stage))
+        (index,) = (i for i, region in enumerate(block.reads) if region.source.name == source)
+        ranges = []
+        for axis, extent in zip(block.iter_vars, block.reads[index].source.shape):
+            ranges += [extent * 0, extent] if axis.var.name.removeprefix("v_") in axes else [axis.var, axis.var + 1]
+        regions = tirx.IndexMap([axis.var for axis in block.iter_vars], ranges, None)
+        tvm.get_global_func("s_tir.schedule.ScheduleAnnotateBufferAccess")(
+            self.sch, self.sch.get_sblock(stage), index, 0, regions
+        )
+
+    def accumulate(
+        self, stage: str, loop: Loop, unroll: Sequence[str] = (), most: int = 64, rows: str | None = None
+    ) -> Loops:
         """Compute a reduction at `loop` in registers. The reduction axes in `unroll` go innermost, and are unrolled
-        from the last one back while they hold at most `most` terms."""
+        from the last one back while they hold at most `most` terms. The tile's axis `rows` is marked as its `Rows`."""
         loops, summed = self.place(stage, loop, "local"), self.summed(stage)
         tile = [loops[name] for name in loops if name not in summed]
         inner = [loops[name] for name in unroll if name in summed]
@@ -91,6 +114,8 @@ class Space:
             most //= extent
             self.unroll(each)
         self.unroll(*tile)
+        if rows:
+            self.mark(loops[rows], Rows())
         self.sch.decompose_reduction(stage, [*outer, *inner][0])
         return loops
 

@@ -30,7 +30,7 @@ def finish_sums(space: Space) -> None:
             _cascade(space, loops)
         if sparse:  # few of an element's copies in the padding exist: see `tvmpatch.compiler.skipping`
             for loop in loops[:-1] if named[-1][0][0] == "j" else loops:
-                space.mark(loop, Sparse())
+                space.mark(loop, Sparse(loop is loops[0]))
 
 
 def _reduction_loops(space: Space, stage: Any) -> list[tuple[str, Loop]]:

@@ -4,18 +4,23 @@ from .. import margins
 from ..space import Rule
 from .aggregate import aggregate
 from .blend import blend
-from .combine import combine
+from .combine import bordered, combine
 from .cost_volume import cost_volume
 from .extract import extract
 from .general import general, plain
+from .separable import separable
 
 # By operator and algorithm.
 RULES = {
     ("extract", "direct"): Rule(extract, margins.of_extract),
     ("cut", "direct"): Rule(extract, margins.of_extract),
     ("combine", "direct"): Rule(combine, margins.of_combine),
+    ("combine", "by_window"): Rule(combine, margins.of_combine),
+    ("combine", "bordered"): Rule(bordered, margins.of_combine),
     ("blend", "direct"): Rule(blend, margins.of_combine),
     ("cost_volume", "direct"): Rule(cost_volume, margins.of_cost_volume),
+    ("cost_volume", "separable"): Rule(separable, margins.of_separable),
     ("aggregate", "direct"): Rule(aggregate, margins.of_aggregate),
+    ("aggregate", "separable"): Rule(aggregate, margins.of_aggregate),
 }
 GENERAL, PLAIN = Rule(general, margins.none), Rule(plain, margins.none)

@@ -1,36 +1,58 @@
-"""A tile of channels by rows stays in registers while the shifts stream past. The channels share each weight, and
-with the vertical shifts unrolled, the rows share their loads of the values."""
+"""A tile of channels by rows stays in registers while the shifts stream past. The channels share each weight. Each row is
+at another vertical shift, so that the rows share their loads of the values."""
 
-from ..primitives import Aligned
-from ..space import Space, even_tile
-from .common import pack, real_lanes, vectorize
-from .tiles import pack_inputs, pixel_tiles
+from ..primitives import Aligned, Phases, Prefetch, Rows, Skew, Transposed
+from ..space import Loop, Space, even_tile
+from .boxes import boxes
+from .common import TILE_BYTES, pack, real_lanes, vectorize
+from .tiles import pack_inputs, pixel_tiles, stagger
 
 
 def aggregate(space: Space) -> None:
     w, sch, lanes = space.op, space.sch, real_lanes(space)
     loops, rank = space.loops("out"), len(w.axes)
     budget = space.target.registers * 3 // 4
-    shared = rank > 1 and 2 < w.axes[-2].shifts <= 11 and abs(w.axes[-2].step) == 1
-    rows = space.choose("rows", 3 if shared else 2, [1, 2, 3, 4, 6]) if rank > 1 else 1
-    channels = min(space.choose("channels", 4 if shared else 8, [1, 2, 3, 4, 6, 8, 12]), budget // rows)
+    step = w.axes[-2].step if rank > 1 and 2 < w.axes[-2].shifts <= 64 and abs(w.axes[-2].step) <= 4 else 0
+    rows = space.choose("rows", 3 if step else 2, [1, 2, 3, 4, 6]) if rank > 1 else 1
+    channels = min(space.choose("channels", 8, [1, 2, 3, 4, 6, 8, 12]), budget // rows)
+    unrolled = rank > 1 and space.choose("unroll", 0, [1])
+    skewed = step and not unrolled and 1 < rows <= w.axes[-2].shifts
 
-    tiles = pixel_tiles(space, loops, "x", rows, lanes)
+    tiles = pixel_tiles(space, loops, "x", rows * abs(step) if skewed else rows, lanes)
     blocks, inner = sch.split(loops["c"], [None, even_tile(w.channels // w.groups, channels)])
-    middle = [blocks, tiles.columns] if space.choose("channels_outside", 1, [0]) else [tiles.columns, blocks]
-    sch.reorder(*tiles.tasks, *middle, tiles.lanes, inner, *tiles.registers)
+    outside = space.choose("channels_outside", 0, [1])
+    middle = [blocks, tiles.columns] if outside else [tiles.columns, blocks]
+    sch.reorder(*tiles.tasks, *middle, tiles.lanes, *tiles.registers, inner)
     space.parallel(*tiles.tasks)
     vectorize(space, [tiles.lanes], lanes)
+    if w.channels_last:
+        space.mark(inner, Transposed())
     if space.choose("aligned", 0, [1]):
         space.mark(tiles.lanes, Aligned())
+    space.mark(tiles.lanes, Prefetch(lanes * (not w.channels_last)))
     space.unroll(inner, *tiles.registers)
-    unrolled = rank > 1 and space.choose("unroll", int(shared), [0, 1])
-    space.accumulate("sums", tiles.lanes, [f"s{rank - 2}"] if unrolled else [], 11)
+    down = [f"s{rank - 2}"] if unrolled or skewed else []
+    sums = space.accumulate("sums", tiles.lanes, down, 11 if unrolled else 1, f"x{rank - 2}" if skewed else None)
+    if skewed:
+        space.mark(tiles.lanes, Phases(abs(step)))
+        space.mark(sums[down[0]], Skew((step > 0) != w.transposed))
+        space.mark(tiles.registers[0], Rows())
     pack_inputs(space, tiles, lanes)
+    _weights(space, tiles.tasks[-1] if outside or tiles.nbytes <= 64 * TILE_BYTES else tiles.columns, lanes)
 
-    # The weights are read once per block of channels, so they are worth a dense copy too.
-    near = tiles.tasks[-1] if middle[0] is blocks else tiles.columns
+
+def _weights(space: Space, task: Loop, lanes: int) -> None:
+    """They are read once per block of channels, and from many planes, so they are worth a dense copy too."""
+    w, last = space.op, len(space.op.axes) - 1
     if all(axis.kernel == axis.stride == 1 for axis in w.axes):
-        pack(space, "spread", near, lanes, lanes * space.choose("vectors_ahead", 1, [0, 2]))
+        near = lanes * space.choose("vectors_ahead", 0, [1, 2])
+        pack(
+            space, "spread", task, lanes, near or space.step(0, f"s{last}", space.choose("shifts_ahead", 2, [0, 1, 4]))
+        )
     else:
-        vectorize(space, [space.place("spread", near)[f"x{rank - 1}"]], lanes)
+        loops = space.place("spread", task)
+        vectorize(space, [loops[f"x{last}"]], lanes)
+        if space.algorithm == "separable":
+            boxes(space, loops[f"x{last}"], loops[f"s{last}"], loops[f"s{last}"], lanes)
+            pack(space, "placed", loops[f"s{last}"], lanes)
+    stagger(space, "spread", 2 * last + 2, lanes)

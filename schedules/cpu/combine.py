@@ -1,56 +1,147 @@
 """Each vector holds positions of one phase of the stride, so it has a fixed set of taps and reads them densely.
-The phases are summed in registers and interleaved as they are stored."""
+The phases are summed in registers and interleaved as they are stored. Where the patches are dense along their taps or
+their channels, the vectors are too."""
+
+from typing import NamedTuple
+
+from tvmpatch.ops.parts.windows import block_of
 
 from ..graph import inner_taps
+from ..margins import MEAN
 from ..primitives import Prefetch
-from ..space import Loop, Space
-from .common import real_lanes, shares, tile, vectorize, volume
+from ..space import Loop, Loops, Space
+from .common import lane_loops, real_lanes, shares, tile, transpose, vectorize, volume
+
+NEXT_CHANNEL = 2**16  # elements; a larger channel would leave the cache if it were fetched while another is at work
+
+
+class Nest(NamedTuple):
+    """The loops of a task."""
+
+    outer: list[Loop]
+    vector: list[Loop]
+    phases: list[Loop] = []  # noqa: RUF012
+    stored: list[Loop] = []  # noqa: RUF012
 
 
 def combine(space: Space) -> None:
-    w, sch, lanes = space.op, space.sch, real_lanes(space)
-    loops, rank, stride = space.loops("out"), len(w.axes), w.axes[-1].stride
-    tail = [loops.pop(name) for name in ("c", "z") if name in loops and (name == "z" or w.channels_last)]
-    columns = loops.pop(f"x{rank - 1}")
-    tasks = list(loops.values())
-    rows: list[Loop] = []
-    if rank == 1:
-        blocks, columns = sch.split(columns, [None, min(4 * lanes * min(stride, 64), space.extent(columns) or 2**20)])
-        tasks.append(blocks)
-    elif space.extent(tasks[-1]) is None:
-        tasks[-1], *rows = shares(space, tasks[-1], 1 if w.channels_last else w.channels)
-    else:
-        room = space.choose("task_kib", 64, [4, 16]) * 256 // volume(space, [columns, *tail])
-        tasks[-1], *rows = tile(space, tasks[-1], room)
-    space.parallel(*tasks)
+    _gather(space, space.loops("out"), parallel=True)
 
-    inside: list[Loop] = []
-    if w.channels_last and w.channels >= lanes // 2:
-        vector = tail
-    elif 1 < stride <= 32 and not tail and space.choose("phases", int(w.order[-1] == "o" or stride < 4), [0, 1]):
-        vector, inside = ([loop] for loop in sch.split(columns, [None, stride]))
-    else:  # whole periods, so that each lane keeps its phase
-        vector = [
-            *(sch.split(columns, [None, stride]) if 1 < stride * volume(space, tail) <= 16 * lanes else [columns]),
-            *tail,
-        ]
-    # Going down the rows innermost, a vector works out its masks once.
-    if (
-        rows
-        and vector is not tail
-        and space.choose("rows_inside", int(w.order[-1] == "o" and w.axes[-1].size is None), [0, 1])
-    ):
-        sch.reorder(*vector, *rows, *inside)
+
+def bordered(space: Space) -> None:
+    """With enough channels, a task does all the passes on one of them. Otherwise each pass is over the whole batch."""
+    w, sch, lanes, last = space.op, space.sch, real_lanes(space), len(space.op.axes) - 1
+    sch.compute_inline(f"unpadded{last}")
+    apart = not w.channels_last and w.fastest != "c" and space.choose("planes", int(w.channels >= 4), [0, 1])
+    plane = space.loops("out")["c"]
+    for i in reversed(range(last + 1)):
+        stage = "out" if i == last else f"unpadded{i}"
+        for reader in (stage, f"border{i}") if apart else ():
+            space.read_whole(reader, f"unpadded{i - 1}" if i else "whole", [*w.along("x")])
+        loops = space.place(stage, plane) if apart and i < last else space.loops(stage)
+        merged = lane_loops(space, loops, lanes // 2, lanes)
+        merged = merged if len(merged) < len(loops) - 1 else [*loops][2:]
+        vector = [loops.pop(name) for name in merged]
+        if not apart:
+            space.parallel(*loops.values())
+        elif i == last:
+            space.parallel(loops["n"], plane)
+        vectorize(space, vector, lanes)
+        space.accumulate(f"border{i}", vector[-1])
+    _gather(space, space.place("whole", plane) if apart else space.loops("whole"), parallel=not apart)
+
+
+def _gather(space: Space, loops: Loops, parallel: bool) -> None:
+    w, sch, lanes, last = space.op, space.sch, real_lanes(space), len(space.op.axes) - 1
+    # Whether a task should have all the channels, as they lie together on one side.
+    together = w.channels_last or (
+        parallel and w.channels > 1 and w.order.index("o") < w.order.index("c") and w.volume("k") < 8 * lanes
+    )
+    tail = {name: loops.pop(name) for name in ("c", "z") if name in loops and (name == "z" or together)}
+    columns, tasks = loops.pop(f"x{last}"), list(loops.values())
+    sch.reorder(*tasks, columns, *tail.values())
+    rows: list[Loop] = []
+    if not last:
+        period = block_of(w.axes[0]) * 4 if w.axes[0].stride < lanes else w.axes[0].stride * lanes
+        blocks, columns = tile(space, columns, period * max(256 // period, 1), exact=True)
+        tasks.append(blocks)
+    elif w.fastest[0] == "o" and w.axes[-2].stride >= 8:  # a phase of the rows reads its own planes
+        *rows, tasks[-1] = sch.split(tasks[-1], [None, w.axes[-2].stride])
+    elif space.extent(tasks[-1]) is None:
+        tasks[-1], *rows = shares(space, tasks[-1], 1 if together else w.channels)
+    else:
+        room = space.choose("task_kib", 64, [4, 16]) * 256 // volume(space, [columns, *tail.values()])
+        tasks[-1], *rows = tile(space, tasks[-1], max(room, 4 * (together and not w.channels_last)))
+
+    nest = _nest(space, columns, tail, lanes)
+    # Going down the rows innermost, a vector reads the windows that the row above has brought into the cache.
+    inside = rows and not nest.stored and nest.vector != [*tail.values()]
+    if inside and space.choose("rows_inside", int(together and not w.channels_last), [0, 1]):
+        sch.reorder(*tasks, *nest.outer, *nest.vector, *rows, *nest.phases)
         element = rows[0]
     else:
-        element = vector[-1]
-    vectorize(space, [*vector, *inside], lanes)
-    ahead = space.choose("stores_ahead", 16, [0]), space.choose("loads_ahead", 0, [4, 8, 16])
-    space.mark(vector[0], Prefetch(*(lanes * vectors for vectors in ahead)))
-    most = space.choose("unroll", 27, [1, 4, 9]) if w.pad_mode == "zeros" and stride <= 4 else 9
+        sch.reorder(*tasks, *rows, *nest.outer, *nest.vector, *nest.phases, *nest.stored)
+        element = [*nest.vector, *nest.stored][-1]
+    if parallel:
+        space.parallel(*tasks)
+    if nest.stored:
+        transpose(space, nest.vector, nest.stored, lanes, unroll=False, apart=not w.channels_last or w.channels > lanes)
+    else:
+        vectorize(space, [*nest.vector, *nest.phases], lanes)
+    stores, loads = (
+        lanes * space.choose(*each) for each in (("stores_ahead", 16, [0]), ("loads_ahead", 0, [4, 8, 16]))
+    )
+    if w.order.index("c") < min(map(w.order.index, "ko")) and not loads and space.choose("channels_ahead", int(w.axes[-1].size is None), [0, 1]):
+        space.mark(nest.vector[0], Prefetch(stores, space.step(0, "c"), NEXT_CHANNEL, 16 * lanes))
+    else:
+        space.mark(nest.vector[0], Prefetch(stores, loads))
+    _sums(space, element)
+
+
+def _nest(space: Space, columns: Loop, tail: Loops, lanes: int) -> Nest:
+    w, sch = space.op, space.sch
+    stride, channels = w.axes[-1].stride, tail.get("c")
+    wide = channels is not None and w.channels >= lanes // 2
+    if wide and w.channels_last and (w.fastest == "c" or "z" in tail or not space.choose("transpose", 1, [0])):
+        return Nest([columns], [*tail.values()])
+    if wide and w.fastest == "c" and "z" not in tail and space.choose("transpose", 1, [0]):
+        blocks, columns = tile(space, columns, lanes, exact=True)
+        return Nest([blocks], [channels], stored=[columns])
+
+    outer, stored, vector = [], [], [*tail.values()]
+    if channels is not None and not w.channels_last:
+        outer.append(vector.pop(0))
+    elif channels is not None and w.channels == 1 and "z" not in tail:
+        outer, vector = vector, []
+    elif channels is not None and w.fastest != "c" and "z" not in tail:
+        *outer, inner = tile(space, vector.pop(), lanes, exact=True)
+        stored.append(inner)
+    if w.goes_by_window and space.algorithm != "direct":
+        blocks, columns = sch.split(columns, [None, block_of(w.axes[-1])])
+        return Nest([blocks, *outer], [columns, *vector], stored=stored)
+    phased = int(w.fastest[0] == "o" or stride < 4)
+    if stride > 1 and not (vector or stored) and (stride <= 32 or phased) and space.choose("phases", phased, [0, 1]):
+        windows, phases = sch.split(columns, [None, stride])
+        *blocks, phases = sch.split(phases, [None, lanes]) if stride > 16 else [phases]
+        return Nest([*outer, *blocks], [windows], [phases])
+    whole = (
+        1 < stride * volume(space, vector) <= (2 if stored else 16) * lanes
+    )  # periods, so that each lane keeps its phase
+    if not whole and stride >= lanes and w.fastest[0] in "kc":
+        windows, columns = sch.split(columns, [None, stride])
+        return Nest([windows, *outer], [columns, *vector], stored=stored)
+    return Nest(outer, [*(sch.split(columns, [None, stride]) if whole else [columns]), *vector], stored=stored)
+
+
+def _sums(space: Space, element: Loop) -> None:
+    w, last = space.op, len(space.op.axes) - 1
+    copies = w.pad_mode != "zeros" and w.reduce == "sum" and space.algorithm == "direct"
+    most = space.choose("unroll", 27, [1, 4, 9]) if not copies and w.axes[-1].stride <= 4 else 9
+    taps = inner_taps(space) if copies else tuple(f"j{i}" for i in range(last + 1))
     for stage in space.stages("scale"):
-        sch.compute_inline(stage)
-    for stage in space.stages("sums", "high", "overlap", "raw"):
-        sums = space.accumulate(stage, element, inner_taps(space), most)
-        if f"r{rank - 1}" in sums:  # so that the lanes are known to read forwards or backwards
-            space.unroll(sums[f"r{rank - 1}"])
+        space.sch.compute_inline(stage)
+    for stage in space.stages("sums", "high", *MEAN):
+        by_window = w.goes_by_window and space.algorithm != "direct" and stage in ("sums", "high")
+        sums = space.accumulate(stage, element, taps, max(most, 32) if by_window else most)
+        if f"r{last}" in sums:  # so that the lanes are known to read forwards or backwards
+            space.unroll(sums[f"r{last}"])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tvmpatch.core.dtypes import DTYPES, real_type
 
-from ..primitives import Prefetch, Stream, Vectors
+from ..primitives import Distance, Prefetch, Stream, Transposed, Vectors
 from ..space import Loop, Loops, Space, even_tile, sized
 
 ENOUGH_TASKS = 16
@@ -27,6 +27,16 @@ def vectorize(space: Space, loops: Sequence[Loop], lanes: int) -> None:
     for loop in loops:
         space.sch.vectorize(loop)
     space.mark(loops[0], Vectors(lanes))
+
+
+def transpose(
+    space: Space, along: Sequence[Loop], stored: Sequence[Loop], lanes: int, unroll: bool = True, apart: bool = True
+) -> None:
+    """Vectors run `along` the loops where the reads are dense, and are stored along the short loops inside those."""
+    vectorize(space, along, lanes)
+    space.mark(stored[0], Transposed(apart))
+    if unroll:
+        space.unroll(*stored)
 
 
 def stream(space: Space, loops: Sequence[Loop]) -> None:
@@ -63,6 +73,11 @@ def tile(space: Space, loop: Loop, size: int, exact: bool = False) -> tuple[Loop
     return space.sch.split(loop, [None, min(size, extent or size) if exact else even_tile(extent, size)])
 
 
+def evenly(space: Space, loop: Loop, most: int) -> tuple[Loop, Loop]:
+    """Split a tile's loop with nothing left over. Otherwise TVM could not bound what is computed inside it."""
+    return space.sch.split(loop, [None, max(n for n in range(1, most + 1) if (space.extent(loop) or 1) % n == 0)])
+
+
 def shares(space: Space, loop: Loop, others: int) -> tuple[Loop, Loop]:
     """Split a loop of free length in just enough parts to occupy the cores, given that many `others` tasks.
     Tiles of a fixed size would mostly be empty on a small image."""
@@ -73,10 +88,18 @@ def volume(space: Space, loops: Sequence[Loop]) -> int:
     return math.prod(sized(space.extent(loop)) for loop in loops)
 
 
-def pack(space: Space, stage: str, loop: Loop, lanes: int, ahead: int = 0) -> Loops:
+def pack(
+    space: Space, stage: str, loop: Loop, lanes: int, ahead: int | Distance = 0, transposed: bool = False
+) -> Loops:
     """Keep a copy of what one iteration of `loop` reads of a padded stage, so that its readers test no bounds.
-    The copy prefetches `ahead` elements past its reads."""
+    The copy prefetches `ahead` elements past its reads. A `transposed` one reads an image whose channels come last."""
     loops = space.place(stage, loop)
+    if transposed:
+        *rows, columns = (each for name, each in loops.items() if name[0] == "x")
+        blocks, columns = tile(space, columns, lanes, exact=True)
+        space.sch.reorder(*rows, blocks, loops["c"], columns)
+        transpose(space, [loops["c"]], [columns], lanes)
+        return loops
     inner = lane_loops(space, loops, lanes // 2, lanes)
     vectorize(space, [loops[name] for name in inner], lanes)
     space.mark(loops[inner[0]], Prefetch(loads=ahead))

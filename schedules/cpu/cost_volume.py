@@ -5,7 +5,7 @@ Shifts that fall wholly in the padding are not skipped: an infinity times the pa
 The result is not streamed, as writing each plane in long runs is faster.
 """
 
-from ..primitives import Aligned, Prefetch, Rows, Skew
+from ..primitives import Aligned, Phases, Prefetch, Rows, Skew
 from ..space import Space, even_tile
 from .common import real_lanes, vectorize
 from .tiles import pack_inputs, pixel_tiles
@@ -35,7 +35,8 @@ def cost_volume(space: Space) -> None:
     space.unroll(across, *tiles.registers)
     sums = space.accumulate("sums", tiles.lanes, [f"k{rank - 2}"] if overlapping else [], 16)
     if skewed:
-        space.mark(shifts[-1], Skew(gap))
+        space.mark(shifts[-1], Phases(abs(gap)))
+        space.mark(shifts[-1], Skew(gap > 0))
         for loop in (*tiles.registers, sums[f"o{rank - 2}"]):
             space.mark(loop, Rows())
     pack_inputs(space, tiles, lanes)

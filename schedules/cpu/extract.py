@@ -4,60 +4,61 @@ import math
 
 from tvmpatch.core.dtypes import DTYPES
 
+from ..margins import MEAN
 from ..primitives import Prefetch
 from ..space import Loop, Loops, Space, sized
+from .across import square_of, squares
 from .common import TILE_BYTES, lane_loops, lanes_of, pack, real_lanes, shares, stream, tile, vectorize
-from .transpose import block_of_channels, transposing
 
 
 def extract(space: Space) -> None:
     w, sch = space.op, space.sch
     lanes = real_lanes(space) if w.weights or w.reduce == "mean" else lanes_of(space, w.dtype)
-    if (block := block_of_channels(space, lanes)) and space.choose("transpose", 1, [0]):
-        transposing(space, block, lanes)
-        return
-    loops = space.loops("out")
-    merged = lane_loops(space, loops, space.choose("merge", 4, [1, 2, 8]) * lanes, 12 * lanes)
-    # In such an order a vector gathers from several channels' planes.
-    across_planes = not w.channels_last and "c" in merged and w.channels > 1
-    tasks = _tasks(
-        space, loops, merged, lanes, whole_channels=w.channels_last or w.order.index("o") < w.order.index("c")
-    )
+    loops, square = space.loops("out"), square_of(space, lanes)
+    if square and space.choose("transpose", 1, [0]):
+        merged = [square.read, *square.stored]
+    else:
+        square, merged = None, lane_loops(space, loops, space.choose("merge", 4, [1, 2, 8]) * lanes, 12 * lanes)
+    whole_channels = w.channels_last or w.order.index("o") < w.order.index("c")
+    tasks = _tasks(space, loops, merged, lanes, whole_channels, bool(square))
     count = {name: sized(space.extent(loops[name])) if name in loops else 1 for name in w.output.axes}
-
-    outer: list[Loop] = []
-    if across_planes and (block := space.choose("planes", 8, [0, 4, 16, 32])):  # few enough that their rows stay in L1
-        *outer, loops[merged[0]] = tile(space, loops[merged[0]], block, exact=True)
-    last = len(w.axes) - 1
-    if free_rows := merged == [f"o{last}"] and w.axes[-1].windows is None:
-        # A row may be short, so its taps share the cost of stepping along it, unless they are the tasks.
-        loops |= {name: loops.pop(name) for name in [f"k{last}"] if name in loops}
-    sch.reorder(*tasks, *outer, *loops.values())
-    tasks = tasks or [sch.add_unit_loop([*outer, *loops.values()][0])]
+    tasks = tasks or [sch.add_unit_loop(next(iter(loops.values())))]
+    element = squares(space, square, tasks, loops) if square else _rows(space, tasks, loops, merged, lanes)
     space.parallel(*tasks)
-    vectorize(space, [loops[name] for name in merged], lanes)
-    ahead = space.choose("prefetch", 2048, [0, 4096, 8192]) // DTYPES[w.dtype].size
-    space.mark(loops[merged[0]], Prefetch(ahead))
-    if not (outer or free_rows):  # those write short pieces, far apart
-        stream(space, [loops[name] for name in merged])
 
     # Masks make zero padding almost free. Other padding is worth a copy of the task's rows, if that is small.
     spans = [(count[f"o{i}"] - 1) * axis.stride + axis.extent for i, axis in enumerate(w.axes)]
     fits = math.prod([*spans, count["c"], count["n"]]) * DTYPES[w.dtype].size <= 4 * TILE_BYTES
     packed = fits and space.choose("pack", int(w.pad_mode not in ("zeros", "none") or w.reduce == "mean"), [0, 1])
-    for stage, sums in (("padded", "overlap"), ("scale", "raw")):
+    for stage, sums in (("padded", MEAN[:3]), ("scale", ["raw"])):
         if not space.stages(stage):
             continue
         if packed:
-            element = list(pack(space, stage, tasks[-1], lanes).values())[-1]
+            around = list(pack(space, stage, tasks[-1], lanes).values())[-1]
         else:
             sch.compute_inline(stage)
-            element = loops[merged[-1]]
-        if space.stages(sums):
-            space.place(sums, element, "local")
+        for each in space.stages(*sums):
+            space.place(each, around if packed else element, "local")
 
 
-def _tasks(space: Space, loops: Loops, merged: list[str], lanes: int, whole_channels: bool) -> list[Loop]:
+def _rows(space: Space, tasks: list[Loop], loops: Loops, merged: list[str], lanes: int) -> Loop:
+    """Vectors follow the result along the `merged` loops. Returns the loop over their elements."""
+    w, last = space.op, len(space.op.axes) - 1
+    outer: list[Loop] = []
+    across_planes = not w.channels_last and "c" in merged and w.channels > 1  # a vector gathers from several
+    if across_planes and (block := space.choose("planes", 8, [0, 4, 16, 32])):  # few enough that their rows stay in L1
+        *outer, loops[merged[0]] = tile(space, loops[merged[0]], block, exact=True)
+    vector = [loops.pop(name) for name in merged]
+    free_rows = merged == [f"o{last}"] and w.axes[-1].windows is None
+    space.sch.reorder(*tasks, *outer, *loops.values(), *vector)
+    vectorize(space, vector, lanes)
+    space.mark(vector[0], Prefetch(space.choose("prefetch", 2048, [0, 4096, 8192]) // DTYPES[w.dtype].size))
+    if not (outer or free_rows):  # those write short pieces, far apart
+        stream(space, vector)
+    return vector[-1]
+
+
+def _tasks(space: Space, loops: Loops, merged: list[str], lanes: int, whole_channels: bool, square: bool) -> list[Loop]:
     """Take the loops over tasks out of `loops`. A task has all the taps of some windows of one image."""
     w = space.op
     extents = {name: sized(space.extent(loop), 1 if name == "n" else 128) for name, loop in loops.items()}
@@ -67,7 +68,7 @@ def _tasks(space: Space, loops: Loops, merged: list[str], lanes: int, whole_chan
     room = space.choose("task_kib", 256, [64, 1024]) * 1024 // DTYPES[w.dtype].size
     if "k0" not in (*names, *merged) and w.order.index("o") < w.order.index("k") and w.volume("ck") > 2 * room:
         names[1:1] = ["c"] * (whole_channels and w.order[-1] == "k") + ["k0"]  # there may be few such large windows
-    names = [name for name in names if name not in merged[1:]]
+    names = [name for name in dict.fromkeys(names) if name not in merged[1:] or square]
     room //= math.prod(extent for name, extent in extents.items() if name not in names)
     room = max(room, 1024 * (w.order[-1] == "o"))
     tasks, free = [], w.axes[0].windows is None
@@ -78,7 +79,12 @@ def _tasks(space: Space, loops: Loops, merged: list[str], lanes: int, whole_chan
             outer, loops[name] = shares(space, loops[name], 1 if whole_channels else w.channels)
             tasks.append(outer)
         elif name[0] != "o" or (extents[name] > room and not free):
-            outer, loops[name] = tile(space, loops[name], max(room, lanes if name in merged else 1))
+            outer, loops[name] = tile(
+                space,
+                loops[name],
+                max(room // lanes, 1) * lanes if name in merged else max(room, 1),
+                name in merged and square,
+            )
             tasks.append(outer)
         room //= extents[name]
     return tasks[::-1]

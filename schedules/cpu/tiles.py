@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 
 from ..primitives import Overshoots, Ring, Rolls
-from ..space import Loop, Loops, Space, even_tile, sized
+from ..space import Loop, Loops, Space, even_tile
 from .common import TILE_BYTES, pack
 
 
@@ -33,7 +33,9 @@ def pixel_tiles(space: Space, loops: Loops, letter: str, rows: int, lanes: int) 
         pixels = [1] * (last - 1) + [rows] * (last > 0) + [width]
         spans = [(n - 1) * a.stride + a.extent if letter == "o" else n for n, a in zip(pixels, w.axes)]
         halos = [(a.shifts - 1) * abs(a.step) for a in w.axes]
-        return math.prod(map(sum, zip(spans, halos))) * (w.channels // w.groups) * space.target.vector_bytes // lanes
+        weights = math.prod(pixels) * w.volume("s") * (letter == "x")
+        copied = math.prod(map(sum, zip(spans, halos))) * (w.channels // w.groups) + weights
+        return copied * space.target.vector_bytes // lanes
 
     widths = (128, 256) if extents[-1] or not last else (128,)  # a free width may be small
     fitting = [width for width in widths if nbytes(width) <= TILE_BYTES]
@@ -56,11 +58,16 @@ def pack_inputs(space: Space, tiles: Tiles, lanes: int) -> None:
         for stage in space.stages("first", "second"):
             sch.compute_inline(stage)
         return
-    rows_outermost, planes = space.choose("rows_outermost", 1, [0]), space.choose("planes_ahead", 1, [0, 2, 4])
-    plane = math.prod(sized(axis.size, 0) for axis in w.axes)
+    few = w.name == "aggregate"  # it reads a few channels at a time, and `cost_volume` all
+    rows_outermost, planes = (
+        space.choose("rows_outermost", int(not few), [0, 1]),
+        space.choose("planes_ahead", 1, [0, 2, 4]),
+    )
+    ahead = space.step(1, "c", planes * (not w.channels_last))
+    transposed = w.channels_last and w.channels // w.groups >= 4
     for stage in space.stages("first", "second"):
         # A tile is a short piece of each channel, which the processor's own prefetcher does not foresee.
-        loops = pack(space, stage, tiles.tasks[-1], lanes, planes * plane)
+        loops = pack(space, stage, tiles.tasks[-1], lanes, ahead, transposed)
         rows = loops.get(f"x{len(w.axes) - 2}")
         if stage == "second" and tiles.advance and (space.extent(rows) or 0) > tiles.advance:
             space.mark(tiles.tasks[-1], Rolls(tiles.advance))
@@ -68,3 +75,10 @@ def pack_inputs(space: Space, tiles: Tiles, lanes: int) -> None:
         if rows_outermost:  # so that the channels of a row are near each other
             sch.transform_layout(stage, ("write", 0), lambda *i: (*i[:2], *i[3:-1], i[2], i[-1]))
         sch.storage_align(stage, 0, len(w.axes) + 1, lanes, 0)
+        if few and len(w.axes) > 1:
+            stagger(space, stage, len(w.axes), lanes)
+
+
+def stagger(space: Space, stage: str, axis: int, lanes: int) -> None:
+    """Make a step along that axis an odd number of vectors, or the steps would share a few sets of the cache."""
+    space.sch.storage_align(stage, 0, axis, 2 * lanes, lanes)

@@ -21,6 +21,7 @@ from .overshoot import skip_overshoot
 from .rolling import in_runs, wrap_rows
 from .simd import streaming, vectorize
 from .skewing import skew
+from .transposing import transpose
 
 SMALL = 128 * 1024  # bytes moved; below this, waking other threads costs more than it saves
 
@@ -57,10 +58,9 @@ def listing(kernel: Op, target: Target, decisions: Mapping[str, Any]) -> str:
 def generate(function: tirx.PrimFunc, target: Target, symbol: str) -> tvm.runtime.Module:
     """An LLVM module with `int symbol(pointers..., free sizes...)`, which assumes no alignment beyond an element's."""
     llvm = tvm.target.Target(target.tvm)
-    function = flatten(function, skip_overshoot, wrap_rows, skew)
-    body = vectorize(
-        sequence(*(streaming.decided(node) for node in map(_tasks, function.body.seq))), target.vector_bytes
-    )
+    function = flatten(function, skip_overshoot, wrap_rows, skew, transpose)
+    body = sequence(*(streaming.decided(node) for node in map(_tasks, function.body.seq)))
+    body = vectorize(body, target, function.params)
     for key, value in (("device_id", 0), ("device_type", 1)):  # where scratch memory comes from
         body = tirx.AttrStmt("default", key, value, body)
     body = tirx.stmt_seq(body, tirx.Return(tirx.const(0, "int32")))

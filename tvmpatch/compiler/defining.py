@@ -21,7 +21,7 @@ def define(op: Op, algorithm: str | None = None, margins: Margins | None = None)
     words = [te.var(f"constant{i}", "uint64") for i in range(len(op.words))]
     token = MARGINS.set(margins or {})
     try:
-        arrays = symbolic.algorithms[algorithm or next(iter(op.algorithms))](*words)
+        arrays = (symbolic.algorithms[algorithm] if algorithm else symbolic.define)(*words)
     finally:
         MARGINS.reset(token)
     return te.create_prim_func([*(array.tensor for array in arrays), *symbolic.free_sizes(op), *words], "int64")
@@ -32,7 +32,7 @@ def schedule(
 ) -> schedules.Space:
     """Choices that `decisions` leaves open take their defaults, or are drawn. None asks for the plain schedule."""
 
-    def unscheduled(algorithm: str, margins: Margins) -> s_tir.Schedule:
+    def unscheduled(algorithm: str | None, margins: Margins) -> s_tir.Schedule:
         function = _without_unread_stages(define(op, algorithm, margins), op)
         # TVM's checks would not let a sum that overlapping windows read be started apart from its terms.
         return s_tir.Schedule(function, error_render_level="fast", enable_check=False)

@@ -55,12 +55,12 @@ def loops_in(node: tirx.Stmt) -> list[tirx.For]:
     return loops
 
 
+def conjuncts(condition: Any) -> list[Any]:
+    return [*conjuncts(condition.a), *conjuncts(condition.b)] if isinstance(condition, tirx.And) else [condition]
+
+
 def conditions_of(total: tirx.BufferStore) -> list[Any]:
     """All that must hold for the term that a store adds to count."""
-
-    def conjuncts(condition: Any) -> list[Any]:
-        return [*conjuncts(condition.a), *conjuncts(condition.b)] if isinstance(condition, tirx.And) else [condition]
-
     term = getattr(total.value, "b", None)
     return conjuncts(term.args[0]) if isinstance(term, tvm.ir.Call) and term.op.name.endswith("if_then_else") else []
 

@@ -9,32 +9,38 @@ from typing import Any
 
 from tvm import tirx
 
-from tvmpatch.schedules.primitives import (
-    Rows,
-    Skew,
-)
+from tvmpatch.schedules.primitives import Phases, Rows, Skew
 
-from .nests import find_loop, integer, reindex, rewrite_loops, sequence, serial, substitute
+from .nests import changed, find_loop, integer, reindex, rewrite_loops, sequence, serial, substitute
 
 
 def skew(body: tirx.Stmt) -> tirx.Stmt:
-    return rewrite_loops(body, Skew, _skewed)
+    return rewrite_loops(rewrite_loops(body, Phases, _in_phases), Skew, _skewed)
+
+
+def _in_phases(loop: tirx.For) -> tirx.Stmt:
+    gap, phase = Phases.of(loop).gap, tirx.Var("phase", "int64")
+
+    def apart(rows: tirx.For) -> tirx.Stmt:
+        row = tirx.Var("row", "int64")
+
+        def in_registers(indices: list[Any]) -> list[Any]:  # the phases share them
+            return [substitute(index, {rows.loop_var: row}) for index in indices]
+
+        body = reindex(rows.body, lambda buffer: buffer.scope() == "local", in_registers)
+        body = substitute(body, {rows.loop_var: phase + row * gap})
+        return changed(rows, loop_var=row, extent=integer(int(rows.extent) // gap), body=body)
+
+    return serial(phase, gap, rewrite_loops(loop, Rows, apart))
 
 
 def _skewed(shifts: tirx.For) -> tirx.Stmt:
-    rising, gap = Skew.of(shifts).gap > 0, abs(Skew.of(shifts).gap)
-    count = int(shifts.extent)
-    rows = int(find_loop(shifts, Rows).extent) // gap
-    phase, step = tirx.Var("phase", "int64"), tirx.Var("step", "int64")
+    rising, count, rows = Skew.of(shifts).rising, int(shifts.extent), int(find_loop(shifts, Rows).extent)
+    step = tirx.Var("step", "int64")
 
     def row(loop: tirx.For, i: int, shift: Any) -> tirx.Stmt:
-        def in_registers(indices: list[Any]) -> list[Any]:  # the phases share them
-            return [substitute(index, {loop.loop_var: integer(i)}) for index in indices]
-
-        body = reindex(loop.body, lambda buffer: buffer.scope() == "local", in_registers)
-        return substitute(
-            body, {loop.loop_var: phase + i * gap, shifts.loop_var: shift if rising else count - 1 - shift}
-        )
+        values = {loop.loop_var: integer(i), shifts.loop_var: shift if rising else count - 1 - shift}
+        return substitute(loop.body, values)
 
     def at(taken: list[Any]) -> tirx.Stmt:
         def unrolled(loop: tirx.For) -> tirx.Stmt:
@@ -44,4 +50,4 @@ def _skewed(shifts: tirx.For) -> tirx.Stmt:
 
     wrapping = [at([integer((first - i) % count) for i in range(rows)]) for first in range(rows - 1)]
     steady = serial(step, count - len(wrapping), at([step + len(wrapping) - i for i in range(rows)]))
-    return serial(phase, gap, sequence(*wrapping, steady))
+    return sequence(*wrapping, steady)

@@ -19,8 +19,8 @@ def skip_missing_terms(body: tirx.Stmt) -> tirx.Stmt:
 
 def _narrowed(loop: tirx.For) -> tirx.Stmt:
     inner = [each.loop_var for each in loops_in(loop.body)]
-    start, stop, guards = loop.min, loop.extent, []
-    for condition in conditions_of(last_store(loop)):
+    start, stop, guards, conditions = loop.min, loop.extent, [], conditions_of(last_store(loop))
+    for condition in conditions:
         if not uses(condition, [loop.loop_var]) or uses(condition, inner):
             continue
         slope, rest = _linear(condition, loop.loop_var) if loop.kind == tirx.ForKind.SERIAL else (0, 0)
@@ -31,7 +31,9 @@ def _narrowed(loop: tirx.For) -> tirx.Stmt:
         else:
             guards.append(condition)
     body = tirx.IfThenElse(tirx.all(*guards), loop.body, None) if guards else loop.body
-    return changed(loop, min=start, extent=stop - start, body=body)
+    narrowed = changed(loop, min=start, extent=stop - start, body=body)
+    outside = [each for each in conditions if Sparse.of(loop).outermost and not uses(each, [loop.loop_var, *inner])]
+    return tirx.IfThenElse(tirx.all(*outside), narrowed, None) if outside else narrowed
 
 
 def _linear(condition: Any, counter: tirx.Var) -> tuple[int, Any]:

@@ -24,6 +24,11 @@ class Target(NamedTuple):
         return self.name.startswith("cuda")
 
     @property
+    def has_masks(self) -> bool:
+        """Whether loads and stores of any type are as fast under a mask."""
+        return "avx512bw" in self.features
+
+    @property
     def machine(self) -> str:
         """The architecture of the library's host code."""
         return platform.machine() if self.is_cuda else self.tvm["mtriple"].split("-")[0]

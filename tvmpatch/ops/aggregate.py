@@ -1,15 +1,18 @@
 """`aggregate`: sum shifted copies of an image, with weights per pixel. Both gradients of `cost_volume` are this."""
 
-from collections.abc import Collection
+import functools
+import math
+from collections.abc import Callable, Collection
 from typing import Self
 
 from ..core.dtypes import product_type, real_type
 from ..core.geometry import Dim
 from ..core.op import Buffer, Gradient
+from .parts import boxes
 from .parts.late import tirx
 from .parts.numerics import narrow, widen
 from .parts.shifts import meets_image, normalized, padded, reach
-from .parts.stages import Array, Expr, Index, long, placeholder, stage, summed, when, within
+from .parts.stages import Array, Expr, Index, held, long, placeholder, stage, summed, when, within
 from .parts.windowed import Shifts
 from .parts.windows import gathered, under_a_window
 
@@ -43,6 +46,15 @@ class Aggregate(Shifts, name="aggregate"):
         return "the l1 metric has no second derivative"
 
     @property
+    def algorithms(self) -> dict[str, Callable[..., list[Array]]]:
+        direct, separable = {"direct": self.define}, {"separable": functools.partial(_stages, self, True)}
+        if self.volume("k") == 1 or not boxes.are_modest(self.axes):
+            return direct
+        readers = math.prod(min(a.taps_per_phase, a.windows if type(a.windows) is int else a.kernel) for a in self.axes)
+        in_turn = sum(boxes.steps(axis._replace(stride=1)) for axis in self.axes if axis.kernel > 1)
+        return separable | direct if readers >= in_turn else direct | separable
+
+    @property
     def products(self) -> Dim:
         return self.volume("ncsx")
 
@@ -53,9 +65,11 @@ class Aggregate(Shifts, name="aggregate"):
         return _stages(self)
 
 
-def _stages(w: Aggregate) -> list[Array]:
+def _stages(w: Aggregate, separable: bool = False) -> list[Array]:
     """Stages: `spread`, the weight of each shift at each pixel; the padded inputs `second` (and `first` for l1);
     the reduction `sums` over shifts; then `out`.
+
+    If `separable`, `placed` has each window's weight at its last tap, and `boxes` spread that over the others.
 
     Transposed, a pixel collects from the pixels that were shifted onto it: the shifts change sign, and each weight
     is read where its value is.
@@ -74,13 +88,21 @@ def _stages(w: Aggregate) -> list[Array]:
     def position(index: Index, i: int) -> Expr:
         return index[f"x{i}"] + shift(index, i) if w.transposed else index[f"x{i}"]
 
-    def only_window(index: Index) -> Expr:
-        at = {f"o{i}": position(index, i) + axis.before for i, axis in enumerate(w.axes)}
-        return when([within(at[f"o{i}"], axis.windows) for i, axis in enumerate(w.axes)], weight(index | at))
+    def ending_here(index: Index) -> Expr:
+        at, conditions = dict(index), []
+        for i, axis in enumerate(w.axes):
+            start = position(index, i) + axis.before - (axis.extent - 1)
+            at[f"o{i}"] = start // axis.stride
+            conditions += [within(at[f"o{i}"], axis.windows), *[start % axis.stride <= 0] * (axis.stride > 1)]
+        return when(conditions, weight(at))
 
     axes = w.layout("ngsx")
-    if all(axis.kernel == axis.stride == 1 for axis in w.axes):
-        spread = stage("spread", axes, only_window)
+    if separable:
+        each = [axis._replace(windows=axis.size, stride=1) for axis in w.axes]
+        placed = stage("placed", axes | {f"x{i}": axis.span for i, axis in enumerate(each)}, ending_here)
+        spread = held("spread", boxes.boxes(placed, each))
+    elif all(axis.kernel == axis.stride == 1 for axis in w.axes):
+        spread = stage("spread", axes, ending_here)
     else:
         spread = gathered("spread", w, axes, weight, position=position)
 

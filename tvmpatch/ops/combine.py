@@ -1,17 +1,19 @@
 """`combine`: put patches back into an image. Each element gathers its own terms, so it has one writer."""
 
 import functools
+import math
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, Self
 
 from ..core.dtypes import DTYPES, product_type, real_type, sum_type, wide_type
 from ..core.op import Buffer, Gradient
+from .parts import padding
 from .parts.late import tirx
 from .parts.numerics import narrow, rounded_quotient, widen
-from .parts.stages import Array, Expr, Index, Term, long, placeholder, stage, with_parts
-from .parts.weights import divide, mean_weights, table, tap_weights
+from .parts.stages import Array, Expr, Index, Term, held, long, placeholder, stage, with_parts
+from .parts.weights import divide, of_a_mean, table, tap_weights
 from .parts.windowed import Patches
-from .parts.windows import gathered
+from .parts.windows import gathered, has_few_windows
 
 
 class Combine(Patches, name="combine"):
@@ -35,6 +37,30 @@ class Combine(Patches, name="combine"):
         return functools.partial(_with_learned_weights, self) if self.weights == "array" else None
 
     @property
+    def algorithms(self) -> dict[str, Callable[..., list[Array]]]:
+        repeats = self.pad_mode != "zeros" and self.reduce == "sum"
+        found: dict[str, Callable[..., list[Array]]] = {}
+        if repeats and self._padded_is_modest:
+            found["bordered"] = functools.partial(_stages, self, self.goes_by_window, True)
+        if self.goes_by_window and not repeats:
+            found["by_window"] = functools.partial(_stages, self, True)
+        return found | {"direct": self.define}
+
+    @property
+    def goes_by_window(self) -> bool:
+        """Whether the patches are dense along the taps of windows that overlap."""
+        last = self.axes[-1]
+        dense = self.fastest == f"k{len(self.axes) - 1}" and last.dilation == 1
+        return dense and last.stride <= 8 and last.stride < last.kernel and not has_few_windows(last)
+
+    @property
+    def _padded_is_modest(self) -> bool:
+        """Whether the padded image is not many times as large as the patches, or as the image."""
+        if all(type(dim) is int for axis in self.axes for dim in axis[:2]):
+            return math.prod(axis.span for axis in self.axes) <= 4 * max(self.volume("ko"), self.volume("x"))
+        return math.prod(max(axis.stride / axis.kernel, axis.dilation) for axis in self.axes) <= 64
+
+    @property
     def layouts(self) -> Iterable[Self]:
         usual_first = "ncko", "nock", "ncok", "nokc", *self.options["order"]  # axes of length 1 let several fit
         return [self.replace(order=order) for order in usual_first]
@@ -46,41 +72,48 @@ class Combine(Patches, name="combine"):
         return _stages(self)
 
 
-def _stages(w: Combine) -> list[Array]:
-    """Stages: the reduction `sums`; for a mean also `overlap`, and perhaps `raw` or `high`; then `out`."""
+def _stages(w: Combine, by_window: bool = False, bordered: bool = False) -> list[Array]:
+    """Stages: the reduction `sums`; for a mean also those of `of_a_mean`, and perhaps `high`; then `out`.
+
+    If `bordered`, `sums` is over the padded image, `whole` holds it, and `padding.unpadded` takes the padding off.
+    """
     patches = placeholder(w.inputs[0])
-    extra, weight = tap_weights(w)
     axes, mean = with_parts(w.image, w.dtype), w.reduce == "mean"
     exact = DTYPES[w.dtype].integral and w.weights is None
     total_type = sum_type(w.dtype) if exact else real_type(w.dtype)
+    weights = tap_weights(w, "int64" if exact else None)
+    weight, overlap = of_a_mean(w, weights, axes) if mean else (weights, None)
 
     def gather(name: str, term: Term) -> Array:
-        return gathered(name, w, axes, term, "zeros" if mean else w.pad_mode)
+        if not bordered:
+            return gathered(name, w, axes, term, "zeros" if mean else w.pad_mode, by_window=by_window)
+        whole = w.replace(axes=tuple(axis._replace(size=axis.span, before=0) for axis in w.axes))
+        sums = held("whole", gathered(name, whole, with_parts(whole.image, w.dtype), term, by_window=by_window))
+        for i, axis in enumerate(w.axes):
+            sums = padding.unpadded(sums, i, axis, w.pad_mode)
+        return sums
 
     def value(index: Index) -> Expr:
         return widen(patches[index], w.dtype, total_type)
 
-    if exact and mean:
-        return [patches, stage("out", axes, _integer_mean(w.dtype, value, gather))]
-    weight = mean_weights(w, weight, gather) if mean else weight
+    if exact and overlap:
+        return [patches, stage("out", axes, _integer_mean(w.dtype, value, gather, overlap))]
     sums = gather("sums", lambda index: value(index) * weight(index) if w.weights else value(index))
-    overlap = gather("overlap", weight) if mean else None
 
     def finish(index: Index) -> Expr:
-        return narrow(sums[index] if overlap is None else divide(sums[index], overlap[index]), w.output.dtype)
+        return narrow(sums[index] if overlap is None else divide(sums[index], overlap(index)), w.output.dtype)
 
-    return [patches, *extra, stage("out", axes, finish)]
+    return [patches, *weights.inputs, stage("out", axes, finish)]
 
 
-def _integer_mean(dtype: str, value: Term, gather: Callable[[str, Term], Array]) -> Term:
+def _integer_mean(dtype: str, value: Term, gather: Callable[[str, Term], Array], overlap: Term) -> Term:
     """An exact mean. A sum of 64-bit integers could overflow, so their halves are summed apart."""
     wide = DTYPES[dtype].size == 8
     sums = gather("sums", lambda index: value(index).astype("int64") & long(2**32 - 1 if wide else -1))
     high = gather("high", lambda index: (value(index) >> 32).astype("int64")) if wide else None
-    overlap = gather("overlap", lambda _: long(1))
 
     def finish(index: Index) -> Expr:
-        count = tirx.max(overlap[index], long(1))
+        count = tirx.max(overlap(index), long(1))
         whole, rest = long(0), sums[index]
         if high is not None:
             whole, rest = (high[index] // count) << 32, ((high[index] % count) << 32) + rest

@@ -1,14 +1,17 @@
 """`cost_volume`: compare one image with shifted copies of another."""
 
+import functools
 import math
+from collections.abc import Callable
 
 from ..core.dtypes import product_type, real_type
 from ..core.geometry import Dim
 from ..core.op import Buffer, Gradient
+from .parts import boxes
 from .parts.late import tirx
 from .parts.numerics import bits_type, narrow
 from .parts.shifts import meets_image, normalized, padded, reach
-from .parts.stages import Array, Expr, Index, long, placeholder, stage, summed
+from .parts.stages import Array, Expr, Index, held, long, placeholder, stage, summed
 from .parts.windowed import Shifts
 
 BRIEF = 2**32  # multiply-adds that take a second or two on any schedule
@@ -37,8 +40,28 @@ class CostVolume(Shifts, name="cost_volume"):
         }
 
     @property
+    def algorithms(self) -> dict[str, Callable[..., list[Array]]]:
+        direct, separable = {"direct": self.define}, {"separable": functools.partial(_stages, self, True)}
+        if self.volume("k") == 1 or not boxes.are_modest(self.axes):
+            return direct
+        return separable | direct if self._is_separable else direct | separable
+
+    @property
+    def _is_separable(self) -> bool:
+        """Whether windows overlap enough to compare each pixel once, and then to sum along each axis in turn."""
+        alone = all(type(axis.windows) is int for axis in self.axes) and self.volume("ok") < 2 * self._pixels
+        overlap = math.prod(axis.kernel / axis.stride for axis in self.axes)
+        return overlap > 2 and not alone and boxes.are_modest(self.axes)
+
+    @property
+    def _pixels(self) -> Dim:
+        return math.prod([axis.span for axis in self.axes])
+
+    @property
     def products(self) -> Dim:
-        return self.volume("ncsok")
+        if not self._is_separable:
+            return self.volume("ncsok")
+        return self.volume("ncs") * self._pixels + self.volume("ngso") * sum(map(boxes.steps, self.axes))
 
     def check_effort(self) -> None:
         vain = math.prod(max(a.kernel * a.dilation / (a.size + a.dilation - 1), 1) for a in self.axes)
@@ -50,11 +73,14 @@ class CostVolume(Shifts, name="cost_volume"):
             )
 
     def define(self, *words: Expr) -> list[Array]:
-        return _stages(self, *words)
+        return _stages(self, False, *words)
 
 
-def _stages(w: CostVolume, fill: Expr | None = None) -> list[Array]:
-    """Stages: the padded inputs `first` and `second`, the reduction `sums` over channels and taps, then `out`."""
+def _stages(w: CostVolume, separable: bool, fill: Expr | None = None) -> list[Array]:
+    """Stages: the padded inputs `first` and `second`, the reduction `sums` over channels and taps, then `out`.
+
+    If `separable`, `sums` is over channels alone and for every pixel. `compared` holds it, and `boxes` sum that.
+    """
     a, b = (placeholder(buffer) for buffer in w.inputs)
     spans = [axis.span for axis in w.axes]
     reaches = [reach(axis.first, axis.step, axis.shifts) for axis in w.axes]
@@ -66,14 +92,20 @@ def _stages(w: CostVolume, fill: Expr | None = None) -> list[Array]:
     def term(index: Index) -> Expr:
         here, there = dict(index), dict(index)
         for i, (axis, (low, _)) in enumerate(zip(w.axes, reaches)):
-            here[f"x{i}"] = index[f"o{i}"] * axis.stride + index[f"k{i}"] * axis.dilation
+            if not separable:
+                here[f"x{i}"] = index[f"o{i}"] * axis.stride + index[f"k{i}"] * axis.dilation
             there[f"x{i}"] = here[f"x{i}"] + index[f"s{i}"] * axis.step + long(axis.first - low)
         return first[here] * second[there] if w.metric == "dot" else tirx.abs(first[here] - second[there])
 
-    sums = summed("sums", w.output.axes, {"c": w.channels // w.groups, **w.along("k")}, term)
+    channels = {"c": w.channels // w.groups}
+    if separable:
+        pixels = w.layout("ngs") | dict(zip(w.along("x"), spans))
+        sums = boxes.boxes(held("compared", summed("sums", pixels, channels, term)), w.axes)
+    else:
+        sums = summed("sums", w.output.axes, channels | w.along("k"), term)
 
     def finish(index: Index) -> Expr:
-        value = normalized(w, sums[index])
+        value = normalized(w, sums[index | {f"x{i}": index[f"o{i}"] for i in range(len(w.axes))}])
         if fill is not None:
             real = real_type(w.dtype)
             value = tirx.Select(meets_image(w, index), value, tirx.reinterpret(real, fill.astype(bits_type(real))))

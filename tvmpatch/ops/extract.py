@@ -4,11 +4,10 @@ from ..core.dtypes import real_type
 from ..core.op import Buffer, Gradient
 from .parts.late import tirx
 from .parts.numerics import bits_type, narrow, widen
-from .parts.padding import source
-from .parts.stages import Array, Expr, Index, Term, placeholder, stage, when, with_parts, within
-from .parts.weights import divide, mean_weights, table, tap_weights
+from .parts.padding import repeated, source
+from .parts.stages import Array, Expr, Index, placeholder, stage, when, with_parts, within
+from .parts.weights import divide, of_a_mean, table, tap_weights
 from .parts.windowed import Patches
-from .parts.windows import gathered
 
 
 class Extract(Patches, name="extract"):
@@ -42,17 +41,11 @@ def _stages(w: Extract, *pad_value: Expr) -> list[Array]:
     otherwise it moves bits."""
     scaled, real = w.weights is not None or w.reduce == "mean", real_type(w.dtype)
     image = placeholder(w.inputs[0], None if scaled else bits_type(w.dtype))
-    extra, weight = tap_weights(w)
+    weights = tap_weights(w)
     constant = w.pad_mode in ("zeros", "none") or w.reduce == "mean"  # a mean ignores the padding
-    spans = {f"x{i}": axis.span for i, axis in enumerate(w.axes)}
-    if w.reduce == "mean":
-        unpadded = w.replace(axes=tuple(axis._replace(before=0) for axis in w.axes))
-
-        def gather(name: str, term: Term) -> Array:
-            return gathered(name, unpadded, spans, term)
-
-        weight = mean_weights(w, weight, gather)
-        overlap = gather("overlap", weight)
+    spans, last = {f"x{i}": axis.span for i, axis in enumerate(w.axes)}, f"x{len(w.axes) - 1}"
+    unpadded = w.replace(axes=tuple(axis._replace(before=0) for axis in w.axes))
+    weight, overlap = of_a_mean(unpadded, weights, spans) if w.reduce == "mean" else (weights, None)
 
     def pad(index: Index) -> Expr:
         at, inside = dict(index), []
@@ -61,13 +54,14 @@ def _stages(w: Extract, *pad_value: Expr) -> list[Array]:
             at[f"x{i}"] = position if constant else source(position, axis.size, w.pad_mode)
             if constant and w.pad_mode != "none" and not _unpadded(axis.before, axis.span, axis.size):
                 inside.append(within(position, axis.size))
+        value = image[at] if constant else repeated(position, axis, w.pad_mode, lambda x: image[at | {last: x}])
         if scaled:
-            value = widen(image[at], w.dtype, real)
-            return when(inside, divide(value, overlap[index]) if w.reduce == "mean" else value)
+            value = widen(value, w.dtype, real)
+            return when(inside, divide(value, overlap(index)) if overlap else value)
         if not inside:
-            return image[at]
+            return value
         words = [word.astype(bits_type(w.dtype)) for word in pad_value]
-        return when(inside, image[at], tirx.Select(index["z"] <= 0, *words) if "z" in index else words[0])
+        return when(inside, value, tirx.Select(index["z"] <= 0, *words) if "z" in index else words[0])
 
     padded = stage("padded", with_parts(w.image | spans, w.dtype), pad)
 
@@ -75,7 +69,7 @@ def _stages(w: Extract, *pad_value: Expr) -> list[Array]:
         at = {f"x{i}": index[f"o{i}"] * a.stride + index[f"k{i}"] * a.dilation for i, a in enumerate(w.axes)}
         return narrow(padded[index | at] * weight(index | at), w.dtype) if scaled else padded[index | at]
 
-    return [image, *extra, stage("out", with_parts(w.output.axes, w.dtype), copy)]
+    return [image, *weights.inputs, stage("out", with_parts(w.output.axes, w.dtype), copy)]
 
 
 def _unpadded(before: Expr, span: Expr, size: Expr) -> bool:

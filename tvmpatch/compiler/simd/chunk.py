@@ -10,10 +10,12 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from tvmpatch.schedules.primitives import Transposed
+
 from ..nests import integer, nest, sequence
 from . import masks, memory, streaming
 from .columns import Columns
-from .lanes import OPERATIONS, Algebra, Expr, Lanes, constant, stretch
+from .lanes import OPERATIONS, Algebra, Expr, Lanes, constant, is_dense, stretch
 from .masks import Mask
 
 
@@ -26,14 +28,19 @@ class Private(NamedTuple):
     guards: int  # how many were around its allocation
 
 
+def _pieces(items: list[Any], size: int) -> list[list[Any]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
 @dataclass(frozen=True)
 class Chunk:
     algebra: Algebra
     vector_bits: int
+    masked_bits: int  # the narrowest elements that the processor loads under a mask
     limit: int  # the most lanes in a vector
     aligned: bool  # see `memory.load`
-    store_ahead: int  # how many elements past each store to prefetch, or 0
-    load_ahead: int  # likewise for the loads of the value that is stored
+    store_ahead: Expr  # how many elements past each store to prefetch, or None
+    load_ahead: Expr  # likewise for the loads of the value that is stored
     stream: bool = False  # whether stores bypass the cache where they can
     on_line: bool = False  # whether the lanes were chosen so that their stores are aligned
     count: int = 1  # the lanes in use; the rest of the vector repeats the last one
@@ -42,17 +49,21 @@ class Chunk:
     columns: Columns | None = None  # inside a nested vectorized loop, which only reads the private buffers around it
     guards: tuple[Expr, ...] = ()  # the conditions around this point, as one lane sees them
     valid: bool = True  # whether every lane may read what it asks for
+    reading: Expr | None = None  # if not, the lanes that may, where those are known
 
     @property
     def width(self) -> int:
         return max(2, 1 << (self.count - 1).bit_length())
 
-    def spread(self, variables: list[Expr], points: list[Lanes]) -> Iterator["Chunk"]:
-        """Give each lane one new lane per point, a value of `variables`, and cut the result into vectors."""
+    def spread(self, variables: list[Expr], points: list[Lanes], apart: bool = False) -> Iterator["Chunk"]:
+        """Give each lane one new lane per point, a value of `variables`, and cut the result into vectors.
+        If they are `apart`, a vector holds those of one old lane."""
         lanes = list(itertools.product(range(self.count), points))
-        for start in range(0, len(lanes), self.limit):
-            chunk = replace(self, count=len(lanes[start : start + self.limit]))
-            taken = [lanes[start + min(i, chunk.count - 1)] for i in range(chunk.width)]
+        for piece in (
+            piece for run in _pieces(lanes, len(points) if apart else len(lanes)) for piece in _pieces(run, self.limit)
+        ):
+            chunk = replace(self, count=len(piece))
+            taken = [piece[min(i, chunk.count - 1)] for i in range(chunk.width)]
 
             def follow(old: Lanes, taken: list[tuple[int, Lanes]] = taken) -> Lanes:
                 return old if len(old) == 1 else tuple(old[lane] for lane, _ in taken)
@@ -60,7 +71,7 @@ class Chunk:
             values = {key: follow(old) for key, old in self.variables.items()}
             values |= {v.__chandle__(): tuple(point[i] for _, point in taken) for i, v in enumerate(variables)}
             private = {key: each._replace(slots=follow(each.slots)) for key, each in self.private.items()}
-            yield replace(chunk, variables=values, private=private)
+            yield replace(chunk, variables=values, private=private, reading=None)
 
     def statement(self, node: Any) -> tirx.Stmt:
         if isinstance(node, tirx.SeqStmt):
@@ -85,15 +96,24 @@ class Chunk:
         mask = self.mask(condition)
         if mask.some is False:
             return sequence()
-        inner = self if mask.vector is None else replace(self, guards=(*self.guards, condition), valid=False)
+        inner = self if mask.vector is None else replace(self._only(mask), guards=(*self.guards, condition))
         return inner.statement(body) if mask.some is True else tirx.IfThenElse(mask.some, inner.statement(body), None)
+
+    def _only(self, mask: Mask) -> "Chunk":
+        """Where some lanes are off."""
+        known = None if self.reading is None else tirx.And(self.reading, mask.vector)
+        return replace(self, valid=False, reading=mask.vector if self.valid else known)
+
+    def _maskable(self, buffer: Expr) -> Expr | None:
+        return self.reading if buffer.dtype.bits >= self.masked_bits else None
 
     def _loop(self, node: tirx.For) -> tirx.Stmt:
         if node.kind == tirx.ForKind.VECTORIZED:
             loops, body = nest(node)
             points = [constant(*point) for point in itertools.product(*(range(int(loop.extent)) for loop in loops))]
             columns = Columns() if isinstance(body, tirx.BufferStore | tirx.IfThenElse) else None
-            chunks = replace(self, columns=columns).spread([loop.loop_var for loop in loops], points)
+            apart = Transposed.marks(node) and Transposed.of(node).apart and 2 * len(points) > self.limit
+            chunks = replace(self, columns=columns).spread([loop.loop_var for loop in loops], points, apart)
             statements = [chunk.statement(body) for chunk in chunks]
             return sequence(*(columns.bindings if columns else []), *statements)
 
@@ -122,17 +142,18 @@ class Chunk:
             stream = streaming.alignment(self.algebra, buffer, addresses, self.on_line) if self.stream else 0
         if mask.some is False:
             return sequence()
-        result = memory.store(self.algebra, buffer, addresses, self.value(value), mask, stream)
+        has_masks = self.masked_bits == 8 and not private
+        result = memory.store(self.algebra, buffer, addresses, self.value(value), mask, stream, has_masks)
         result = result if stream else sequence(*self._prefetches(node), result)
         return result if mask.some is True else tirx.IfThenElse(mask.some, result, None)
 
     def _prefetches(self, node: tirx.BufferStore) -> Iterator[tirx.Stmt]:
         accesses = [(node.buffer, node.indices[0], self.store_ahead)]
-        if self.load_ahead:
+        if self.load_ahead is not None:
             note = (tvm.ir.TensorLoad, lambda load: accesses.append((load.source, load.indices[0], self.load_ahead)))
             tvm_ffi.structural_walk(node.value, note)
         for buffer, index, ahead in accesses:
-            if ahead and buffer.__chandle__() not in self.private:
+            if ahead is not None and buffer.__chandle__() not in self.private:
                 yield memory.prefetch(buffer, self.algebra.scalar(self.index(index)[0]) + ahead)
 
     def _locate(self, buffer: Expr, index: Expr) -> tuple[Expr, Lanes]:
@@ -154,7 +175,7 @@ class Chunk:
 
     def mask(self, node: Expr) -> Mask:
         if isinstance(node, tirx.IntImm):
-            return Mask(bool(node.value), bool(node.value))
+            return Mask(bool(node.value), bool(node.value), None, bool(node.value))
         if isinstance(node, tirx.And):
             return masks.intersection(self.mask(node.a), self.mask(node.b))
         if isinstance(node, tirx.Not):
@@ -179,13 +200,15 @@ class Chunk:
         if isinstance(node, tirx.Var):
             return self.algebra.vector(self.index(node), self.width)
         if isinstance(node, tvm.ir.TensorLoad):
-            private = node.source.__chandle__() in self.private
+            private = self.private.get(node.source.__chandle__())
             if self.index(node.indices[0]) is None:
                 return memory.gather(node.source, self.value(node.indices[0]), self.valid)
             buffer, addresses = self._locate(node.source, node.indices[0])
-            if private and self.columns and (column := self.columns.read(buffer, addresses)) is not None:
+            if private and self.columns and (column := self.columns.read(buffer, private.width, addresses)) is not None:
                 return column
-            return memory.load(self.algebra, buffer, addresses, self.valid or private, self.aligned or private)
+            if private:
+                return memory.load(self.algebra, buffer, addresses, valid=True, aligned=True)
+            return memory.load(self.algebra, buffer, addresses, self.valid, self.aligned, self._maskable(buffer))
         if isinstance(node, tirx.Cast):
             return tirx.Cast(dtype, self.value(node.value))
         if isinstance(node, tirx.Select):
@@ -201,8 +224,17 @@ class Chunk:
         mask = self.mask(condition)
         if mask.some is False or mask.every is True:
             return self.value(yes if mask.some else no)
-        sides = replace(self, valid=False) if lazy and mask.vector is not None else self
-        chosen, otherwise = sides.value(yes), sides.value(no)
+        masked = lazy and mask.vector is not None
+        inner = self._only(mask) if masked else self
+        chosen, needed = inner.value(yes), mask.shared if masked and inner._is_one_masked_load(yes) else mask.some
+        otherwise = (replace(self, valid=False, reading=None) if masked else self).value(no)
         if mask.vector is not None:
             chosen = tirx.Select(mask.vector, chosen, otherwise)
-        return chosen if mask.some is True else tirx.if_then_else(mask.some, chosen, otherwise)
+        return chosen if needed is True else tirx.if_then_else(needed, chosen, otherwise)
+
+    def _is_one_masked_load(self, node: Expr) -> bool:
+        """That is cheaper than a test of whether any lane needs it."""
+        while isinstance(node, tirx.Cast):
+            node = node.value
+        maskable = isinstance(node, tvm.ir.TensorLoad) and self._maskable(node.source) is not None
+        return maskable and is_dense(self.index(node.indices[0]) or (), self.width)

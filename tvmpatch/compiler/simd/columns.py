@@ -1,35 +1,47 @@
-"""Transposing a square of vectors in registers."""
+"""Transposing vectors in registers."""
 
 from tvm import tirx
 
 from ..nests import integer
 from .lanes import Expr, Lanes, shuffle
 
+FEWEST = 4  # rows; picking from fewer is as fast with no shared work
+
 
 class Columns:
-    """Reads columns of a private buffer by halving its rows. Neighbouring columns share most of those shuffles, so each
-    is computed once, by a statement in `bindings`; left to LLVM, they would be specialised before they were merged."""
+    """Reads across the rows of a private buffer by interleaving them in pairs, those in pairs, and so on. Neighbouring
+    reads share most of those shuffles, so each is computed once, by a statement in `bindings`; left to LLVM, they would
+    be specialised before they were merged."""
 
     def __init__(self) -> None:
         self.bindings: list[tirx.Stmt] = []
         self._known: dict[tuple[int, ...], Expr] = {}
 
-    def read(self, buffer: Expr, addresses: Lanes) -> Expr | None:
-        """None unless the addresses are a column of a square."""
-        width, (_, first) = len(addresses), addresses[0]
-        if width < 4 or addresses != tuple((0, first + width * i) for i in range(width)):
+    def read(self, buffer: Expr, width: int, addresses: Lanes) -> Expr | None:
+        """From a buffer of vectors of that width. None unless the addresses are known, and in enough of its rows."""
+        places = [divmod(offset, width) for _, offset in addresses]
+        if any(base for base, _ in addresses) or len({row for row, _ in places}) < FEWEST:
             return None
+        count = int(buffer.ty.shape[0]) // width
+        group = min(width, 1 << (count - 1).bit_length())
 
-        def part(start: int, rows: int, column: int) -> Expr:
-            """Every `rows`-th element, from `column`, of that many rows."""
+        def zipped(start: int, rows: int, part: int) -> Expr:
+            """One of the `rows` vectors that hold that many rows, lane by lane."""
             if rows == 1:
-                return tirx.BufferLoad(buffer, [tirx.Ramp(integer(start), integer(1), width)])
-            if (key := (buffer.__chandle__(), width, start, rows, column)) not in self._known:
+                return tirx.BufferLoad(buffer, [tirx.Ramp(integer(min(start, count - 1) * width), integer(1), width)])
+            if (key := (buffer.__chandle__(), start, rows, part)) not in self._known:
                 half = rows // 2
-                halves = [part(at, half, column % half) for at in (start, start + half * width)]
-                value = shuffle(halves, range(column // half, 2 * width, 2))
+                halves = [zipped(at if at < count else start, half, part // 2) for at in (start, start + half)]
+                lanes = range(part % 2 * width // 2, (part % 2 + 1) * width // 2, half)
+                value = shuffle(halves, [side + lane + i for lane in lanes for side in (0, width) for i in range(half)])
                 self._known[key] = tirx.Var("rows", value.ty)
                 self.bindings.append(tirx.Bind(self._known[key], value))
             return self._known[key]
 
-        return part(first - first % width, width, first % width)
+        holders = [(row - row % group, lane * group // width) for row, lane in places]
+        used = list(dict.fromkeys(holders))
+        picks = [
+            used.index(held) * width + (lane * group + row % group) % width
+            for held, (row, lane) in zip(holders, places)
+        ]
+        return shuffle([zipped(start, group, part) for start, part in used], picks)

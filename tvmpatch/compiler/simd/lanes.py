@@ -35,6 +35,10 @@ def stretch(lanes: Lanes, width: int) -> Lanes:
     return lanes * width if len(lanes) == 1 else lanes
 
 
+def is_dense(lanes: Lanes, width: int) -> bool:
+    return len(lanes) == width and all(lane == (lanes[0][0], lanes[0][1] + i) for i, lane in enumerate(lanes))
+
+
 def shuffle(vectors: Sequence[Expr], picks: Sequence[int]) -> Expr:
     copies = -(-len(picks) // sum(vector.ty.dtype.lanes for vector in vectors))  # TVM will not let a shuffle lengthen
     return tirx.Shuffle(list(vectors) * copies, [integer(pick, "int32") for pick in picks])

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,41 +10,65 @@ from tvm import tirx
 
 from tvmpatch.schedules.primitives import (
     Aligned,
+    Distance,
     Prefetch,
     Stream,
     Vectors,
 )
 
+from ...core.targets import Target
 from ..nests import integer, last_store, nest, sequence, serial, substitute
 from . import streaming
 from .chunk import Chunk
 from .lanes import Algebra, Expr, constant
 from .memory import on_stack
 
+ALWAYS = integer(1, "bool")
 MOST_VECTORS = 12  # in one step of a loop; more would only lengthen the compilation
 
 
-def vectorize(node: Any, vector_bytes: int) -> tirx.Stmt:
+def vectorize(body: tirx.Stmt, target: Target, parameters: Sequence[tirx.Var]) -> tirx.Stmt:
     """Rewrite a flattened statement."""
-    if isinstance(node, tirx.SeqStmt):
-        return sequence(*(vectorize(child, vector_bytes) for child in node.seq))
-    if isinstance(node, tirx.IfThenElse):
-        otherwise = None if node.else_case is None else vectorize(node.else_case, vector_bytes)
-        return tirx.IfThenElse(node.condition, vectorize(node.then_case, vector_bytes), otherwise)
-    if isinstance(node, tirx.AllocBuffer) and node.buffer.scope() == "local":
-        return on_stack(node.buffer)
-    if not isinstance(node, tirx.For):
-        return node
-    if node.kind == tirx.ForKind.VECTORIZED:
-        ahead = Prefetch.of(node)
-        chunk = Chunk(
-            Algebra(), 8 * vector_bytes, Vectors.of(node).count, Aligned.marks(node), ahead.stores, ahead.loads
-        )
-        if not Stream.marks(node):
-            return _strips(node, chunk)
-        streamed = _lines(node, chunk) if Stream.of(node).peel else _strips(node, replace(chunk, stream=True))
-        return tirx.IfThenElse(streaming.WANTED, streamed, _strips(node, chunk))
-    return tirx.For(node.loop_var, node.min, node.extent, node.kind, vectorize(node.body, vector_bytes))
+    sizes = {parameter.name: parameter for parameter in parameters}
+    machine = 8 * target.vector_bytes, 8 if target.has_masks else 32 if "avx2" in target.features else 128
+
+    def distance(factors: int | Distance) -> Expr | None:
+        return (
+            math.prod(
+                (sizes.get(each, each) for each in ([factors] if isinstance(factors, int) else factors)),
+                start=integer(1),
+            )
+            if factors
+            else None
+        )  # type: ignore[arg-type]
+
+    def vectors(loop: tirx.For) -> tirx.Stmt:
+        ahead = Prefetch.of(loop)
+        loads = distance(ahead.loads)
+        if ahead.most and loads is not None:
+            loads = tirx.Select(loads > ahead.most, integer(ahead.otherwise), loads)
+        chunk = Chunk(Algebra(), *machine, Vectors.of(loop).count, Aligned.marks(loop), distance(ahead.stores), loads)
+        if not Stream.marks(loop):
+            return _strips(loop, chunk)
+        streamed = _lines(loop, chunk) if Stream.of(loop).peel else _strips(loop, replace(chunk, stream=True))
+        return tirx.IfThenElse(streaming.WANTED, streamed, _strips(loop, chunk))
+
+    def rewritten(node: Any) -> tirx.Stmt:
+        if isinstance(node, tirx.SeqStmt):
+            return sequence(*map(rewritten, node.seq))
+        if isinstance(node, tirx.IfThenElse):
+            return tirx.IfThenElse(
+                node.condition, rewritten(node.then_case), node.else_case and rewritten(node.else_case)
+            )
+        if isinstance(node, tirx.AllocBuffer) and node.buffer.scope() == "local":
+            return on_stack(node.buffer)
+        if not isinstance(node, tirx.For):
+            return node
+        if node.kind == tirx.ForKind.VECTORIZED:
+            return vectors(node)
+        return tirx.For(node.loop_var, node.min, node.extent, node.kind, rewritten(node.body))
+
+    return rewritten(body)
 
 
 def _strips(loop: tirx.For, whole: Chunk) -> tirx.Stmt:
@@ -52,10 +76,11 @@ def _strips(loop: tirx.For, whole: Chunk) -> tirx.Stmt:
     inner = list(itertools.product(*(range(int(each.extent)) for each in loops[1:])))
     step, extent = _step(len(inner), whole.limit), loop.extent
 
-    def strip(first: Expr, count: int) -> tirx.Stmt:
+    def strip(first: Expr, count: int, condition: Expr = ALWAYS) -> tirx.Stmt:
         ((base, offset),) = whole.index(first)
         points = [((base, offset + i), *constant(*point)) for i in range(count) for point in inner]
-        return sequence(*(chunk.statement(body) for chunk in whole.spread([each.loop_var for each in loops], points)))
+        chunks = whole.spread([each.loop_var for each in loops], points)
+        return sequence(*(chunk.guarded(condition, body) for chunk in chunks))
 
     def repeated(times: Expr, count: int, first: Callable[[Expr], Expr]) -> tirx.Stmt:
         counter = tirx.Var("step", "int64")
@@ -70,12 +95,14 @@ def _strips(loop: tirx.For, whole: Chunk) -> tirx.Stmt:
         )
 
     # A free extent takes the longest step that fits, and its last step overlaps the one before. Every stage writes
-    # the same values twice as it does once, and masked stores are several times slower.
+    # the same values twice as it does once, and masked stores are several times slower, unless the processor has masks.
     def overlapping(count: int) -> tirx.Stmt:
         return repeated(
             tirx.truncdiv(extent + (count - 1), integer(count)), count, lambda at: tirx.min(at, extent - count)
         )
 
+    if whole.masked_bits == 8 and step > 1:
+        return tirx.IfThenElse(extent >= step, overlapping(step), strip(integer(0), step, loop.loop_var < extent))
     result = overlapping(1)
     for count in sorted({step, min(step // 2, 16), min(step // 4, 4)} - {0, 1}):
         result = tirx.IfThenElse(extent >= count, overlapping(count), result)
@@ -98,7 +125,7 @@ def _lines(loop: tirx.For, whole: Chunk) -> tirx.Stmt:
         tirx.Bind(head, -substitute(store.indices[0], {loop.loop_var: integer(0)}) % line),
         strip(replace(whole, store_ahead=next_end), integer(0), loop.loop_var < head),
         serial(counter, lines, strip(replace(whole, stream=True, on_line=True), head + counter * line, integer(1))),
-        strip(replace(whole, store_ahead=0), head + lines * line, loop.loop_var < loop.extent),
+        strip(replace(whole, store_ahead=None), head + lines * line, loop.loop_var < loop.extent),
     )
 
 

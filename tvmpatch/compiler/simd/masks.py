@@ -10,11 +10,12 @@ from .lanes import Algebra, Expr, Lanes, by_base, constants
 
 
 class Mask(NamedTuple):
-    """A lane is on where `some` and `vector` both hold. Scalars are Python bools when known."""
+    """A lane is on where `shared` and `vector` both hold. Scalars are Python bools when known."""
 
-    some: Expr  # false only if every lane is off
+    some: Expr  # false only if every lane is off; it implies `shared`
     every: Expr  # true only if every lane is on
     vector: Expr | None = None  # None if the lanes agree
+    shared: Expr = True
 
     def lanes(self, width: int) -> Expr:
         some = tirx.Broadcast(tirx.const(self.some) if isinstance(self.some, bool) else self.some, width)
@@ -46,27 +47,25 @@ def negative(algebra: Algebra, lanes: Lanes, vector_bits: int) -> Mask:
     some = functools.reduce(either, (below(base, offsets[0]) for base, offsets in groups.items()))
     every = functools.reduce(both, (below(base, offsets[-1]) for base, offsets in groups.items()))
     if len(lanes) == 1 or some is False or every is True:
-        return Mask(some, every)
+        return Mask(some, every, None, some)
     if len(groups) > 1:
         return Mask(some, every, tirx.LT(algebra.vector(lanes, len(lanes)), tirx.Broadcast(integer(0), len(lanes))))
-    # Compare in integers as narrow as the data, so that the mask is one instruction.
+    # Compare in integers as narrow as the data, so that the mask is one instruction. Nearby masks share their limit.
     ((base, offsets),) = groups.items()
-    low, spread = offsets[0], offsets[-1] - offsets[0] + 1
-    bits = next(
-        bits
-        for bits in (8, 16, 32, 64)
-        if bits == 64 or (bits * len(lanes) >= vector_bits and spread < 2 ** (bits - 1))
-    )
-    limit = tirx.min(tirx.max(-algebra.scalar((base, low)), integer(0)), integer(spread)).astype(f"int{bits}")
+    spread = offsets[-1] - offsets[0]
+    bits = next(n for n in (8, 16, 32, 64) if n == 64 or (n * len(lanes) >= vector_bits and spread < 2 ** (n - 1) - 1))
+    most = 2 ** (bits - 1) - 1
+    low = 0 if -most <= offsets[0] and offsets[-1] < most else offsets[0]
+    limit = tirx.min(tirx.max(-algebra.scalar((base, low)), integer(-most)), integer(most)).astype(f"int{bits}")
     distances = constants([offset - low for _, offset in lanes], f"int{bits}")
     return Mask(some, every, tirx.LT(distances, tirx.Broadcast(limit, len(lanes))))
 
 
 def intersection(a: Mask, b: Mask) -> Mask:
     vector = b.vector if a.vector is None else a.vector if b.vector is None else tirx.And(a.vector, b.vector)
-    return Mask(both(a.some, b.some), both(a.every, b.every), vector)
+    return Mask(both(a.some, b.some), both(a.every, b.every), vector, both(a.shared, b.shared))
 
 
 def complement(mask: Mask, width: int) -> Mask:
     vector = None if mask.vector is None else tirx.Not(mask.lanes(width))
-    return Mask(opposite(mask.every), opposite(mask.some), vector)
+    return Mask(opposite(mask.every), opposite(mask.some), vector, opposite(mask.every) if vector is None else True)

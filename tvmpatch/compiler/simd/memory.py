@@ -6,7 +6,7 @@ from tvm import tirx
 
 from ..nests import integer
 from . import streaming
-from .lanes import Algebra, Expr, Lane, Lanes, by_base, shuffle
+from .lanes import Algebra, Expr, Lane, Lanes, by_base, is_dense, shuffle
 from .masks import Mask
 
 
@@ -15,13 +15,19 @@ def on_stack(buffer: Expr) -> tirx.Stmt:
     return tirx.AllocBuffer(buffer, annotations={"disable_lower_builtin": tirx.const(True)})
 
 
-def load(algebra: Algebra, buffer: Expr, addresses: Lanes, valid: bool, aligned: bool) -> Expr:
-    """Unless all addresses are `valid`, lanes outside the buffer are left unread and hold anything.
+def load(
+    algebra: Algebra, buffer: Expr, addresses: Lanes, valid: bool, aligned: bool, reading: Expr | None = None
+) -> Expr:
+    """Unless all addresses are `valid`, lanes outside the buffer are left unread and hold anything. Those
+    that are not `reading` may be too.
 
     With `aligned`, a buffer of whole vectors is read in whole vectors where possible. That keeps an accumulator in
     registers, and trades loads that straddle cache lines for shuffles.
     """
     width = len(addresses)
+    if reading is not None and is_dense(addresses, width):
+        index = _ramp(algebra.scalar(addresses[0]), width)
+        return tirx.op.masked_load(f"{buffer.dtype}x{width}", buffer, index, reading)
     parts = []
     places: dict[Lane, int] = {}
     for base, offsets in by_base(addresses).items():
@@ -57,7 +63,9 @@ def prefetch(buffer: Expr, index: Expr) -> tirx.Stmt:
     )
 
 
-def store(algebra: Algebra, buffer: Expr, addresses: Lanes, value: Expr, mask: Mask, stream: int) -> tirx.Stmt:
+def store(
+    algebra: Algebra, buffer: Expr, addresses: Lanes, value: Expr, mask: Mask, stream: int, has_masks: bool
+) -> tirx.Stmt:
     """Write the lanes that are on, given that `mask.some` holds. Of lanes with one address, the first writes.
 
     `stream` is 0, or the vector's `streaming.alignment`. Its pieces go in rising order: LLVM would start with the
@@ -75,6 +83,8 @@ def store(algebra: Algebra, buffer: Expr, addresses: Lanes, value: Expr, mask: M
         plain.append(
             streaming.store(buffer, index.base, part, stream) if stream else tirx.BufferStore(buffer, part, [index])
         )
+        if has_masks and not stream and len(run).bit_count() > 1:  # or LLVM would store it in pieces
+            plain[-1] = _store_first(buffer, index.base, value, run)
         if mask.vector is not None and len(run) == 1:
             masked.append(tirx.IfThenElse(shuffle([mask.vector], run), plain[-1], None))
         elif mask.vector is not None:
@@ -83,6 +93,17 @@ def store(algebra: Algebra, buffer: Expr, addresses: Lanes, value: Expr, mask: M
     if not masked or mask.every is False:
         return tirx.stmt_seq(*(masked or plain))
     return tirx.IfThenElse(mask.every, tirx.stmt_seq(*plain), tirx.stmt_seq(*masked))
+
+
+def _store_first(buffer: Expr, index: Expr, value: Expr, lanes: list[int]) -> tirx.Stmt:
+    """Those lanes of `value`, as the first of a whole vector."""
+    width = 1 << len(lanes).bit_length()
+    on = tirx.Ramp(integer(0, "int32"), integer(1, "int32"), width) < tirx.Broadcast(
+        integer(len(lanes), "int32"), width
+    )
+    whole = shuffle([value], [*lanes, *[lanes[-1]] * (width - len(lanes))])
+    on = tirx.And(on, tirx.Broadcast(_true_at_run_time(buffer), width))
+    return tirx.Evaluate(tirx.op.masked_store(buffer, whole, _ramp(index, width), on))
 
 
 def _true_at_run_time(buffer: Expr) -> Expr:

@@ -1,8 +1,10 @@
 """Padding that repeats the image: which element a position holds, and which positions hold an element."""
 
+from collections.abc import Callable
+
 from ...core.geometry import Axis, Dim
 from .late import tirx
-from .stages import Expr, long, within
+from .stages import Array, Expr, Index, long, stage, summed, when, within
 
 
 def source(position: Expr, size: Dim, mode: str) -> Expr:
@@ -11,6 +13,52 @@ def source(position: Expr, size: Dim, mode: str) -> Expr:
         return tirx.max(tirx.min(position, long(size - 1)), long(0))
     wrapped = position % _period(size, mode)
     return wrapped if mode == "circular" else tirx.min(wrapped, _period(size, mode) - wrapped)
+
+
+def repeated(position: Expr, axis: Axis, mode: str, read: Callable[[Expr], Expr]) -> Expr:
+    """`read(source(...))` by cases, in each of which neighbouring positions read neighbouring elements, or one."""
+    size, last = long(axis.size), long(axis.size) - 1
+    sides = {"reflect": (-position, 2 * last - position), "circular": (position + size, position - size)}
+    before, after = map(read, sides.get(mode, (long(0), last)))
+    value = when([position < 0], before, when([position > last], after, read(position)))
+    known = all(isinstance(dim, int) for dim in axis[:3])
+    if mode == "replicate" or (known and max(axis.before, axis.span - axis.before - axis.size) < axis.size):
+        return value
+    return when([tirx.any(position < -last, position > 2 * last)], read(source(position, axis.size, mode)), value)
+
+
+def unpadded(padded: Array, i: int, axis: Axis, mode: str) -> Array:
+    """The adjoint of the padding along axis `i`. Stages: the reduction `borderI`, of the copies that only elements near
+    an end have, and `unpaddedI`."""
+    name, size, before = f"x{i}", long(axis.size), long(axis.before)
+    after = long(axis.span) - before - size
+    copies, mirrors = copy_counts(axis, mode)
+
+    def of_an_end(index: Index) -> Expr:
+        x, first = index[name], index[f"m{i}"] < before
+        position = index[f"m{i}"] + tirx.min(tirx.max(index[f"m{i}"] - before + 1, long(0)), long(1)) * size
+        own = tirx.any(tirx.all(first, x <= 0), tirx.all(tirx.Not(first), x >= size - 1))
+        return when(
+            [tirx.any(x <= 0, x >= size - 1), own, position < long(axis.span)], padded[index | {name: position}]
+        )
+
+    def of_a_period(index: Index) -> Expr:
+        x, number, terms = index[name], index[f"m{i}"], []
+        for mirrored in range(mirrors):
+            position, exists = copy(axis, mode, x, number, long(mirrored))
+            other = [] if mirrored else [tirx.NE(number + _first_period(axis, mode), long(0))]
+            terms.append(when([*other, *exists], padded[index | {name: position + before}]))
+        ends = (before, size - 1 - after) if mode == "reflect" else (after - 1, size - before)
+        return when([tirx.any(x <= ends[0], x >= ends[1])], sum(terms[1:], terms[0]))
+
+    shape = padded.axes | {name: axis.size}
+    border = summed(f"border{i}", shape, {f"m{i}": copies}, of_an_end if mode == "replicate" else of_a_period)
+
+    def element(index: Index) -> Expr:
+        position = index[name] + before
+        return when([position < long(axis.span)], padded[index | {name: position}]) + border[index]
+
+    return stage(f"unpadded{i}", shape, element)
 
 
 def _period(size: Dim, mode: str) -> Expr:

@@ -62,6 +62,11 @@ def summed(name: str, axes: dict[str, Dim], over: dict[str, Dim], term: Term, **
     return stage(name, axes, lambda index: te.sum(term(index | variables), list(reduction.values())), **attributes)
 
 
+def held(name: str, sums: Array) -> Array:
+    """A copy of a reduction, which a schedule can keep in memory while it sums in registers."""
+    return stage(name, sums.axes, sums.__getitem__)
+
+
 def scattered(name: str, axes: dict[str, Dim], over: dict[str, Dim], places: dict[str, Term], term: Term) -> Array:
     """A stage to which each point of `over` adds its `term`, at the place that it names along some of the axes.
     A place outside is dropped. As written, each element looks through all the points; a schedule turns that round."""

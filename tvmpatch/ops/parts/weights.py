@@ -2,15 +2,17 @@
 
 import functools
 import math
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from ...core.dtypes import real_type
+from ...core.geometry import Dim
 from ...core.op import Buffer
 from .late import tirx
 from .stages import Array, Expr, Index, Term, placeholder, stage
 from .windowed import Patches
+from .windows import gathered
 
 
 def table(w: Patches) -> list[Buffer]:
@@ -18,14 +20,22 @@ def table(w: Patches) -> list[Buffer]:
     return [Buffer("weights", real_type(w.dtype), w.along("k"))] if w.weights == "array" else []
 
 
-def tap_weights(w: Patches) -> tuple[list[Array], Term]:
-    """The extra input that `w.weights` needs, if any, and the weight of a tap."""
+class Weights(NamedTuple):
+    inputs: list[Array]
+    factors: list[Term]  # of a tap's weight: one for each axis, or one for all
+
+    def __call__(self, index: Index) -> Expr:
+        return functools.reduce(tirx.Mul, (factor(index) for factor in self.factors))
+
+
+def tap_weights(w: Patches, dtype: str | None = None) -> Weights:
+    """With no weights, each is 1 in that type."""
     real = real_type(w.dtype)
     if w.weights is None:
-        return [], lambda _: tirx.const(1, real)
+        return Weights([], [lambda _: tirx.const(1, dtype or real)] * len(w.axes))
     if w.weights == "array":
         array = placeholder(w.inputs[1])
-        return [array], array.__getitem__
+        return Weights([array], [array.__getitem__])
 
     def taper(name: str, kernel: int, index: Index) -> Expr:
         place = (index[name].astype(real) + 0.5) / kernel
@@ -35,26 +45,34 @@ def tap_weights(w: Patches) -> tuple[list[Array], Term]:
         return tirx.exp((place - 0.5) * (place - 0.5) * -32)
 
     tapers = [stage(f"taper_{k}", {k: n}, functools.partial(taper, k, n)) for k, n in w.along("k").items()]
-    return [], lambda index: functools.reduce(tirx.Mul, (each[index] for each in tapers))
+    return Weights([], [each.__getitem__ for each in tapers])
 
 
-def mean_weights(w: Patches, weight: Term, gather: Callable[[str, Term], Array]) -> Term:
-    """The weight of a tap in the mean at its position.
+def of_a_mean(w: Patches, weights: Weights, axes: dict[str, Dim]) -> tuple[Term, Term]:
+    """The weight of a tap in the mean at its position, and the sum of those there. That is a product of the stages
+    `overlapI`, one for each axis.
 
-    A caller's table may hold anything. So its weights are brought to a sum near 1 there, by the stages `raw` and
-    `scale`, which keeps tiny ones from underflowing in a product. Where their sum is 0, they all count alike.
+    A caller's table may hold anything, and has one `overlap0` for all the axes. Its weights are brought to a sum near 1
+    by the stages `raw` and `scale`, which keeps tiny ones from underflowing in a product. Where their sum is 0, they
+    all count alike.
     """
     if w.weights != "array":
-        return weight
-    raw, real = gather("raw", weight), real_type(w.dtype)
+        lines = [
+            gathered(f"overlap{i}", w, {f"x{i}": axes[f"x{i}"]}, each, only=i) for i, each in enumerate(weights.factors)
+        ]
+        return weights, Weights([], [line.__getitem__ for line in lines])
+    raw, real = gathered("raw", w, axes, weights), real_type(w.dtype)
     zero, one, tiny = (tirx.const(value, real) for value in (0, 1, float(np.finfo(real).tiny)))
 
     def reciprocal(index: Index) -> Expr:
         size = tirx.abs(raw[index])
         return tirx.Select(size <= 0, zero, one / tirx.max(size, tiny))
 
+    def scaled(index: Index) -> Expr:
+        return tirx.Select(scale[index] <= 0, one, weights(index) * scale[index])
+
     scale = stage("scale", raw.axes, reciprocal)
-    return lambda index: tirx.Select(scale[index] <= 0, one, weight(index) * scale[index])
+    return scaled, gathered("overlap0", w, axes, scaled).__getitem__
 
 
 def divide(total: Expr, overlap: Expr) -> Expr:

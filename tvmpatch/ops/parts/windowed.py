@@ -93,6 +93,15 @@ class Patches(Windowed):
     reduce: str = "sum"
     weights: str | None = None
 
+    @property
+    def fastest(self) -> str:
+        """The axis along which the patches are dense."""
+        return [
+            name
+            for name, extent in self.layout(self.order).items()
+            if name == "n" or type(extent) is not int or extent > 1
+        ][-1]
+
     def sample(self, buffer: Buffer, generator: np.random.Generator) -> np.ndarray:
         values = super().sample(buffer, generator)
         return abs(values) + 1 if buffer.name == "weights" else values

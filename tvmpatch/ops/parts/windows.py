@@ -13,7 +13,7 @@ from .windowed import Windowed
 Reader = tuple[Expr, Expr, list[Expr]]
 
 
-def _has_few_windows(axis: Axis) -> bool:
+def has_few_windows(axis: Axis) -> bool:
     return isinstance(axis.windows, int) and axis.windows < axis.taps_per_phase
 
 
@@ -31,7 +31,7 @@ def _first_reader(axis: Axis, padded: Expr) -> tuple[Expr, Expr, int, int, list[
 def _covering(axis: Axis, position: Expr, j: Expr) -> Reader:
     """The `j`-th reader of `position`. Where there are fewer windows than taps that could be, `j` is the window."""
     padded = position + axis.before
-    if _has_few_windows(axis):
+    if has_few_windows(axis):
         distance = padded - j * axis.stride
         return distance // axis.dilation, j, [within(distance, axis.extent), distance % axis.dilation <= 0]
     tap, window, period, hop, aligned = _first_reader(axis, padded)
@@ -39,10 +39,30 @@ def _covering(axis: Axis, position: Expr, j: Expr) -> Reader:
     return tap, window, [within(window, axis.windows), *[tap < axis.kernel] * (axis.kernel % period > 0), *aligned]
 
 
+def block_of(axis: Axis) -> int:
+    """The positions that go through the windows together, in whole strides."""
+    return max(16 // axis.stride, 1) * axis.stride
+
+
+def _by_window(axis: Axis, i: int) -> tuple[dict[str, Dim], Callable[[Expr, Index], Reader]]:
+    """Over the windows that meet a position's block. Most miss the position, but at each step the block reads
+    neighbouring taps of one window."""
+    block, shift, phase = block_of(axis), axis.before // axis.stride, axis.before % axis.stride
+    back = (axis.kernel - 1 - (phase if isinstance(phase, int) else 0)) // axis.stride
+    ahead = (block - 1 + (phase if isinstance(phase, int) else axis.stride - 1)) // axis.stride
+
+    def reader(x: Expr, index: Index) -> Reader:
+        step = index[f"j{i}"] - back
+        tap, window = x % block + phase - step * axis.stride, x // block * (block // axis.stride) + shift + step
+        return tap, window, [within(window, axis.windows), within(tap, axis.kernel)]
+
+    return {f"j{i}": back + ahead + 1}, reader
+
+
 def _readers(axis: Axis, mode: str, i: int) -> tuple[dict[str, Dim], Callable[[Expr, Index], Reader]]:
     """The reduction axes that run over a position's readers along axis `i`, and the reader at a point of them."""
     m, r, j = (f"{letter}{i}" for letter in "mrj")
-    taps = axis.windows if _has_few_windows(axis) else axis.taps_per_phase
+    taps = axis.windows if has_few_windows(axis) else axis.taps_per_phase
     if mode == "zeros":
         return {j: taps}, lambda x, index: _covering(axis, x, index[j])
     copies, mirrors = padding.copy_counts(axis, mode)
@@ -69,22 +89,26 @@ def gathered(
     term: Term,
     mode: str = "zeros",
     position: Callable[[Index, int], Expr] = lambda index, i: index[f"x{i}"],
+    by_window: bool = False,
+    only: int | None = None,
 ) -> Array:
     """A stage that sums, for each image position, `term` over the taps k of the windows o that read it.
 
     Its reduction axes are ji, the taps that can read one position. If the padding repeats the image, each follows mi,
-    the position's copies, and for mirror images ri.
+    the position's copies, and for mirror images ri. The last axis may go `by_window`. With `only`, the others are left out.
     """
-    readers = [_readers(axis, mode, i) for i, axis in enumerate(w.axes)]
+    readers = {i: _readers(axis, mode, i) for i, axis in enumerate(w.axes) if only in (None, i)}
+    if by_window:
+        readers[len(w.axes) - 1] = _by_window(w.axes[-1], len(w.axes) - 1)
 
     def element(index: Index) -> Expr:
         conditions = []
-        for i, (_, reader) in enumerate(readers):
+        for i, (_, reader) in readers.items():
             index[f"k{i}"], index[f"o{i}"], needs = reader(position(index, i), index)
             conditions += needs
         return when(conditions, term(index))
 
-    return summed(name, axes, {key: extent for over, _ in readers for key, extent in over.items()}, element)
+    return summed(name, axes, {key: extent for over, _ in readers.values() for key, extent in over.items()}, element)
 
 
 def under_a_window(w: Windowed, index: Index) -> list[Expr]:

@@ -1,0 +1,52 @@
+"""Storing along another axis than the one that vectors read along.
+
+The values of a few iterations collect in registers, a vector each. A nested vectorized loop then stores them, which
+`simd.columns` does by transposing them.
+"""
+
+import functools
+import math
+from typing import Any
+
+import tvm_ffi
+from tvm import tirx
+
+from tvmpatch.schedules.primitives import Transposed
+
+from .nests import changed, conjuncts, integer, rewrite_loops, sequence, uses
+
+
+def transpose(body: tirx.Stmt) -> tirx.Stmt:
+    return rewrite_loops(body, Transposed, _through_registers)
+
+
+def _through_registers(outermost: tirx.For) -> tirx.Stmt:
+    loops, conditions, node = [], [], outermost
+    while not isinstance(node, tirx.BufferStore):
+        if isinstance(node, tirx.For):
+            loops.append(node)
+        else:
+            conditions += conjuncts(node.condition)
+        node = tirx.stmt_list(node.body if isinstance(node, tirx.For) else node.then_case)[-1]
+    own = [each for each in conditions if uses(each, [loop.loop_var for loop in loops])]
+    slot = functools.reduce(lambda slot, loop: slot * loop.extent + loop.loop_var, loops, integer(0))
+    held = tirx.decl_buffer([math.prod(loop.extent for loop in loops)], node.buffer.dtype, "held", scope="local")
+
+    def collected(each: Any) -> tirx.Stmt:
+        store = each.then_case if isinstance(each, tirx.IfThenElse) else each
+        if isinstance(each, tirx.IfThenElse) and isinstance(store, tirx.BufferStore) and store.buffer.same_as(held):
+            return _under(own, store)
+        return (
+            tirx.BufferStore(held, each.value, [slot]) if store is each and each.buffer.same_as(node.buffer) else each
+        )
+
+    collecting = tvm_ffi.structural_map(outermost, [(tirx.BufferStore, collected), (tirx.IfThenElse, collected)])
+    storing = _under(own, tirx.BufferStore(node.buffer, tirx.BufferLoad(held, [slot]), node.indices))
+    for loop in reversed(loops):
+        storing = changed(loop, kind=tirx.ForKind.VECTORIZED, body=storing)
+    shared = [each for each in conditions if not any(map(each.same_as, own))]
+    return _under(shared, sequence(tirx.AllocBuffer(held), collecting, storing))
+
+
+def _under(conditions: list[Any], body: tirx.Stmt) -> tirx.Stmt:
+    return tirx.IfThenElse(tirx.all(*conditions), body, None) if conditions else body
