@@ -8,6 +8,7 @@ from .combine import bordered, combine
 from .cost_volume import cost_volume
 from .extract import extract
 from .general import general, plain
+from .ragged import ragged_extract
 from .separable import separable
 
 # By operator and algorithm.
@@ -17,6 +18,9 @@ RULES = {
     ("combine", "direct"): Rule(combine, margins.of_combine),
     ("combine", "by_window"): Rule(combine, margins.of_combine),
     ("combine", "bordered"): Rule(bordered, margins.of_combine),
+    ("ragged_extract", "direct"): Rule(ragged_extract, margins.none),
+    ("ragged_combine", "direct"): Rule(combine, margins.of_combine),
+    ("ragged_combine", "by_window"): Rule(combine, margins.of_combine),
     ("blend", "direct"): Rule(blend, margins.of_combine),
     ("cost_volume", "direct"): Rule(cost_volume, margins.of_cost_volume),
     ("cost_volume", "separable"): Rule(separable, margins.of_separable),

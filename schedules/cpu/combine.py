@@ -91,7 +91,11 @@ def _gather(space: Space, loops: Loops, parallel: bool) -> None:
     stores, loads = (
         lanes * space.choose(*each) for each in (("stores_ahead", 16, [0]), ("loads_ahead", 0, [4, 8, 16]))
     )
-    if w.order.index("c") < min(map(w.order.index, "ko")) and not loads and space.choose("channels_ahead", int(w.axes[-1].size is None), [0, 1]):
+    if (
+        w.order.index("c") < min(map(w.order.index, "ko"))
+        and not loads
+        and space.choose("channels_ahead", int(w.axes[-1].size is None), [0, 1])
+    ):
         space.mark(nest.vector[0], Prefetch(stores, space.step(0, "c"), NEXT_CHANNEL, 16 * lanes))
     else:
         space.mark(nest.vector[0], Prefetch(stores, loads))

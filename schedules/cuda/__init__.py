@@ -14,6 +14,7 @@ RULES = {
     ("extract", "direct"): Rule(extract, margins.of_extract),
     ("cut", "direct"): Rule(extract, margins.of_extract),
     ("combine", "direct"): Rule(combine, margins.none),
+    ("ragged_combine", "direct"): Rule(combine, margins.none),
     ("blend", "direct"): Rule(blend, margins.none),
     ("cost_volume", "direct"): Rule(cost_volume, margins.of_cost_volume),
     ("aggregate", "direct"): Rule(aggregate, margins.of_aggregate),

@@ -45,7 +45,7 @@ class _AsCorrelation(Form):
         return {"op": "correlation", **options["options"]}
 
 
-@public("d_out", "data1", "data2", label="correlation_grad", form=_AsCorrelation())
+@public("d_out", "data1", "data2", label="correlation_grad", form=_AsCorrelation(), listed=False)
 def correlation_gradient(d_out: Spec, data1: Spec, data2: Spec, index: int, options: dict[str, Any]) -> Plan:
     forward = PLANNERS["correlation"].function(data1, data2, **options)
     checks.real_pair("d_out", d_out, "data1", data1)

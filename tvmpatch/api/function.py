@@ -17,14 +17,15 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {}
 
 
 def public(
-    *names: str, tables: tuple[str, ...] = (), label: str | None = None, form: Form | None = None
+    *names: str, tables: tuple[str, ...] = (), label: str | None = None, form: Form | None = None, listed: bool = True
 ) -> Callable[[Callable[..., Plan]], Callable[..., Array]]:
-    """`names` are the arguments that are arrays. The function also takes `out=`. Several results come as a tuple."""
+    """`names` are the arguments that are arrays. The function also takes `out=`. Several results come as a tuple.
+    Workload files name it if it is `listed`."""
 
     def decorate(planner: Callable[..., Plan]) -> Callable[..., Array]:
         name, signature, count = planner.__name__, inspect.signature(planner), len(names)
         positional = tuple(p.name for p in signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD)
-        PLANNERS[name] = Planner(planner, label or name, tables, form or Form())
+        PLANNERS[name] = Planner(planner, label or name, tables, form or Form(), listed)
 
         def checked(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Array], dict[str, Any]]:
             """The arrays, and the other arguments."""
@@ -53,7 +54,7 @@ def public(
                         return repeat(*arrays)
             given, options = checked(args, kwargs)
             result = calls.caller(given[names[0]])(name, given, options, out)
-            if key and key not in warm.repeats:
+            if key and len(given) == len(arrays) and key not in warm.repeats:
                 warm.remember(key, calls.repeat(library, name, given, options, result))
             return result
 

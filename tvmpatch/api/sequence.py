@@ -1,15 +1,16 @@
-"""Paddle's im2sequence: an image's windows as the rows of a sequence. Each real size takes a call."""
+"""Paddle's im2sequence: an image's windows as the rows of a sequence."""
 
-import itertools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ..core.dtypes import sum_type
-from ..core.plan import PLANNERS, Plan, Spec, explaining, plan
+from ..core.geometry import slide
+from ..core.plan import PLANNERS, Plan, Shape, Spec, explaining
 from ..frontends import arrays
 from ..frontends.base import Array
+from ..ops.ragged import Crop
 from . import checks
 from .checks import Ints, Padding
 from .function import AdjointOf, public
@@ -31,6 +32,25 @@ def sequence_rows_grad(
     shape = checks.shape("input_shape", input_shape, 4)
     forward = PLANNERS["sequence_rows"].function(Spec(shape, d_rows.dtype), kernels, strides, paddings)
     return adjoint(forward.op, "d_rows", d_rows, forward.shape, shape)
+
+
+@public("x", "crops", "owners", label="im2sequence", listed=False)
+def ragged_rows(x: Spec, crops: Spec, owners: Spec, kernels: Ints, strides: Ints, paddings: Padding) -> Plan:
+    canvas = PLANNERS["sequence_rows"].function(x, kernels, strides, paddings)
+    steady = not isinstance(paddings, str) or paddings.lower() != "same"
+    w = canvas.op.become("ragged_extract", rows=owners.shape[0], steady=steady)
+    return Plan.of(w, ("x", "crops", "owners"), (w.rows, canvas.shape[1]))
+
+
+@public("d_rows", "crops", "owners", label="im2sequence_grad", listed=False)
+def ragged_rows_grad(
+    d_rows: Spec, crops: Spec, owners: Spec, input_shape: Shape, kernels: Ints, strides: Ints, paddings: Padding
+) -> Plan:
+    forward = PLANNERS["ragged_rows"].function(
+        Spec(input_shape, d_rows.dtype), crops, owners, kernels, strides, paddings
+    )
+    checks.shaped("d_rows", d_rows, forward.shape)
+    return Plan.of(forward.op.become("ragged_combine"), ("d_rows", "crops", "owners"))
 
 
 @with_synonyms
@@ -55,13 +75,10 @@ def im2sequence(
         images = x.new_ones(batch + 1, dtype=int).cumsum(0) - 1 if arrays.is_tensor(x) else np.arange(batch + 1)
         return rows, images * (rows.shape[0] // batch if batch else 0)
     with explaining("im2sequence"):
-        crops, offsets, width = _ragged(
-            Spec(tuple(x.shape), library.dtype(x)), real_sizes, out_stride, kernels, strides, paddings
+        *tables, offsets = _tables(
+            Spec(tuple(x.shape), library.dtype(x)), x, real_sizes, out_stride, kernels, strides, paddings
         )
-        rows = arrays.result(library, (offsets[-1], width), library.dtype(x), [x], out)
-    for i, crop in enumerate(crops):
-        rows[offsets[i] : offsets[i + 1]] = sequence_rows(x[crop], kernels, strides, paddings)
-    return rows, x.new_tensor(offsets, dtype=int) if arrays.is_tensor(x) else np.array(offsets, np.int64)
+    return ragged_rows(x, *tables, kernels, strides, paddings, out=out), offsets
 
 
 @with_synonyms
@@ -82,36 +99,40 @@ def im2sequence_grad(
     with explaining("im2sequence_grad"):
         library, d_rows = arrays.adopt("d_rows", d_rows)
         image = Spec(checks.shape("input_shape", input_shape, 4), library.dtype(d_rows))
-        crops, offsets, width = _ragged(image, real_sizes, out_stride, kernels, strides, paddings)
-        checks.shaped("d_rows", Spec(tuple(d_rows.shape), image.dtype), (offsets[-1], width))
-        result = arrays.result(library, image.shape, sum_type(image.dtype), [d_rows], out)
-    result[...] = 0
-    for i, crop in enumerate(crops):
-        part = d_rows[offsets[i] : offsets[i + 1]]
-        result[crop] = sequence_rows_grad(part, result[crop].shape, kernels, strides, paddings)
-    return result
+        *tables, _ = _tables(image, d_rows, real_sizes, out_stride, kernels, strides, paddings)
+    return ragged_rows_grad(d_rows, *tables, image.shape, kernels, strides, paddings, out=out)
 
 
-def _ragged(image: Spec, real_sizes: Any, out_stride: Ints, *window: Any) -> tuple[list[Any], list[int], int]:
-    """Each image's crop, the offsets of the rows, and their width."""
-    checks.axes("x", image, 4)
-    batch, channels, *canvas = image.shape
+def _tables(
+    image: Spec, like: Array, real_sizes: Any, out_stride: Ints, kernels: Ints, strides: Ints, paddings: Padding
+) -> list[Array]:
+    """Those of the ragged operators, beside `like`; then the offsets of the rows."""
+    canvas: Any = PLANNERS["sequence_rows"].function(image, kernels, strides, paddings).op
     sizes = real_sizes.tolist() if hasattr(real_sizes, "tolist") else real_sizes
     if (
         not checks.is_sequence(sizes)
-        or len(sizes) != batch
+        or len(sizes) != canvas.batch
         or not all(checks.is_sequence(s) and len(s) == 2 for s in sizes)
     ):
-        raise ValueError(f"real_sizes must hold a (height, width) for each of the {batch} images, got {sizes!r}")
-    options, steps = dict(zip(("kernels", "strides", "paddings"), window)), checks.integers("out_stride", out_stride, 2)
-    crops, counts = [], []
+        raise ValueError(f"real_sizes must hold a (height, width) for each of the {canvas.batch} images, got {sizes!r}")
+    steps, pads = checks.integers("out_stride", out_stride, 2), checks.paddings("paddings", checks.by_side(paddings), 2)
+    crops, offsets = [], [0]
     for i, size in enumerate(sizes):
         whole = [int(n) if isinstance(n, float) and n.is_integer() else n for n in size]  # Paddle keeps them as floats
-        height, width = (-(-n // step) for n, step in zip(checks.integers("real_sizes", whole, 2), steps))
-        if height > canvas[0] or width > canvas[1]:
-            raise ValueError(
-                f"real_sizes[{i}] / out_stride must fit in the size {tuple(canvas)}, got {(height, width)}"
-            )
-        crops.append((slice(i, i + 1), slice(None), slice(height), slice(width)))
-        counts.append(plan("sequence_rows", {"x": Spec((1, channels, height, width), image.dtype)}, options).shape[0])
-    return crops, [0, *itertools.accumulate(counts)], plan("sequence_rows", {"x": image}, options).shape[1]
+        size = tuple(-(-n // step) for n, step in zip(checks.integers("real_sizes", whole, 2), steps))
+        if size[0] > image.shape[2] or size[1] > image.shape[3]:
+            raise ValueError(f"real_sizes[{i}] / out_stride must fit in the size {image.shape[2:]}, got {size}")
+        down, across = (slide(n, axis.kernel, axis.stride, 1, pad) for n, axis, pad in zip(size, canvas.axes, pads))
+        if down.windows < 1 or across.windows < 1:  # the planner says why
+            PLANNERS["sequence_rows"].function(Spec((1, 1, *size), image.dtype), kernels, strides, paddings)
+        crops.append(Crop(offsets[-1], *size, down.windows, across.windows, down.before, across.before))
+        offsets.append(offsets[-1] + down.windows * across.windows)
+    if arrays.is_tensor(like):
+        table, starts = (like.new_tensor(each, dtype=int) for each in (crops, offsets))
+        return [
+            table.view(-1, len(Crop._fields)),
+            sys.modules["torch"].repeat_interleave(starts.diff(), output_size=offsets[-1]),
+            starts,
+        ]
+    table, starts = np.array(crops, np.int64).reshape(-1, len(Crop._fields)), np.array(offsets, np.int64)
+    return [arrays.moved(table, like), arrays.moved(np.arange(len(crops)).repeat(np.diff(starts)), like), starts]

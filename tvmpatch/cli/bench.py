@@ -37,7 +37,6 @@ def bench(
 ) -> None:
     """Check each result, then time tvmpatch beside the installed peers and the machine's limit."""
     seed = random.randrange(10**6) if seed is None else seed
-    timing.keep_freed_pages()
     if count:
         if source or unseen or plot or target != "cpu":
             raise ValueError(
@@ -54,6 +53,7 @@ def bench(
     if chosen != (gpu.target() if chosen.is_cuda else targets.host()) or (chosen.is_cuda and not data.has_torch()):
         raise ValueError(f"bench times this machine's CPU, or with PyTorch its GPU; got the target {chosen.name}")
 
+    timing.keep_freed_pages()
     console, results = options.console(), {}
     for title, group in groups.items():
         rows = []
@@ -75,6 +75,7 @@ def bench(
 def _sweep(count: int, seed: int, only: list[str] | None, rounds: int, json_path: Path | None) -> None:
     if not data.has_torch():
         raise ValueError("--sweep compares with PyTorch, which is not installed")
+    timing.keep_freed_pages()
     console, results = options.console(), []
     drawn = [draws.draw(seed, number) for number in range(count)]
     wanted = options.selected([each.entry for each in drawn], only)

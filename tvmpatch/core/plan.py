@@ -76,6 +76,7 @@ class Planner(NamedTuple):
     label: str  # the function's name in errors
     tables: tuple[str, ...]  # small arguments that may be a word, a list, or an array of any library and type
     form: Form
+    listed: bool
 
 
 PLANNERS: dict[str, Planner] = {}

@@ -4,6 +4,7 @@ from .aggregate import Aggregate
 from .combine import Combine
 from .cost_volume import CostVolume
 from .extract import Extract
+from .ragged import RaggedCombine, RaggedExtract
 from .tiles import Blend, Cut
 
-__all__ = ["Aggregate", "Blend", "Combine", "CostVolume", "Cut", "Extract"]
+__all__ = ["Aggregate", "Blend", "Combine", "CostVolume", "Cut", "Extract", "RaggedCombine", "RaggedExtract"]

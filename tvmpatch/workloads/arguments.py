@@ -12,7 +12,7 @@ COMMON = ("name", "op", "shape", "dtype", "inputs", "grad", "calls", "program_se
 
 def functions() -> dict[str, str]:
     """The planner of each public function that is one kernel."""
-    return {planner.label: name for name, planner in PLANNERS.items() if planner.label != "correlation_grad"}
+    return {planner.label: name for name, planner in PLANNERS.items() if planner.listed}
 
 
 def planner_of(function: Any) -> str:

@@ -164,13 +164,16 @@ class Chunk:
         return buffer, stretch(addresses, self.width)
 
     def index(self, node: Expr) -> Any:
-        """The `Lanes` of an integer expression, or None if it is data."""
+        """The `Lanes` of an integer expression, or None if it is data that differs between them."""
         if isinstance(node, tirx.IntImm):
             return constant(node.value)
         if isinstance(node, tirx.Var):
             return self.variables.get(node.__chandle__()) or self.algebra.symbol(node)
         if type(node) in OPERATIONS and (a := self.index(node.a)) and (b := self.index(node.b)):
             return self.algebra.apply(type(node), a, b)
+        if isinstance(node, tvm.ir.TensorLoad) and node.ty.dtype == "int64" and node.source.scope() == "global":
+            address = self.index(node.indices[0])
+            return self.algebra.entry(node.source, address[0]) if address and len(address) == 1 else None
         return None
 
     def mask(self, node: Expr) -> Mask:
