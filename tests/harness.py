@@ -19,6 +19,8 @@ def draw_schedule(seed, workload, target):
     kernel, kind = generic if rng.random() < 0.3 else workload.exact, rng.random()
     if kernel == generic and rng.random() < 0.5:  # export may free only some axes
         kernel = kernel.replace(axes=tuple(map(rng.choice, zip(generic.axes, workload.axes))))
+    if kernel.axes[-1].windows is None and seed % 3 == 0:  # a program's kernel may know how many windows there are
+        kernel = kernel.replace(axes=tuple(a._replace(windows=b.windows) for a, b in zip(kernel.axes, workload.axes)))
     return kernel, draw_decisions(seed, kernel, target, kind)
 
 

@@ -38,14 +38,22 @@ def aggregate(space: Space) -> None:
         space.mark(sums[down[0]], Skew((step > 0) != w.transposed))
         space.mark(tiles.registers[0], Rows())
     pack_inputs(space, tiles, lanes)
-    _weights(space, tiles.tasks[-1] if outside or tiles.nbytes <= 64 * TILE_BYTES else tiles.columns, lanes)
+    _weights(
+        space,
+        tiles.tasks[-1] if outside or tiles.nbytes <= 64 * TILE_BYTES else tiles.columns,
+        lanes,
+        space.extent(blocks) == 1,
+    )
 
 
-def _weights(space: Space, task: Loop, lanes: int) -> None:
-    """They are read once per block of channels, and from many planes, so they are worth a dense copy too."""
+def _weights(space: Space, task: Loop, lanes: int, once: bool) -> None:
+    """They are read once per block of channels, and from many planes, so they are worth a dense copy unless that is `once`."""
     w, last = space.op, len(space.op.axes) - 1
     if all(axis.kernel == axis.stride == 1 for axis in w.axes):
         near = lanes * space.choose("vectors_ahead", 0, [1, 2])
+        if not space.choose("pack", int(not once), [0, 1]):
+            space.sch.compute_inline("spread")
+            return
         pack(
             space, "spread", task, lanes, near or space.step(0, f"s{last}", space.choose("shifts_ahead", 2, [0, 1, 4]))
         )

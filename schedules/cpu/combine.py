@@ -63,7 +63,12 @@ def _gather(space: Space, loops: Loops, parallel: bool) -> None:
     rows: list[Loop] = []
     if not last:
         period = block_of(w.axes[0]) * 4 if w.axes[0].stride < lanes else w.axes[0].stride * lanes
-        blocks, columns = tile(space, columns, period * max(256 // period, 1), exact=True)
+        blocks, columns = tile(
+            space,
+            columns,
+            period * max(space.choose("task_kib", 16, [4, 64]) * 256 // period // volume(space, [*tail.values()]), 1),
+            exact=True,
+        )
         tasks.append(blocks)
     elif w.fastest[0] == "o" and w.axes[-2].stride >= 8:  # a phase of the rows reads its own planes
         *rows, tasks[-1] = sch.split(tasks[-1], [None, w.axes[-2].stride])
@@ -88,15 +93,12 @@ def _gather(space: Space, loops: Loops, parallel: bool) -> None:
         transpose(space, nest.vector, nest.stored, lanes, unroll=False, apart=not w.channels_last or w.channels > lanes)
     else:
         vectorize(space, [*nest.vector, *nest.phases], lanes)
-    stores, loads = (
-        lanes * space.choose(*each) for each in (("stores_ahead", 16, [0]), ("loads_ahead", 0, [4, 8, 16]))
-    )
-    if (
-        w.order.index("c") < min(map(w.order.index, "ko"))
-        and not loads
-        and space.choose("channels_ahead", int(w.axes[-1].size is None), [0, 1])
-    ):
-        space.mark(nest.vector[0], Prefetch(stores, space.step(0, "c"), NEXT_CHANNEL, 16 * lanes))
+    # Some processors do not foresee masked loads, and none foresees as many streams as there may be taps.
+    planes = w.order.index("c") < min(map(w.order.index, "ko"))
+    stores = lanes * space.choose("stores_ahead", 16, [0])
+    loads = lanes * space.choose("loads_ahead", 4 if together else 16, [0, 4, 8, 16])
+    if planes and space.choose("channels_ahead", int(w.axes[-1].size is None), [0, 1]):
+        space.mark(nest.vector[0], Prefetch(stores, space.step(0, "c"), NEXT_CHANNEL, loads))
     else:
         space.mark(nest.vector[0], Prefetch(stores, loads))
     _sums(space, element)
@@ -117,17 +119,22 @@ def _nest(space: Space, columns: Loop, tail: Loops, lanes: int) -> Nest:
         outer.append(vector.pop(0))
     elif channels is not None and w.channels == 1 and "z" not in tail:
         outer, vector = vector, []
-    elif channels is not None and w.fastest != "c" and "z" not in tail:
+    elif channels is not None and w.fastest != "c" and "z" not in tail and (w.channels >= 4 or w.fastest[0] == "k"):
         *outer, inner = tile(space, vector.pop(), lanes, exact=True)
         stored.append(inner)
     if w.goes_by_window and space.algorithm != "direct":
         blocks, columns = sch.split(columns, [None, block_of(w.axes[-1])])
         return Nest([blocks, *outer], [columns, *vector], stored=stored)
     phased = int(w.fastest[0] == "o" or stride < 4)
-    if stride > 1 and not (vector or stored) and (stride <= 32 or phased) and space.choose("phases", phased, [0, 1]):
+    if stored and stride > 1 and w.fastest[0] == "o":
         windows, phases = sch.split(columns, [None, stride])
-        *blocks, phases = sch.split(phases, [None, lanes]) if stride > 16 else [phases]
-        return Nest([*outer, *blocks], [windows], [phases])
+        return Nest([*outer, phases], [windows], stored=stored)
+    parts = volume(space, vector)  # of a pixel
+    simple = not stored and (parts == 1 or (w.fastest[0] == "o" and parts <= 6))
+    if simple and stride * parts > 1 and (stride <= 32 or phased) and space.choose("phases", phased, [0, 1]):
+        windows, phases = sch.split(columns, [None, stride])
+        *blocks, phases = sch.split(phases, [None, max(lanes // parts, 1)]) if stride * parts > 16 else [phases]
+        return Nest([*outer, *blocks], [windows], [phases, *vector])
     whole = (
         1 < stride * volume(space, vector) <= (2 if stored else 16) * lanes
     )  # periods, so that each lane keeps its phase

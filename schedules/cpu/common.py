@@ -47,7 +47,8 @@ def stream(space: Space, loops: Sequence[Loop]) -> None:
     if space.target.machine != "x86_64" or not (peel or run % 16 == 0):
         return
     mib = math.prod(sized(extent) for name, extent in w.output.axes.items() if name != "n") * dtype.size / 2**20
-    default = 32 if mib >= 1 / 8 else 0  # it doubles the code, so not where only a huge batch would use it
+    least = 32 if math.prod(axis.kernel / axis.stride for axis in w.axes) > 2 else 20  # the image needs the cache too
+    default = least if mib >= 1 / 8 else 0  # it doubles the code, so not where only a huge batch would use it
     # A record serves every batch size, so the tuner may change only what it can measure at its own.
     others = [n for n in (0, 20, 32) if w.batch is None or (0 < n < mib * w.batch) != (0 < default < mib * w.batch)]
     if least := space.choose("stream_mib", default, others):

@@ -52,7 +52,13 @@ def _rows(space: Space, tasks: list[Loop], loops: Loops, merged: list[str], lane
     free_rows = merged == [f"o{last}"] and w.axes[-1].windows is None
     space.sch.reorder(*tasks, *outer, *loops.values(), *vector)
     vectorize(space, vector, lanes)
-    space.mark(vector[0], Prefetch(space.choose("prefetch", 2048, [0, 4096, 8192]) // DTYPES[w.dtype].size))
+    space.mark(
+        vector[0],
+        Prefetch(
+            space.choose("prefetch", 2048, [0, 4096, 8192]) // DTYPES[w.dtype].size,
+            lanes * space.choose("loads_ahead", 16 * (not last), [0, 16, 64]),
+        ),
+    )
     if not (outer or free_rows):  # those write short pieces, far apart
         stream(space, vector)
     return vector[-1]

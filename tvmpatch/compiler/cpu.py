@@ -16,11 +16,12 @@ from ..core.targets import Target
 from .defining import schedule
 from .entry import Signature
 from .lower import flatten, run
-from .nests import find_loop, integer, merge, sequence
+from .nests import find_loop, sequence
 from .overshoot import skip_overshoot
 from .rolling import in_runs, wrap_rows
 from .simd import streaming, vectorize
 from .skewing import skew
+from .tasks import as_one
 from .transposing import transpose
 
 SMALL = 128 * 1024  # bytes moved; below this, waking other threads costs more than it saves
@@ -75,8 +76,4 @@ def _tasks(node: tirx.Stmt) -> tirx.Stmt:
     """A nest of parallel loops as one."""
     if not isinstance(node, tirx.For) or node.kind != tirx.ForKind.PARALLEL:
         return node
-    if find_loop(node, Rolls) is not None:
-        return in_runs(node)
-    task = tirx.Var("task", "int64")
-    tasks, bindings, body = merge(node, task)
-    return tirx.For(task, integer(0), tasks, node.kind, sequence(*bindings, body))
+    return as_one(node) if find_loop(node, Rolls) is None else in_runs(node)

@@ -14,9 +14,9 @@ from tvmpatch.schedules.primitives import (
 )
 
 from .nests import find_loop, integer, last_store, merge, nest, reindex, rewrite_loops, sequence
+from .tasks import SLOTS, shared_out, threads
 
 RUN = 4  # a run advances by at least this many tiles' heights, as its first task fills a whole one
-MOST_RUNS = 8  # for each thread
 
 
 def wrap_rows(body: tirx.Stmt) -> tirx.Stmt:
@@ -50,9 +50,6 @@ def in_runs(loop: tirx.For) -> tirx.Stmt:
     in_turn = tirx.For(task, begin, tirx.truncdiv(tasks * (run + 1), runs) - begin, tirx.ForKind.SERIAL, work)
     one_run = sequence(tirx.Bind(begin, tirx.truncdiv(tasks * run, runs)), *tiles, in_turn)
 
-    threads = tirx.call_extern("int64", "tvmpatch_team")
     shortest = tirx.min(down.extent, integer(RUN * height // advance))
-    each = tirx.max(tirx.min(tirx.truncdiv(tasks, threads * shortest), integer(MOST_RUNS)), integer(1))
-    return sequence(
-        tirx.Bind(runs, tirx.min(threads * each, tasks)), tirx.For(run, integer(0), runs, loop.kind, one_run)
-    )
+    each = tirx.max(tirx.min(tirx.truncdiv(tasks, threads() * shortest), integer(SLOTS)), integer(1))
+    return sequence(tirx.Bind(runs, tirx.min(threads() * each, tasks)), shared_out(run, runs, one_run))

@@ -48,6 +48,7 @@ class Chunk:
     private: dict[int, Private] = field(default_factory=dict)  # by the handle of one lane's buffer
     columns: Columns | None = None  # inside a nested vectorized loop, which only reads the private buffers around it
     guards: tuple[Expr, ...] = ()  # the conditions around this point, as one lane sees them
+    fetched: set[tuple[int, ...]] = field(default_factory=set)  # the lines that it has prefetched
     valid: bool = True  # whether every lane may read what it asks for
     reading: Expr | None = None  # if not, the lanes that may, where those are known
 
@@ -71,7 +72,7 @@ class Chunk:
             values = {key: follow(old) for key, old in self.variables.items()}
             values |= {v.__chandle__(): tuple(point[i] for _, point in taken) for i, v in enumerate(variables)}
             private = {key: each._replace(slots=follow(each.slots)) for key, each in self.private.items()}
-            yield replace(chunk, variables=values, private=private, reading=None)
+            yield replace(chunk, variables=values, private=private, reading=None, fetched=set())
 
     def statement(self, node: Any) -> tirx.Stmt:
         if isinstance(node, tirx.SeqStmt):
@@ -153,8 +154,12 @@ class Chunk:
             note = (tvm.ir.TensorLoad, lambda load: accesses.append((load.source, load.indices[0], self.load_ahead)))
             tvm_ffi.structural_walk(node.value, note)
         for buffer, index, ahead in accesses:
-            if ahead is not None and buffer.__chandle__() not in self.private:
-                yield memory.prefetch(buffer, self.algebra.scalar(self.index(index)[0]) + ahead)
+            if ahead is not None and buffer.scope() != "local" and (lanes := self.index(index)):
+                base, offset = lanes[0]
+                line = buffer.__chandle__(), base, offset * buffer.dtype.bits // (8 * streaming.LINE)
+                if line not in self.fetched:
+                    self.fetched.add(line)
+                    yield memory.prefetch(buffer, self.algebra.scalar(lanes[0]) + ahead)
 
     def _locate(self, buffer: Expr, index: Expr) -> tuple[Expr, Lanes]:
         addresses = self.index(index)

@@ -61,7 +61,12 @@ class Windowed(Op):
         for i, axis in enumerate(self.axes):
             if any(other.axes[i] != axis for other in others):
                 steady = all(other.axes[i].before == axis.before for other in others)
-                axis = axis._replace(size=None, windows=None, before=axis.before if steady else None)
+                few = axis.windows <= min(
+                    axis.kernel // 8, 8
+                )  # then their number shapes the kernel, and seldom changes
+                axis = axis._replace(
+                    size=None, windows=axis.windows if few else None, before=axis.before if steady else None
+                )
             axes.append(axis)
         return self.exact.replace(axes=tuple(axes))
 
