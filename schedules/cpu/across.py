@@ -30,11 +30,13 @@ def square_of(space: Space, lanes: int) -> Square | None:
             return None
         few = fastest[0] == "k" and w.volume("k") <= 2 * lanes
         return Square("c", taps, w.axes[0].kernel, lanes) if few else Square("c", [fastest], lanes, lanes)
-    along_taps = axis.dilation == 1 and axis.kernel >= lanes * 3 // 4
+    along_taps = axis.dilation == 1 and axis.kernel >= max(lanes * 3 // 8, 4)
     along_windows = axis.stride <= 4 and sized(axis.windows) >= lanes // 2
     if fastest == "c" and w.channels >= lanes // 2 and (along_taps or along_windows):
-        return Square(tap if along_taps else windows, ["c"], lanes, lanes)
-    if fastest == windows and along_taps and axis.stride >= lanes * 3 // 4:
+        return Square(
+            tap if along_taps and (axis.kernel >= lanes or not along_windows) else windows, ["c"], lanes, lanes
+        )
+    if fastest == windows and along_taps and axis.stride > 5:
         return Square(tap, [windows], lanes, lanes)
     block = lanes // math.gcd(lanes, w.volume("k"))  # the fewest channels whose taps fill whole vectors
     one_column = w.order.endswith("ck") and axis.kernel == axis.stride == 1

@@ -12,6 +12,7 @@ from ..primitives import Prefetch
 from ..space import Loop, Loops, Space
 from .common import lane_loops, real_lanes, shares, tile, transpose, vectorize, volume
 
+MOST_LOADS = 64  # in unrolled code; more would only lengthen the compilation
 NEXT_CHANNEL = 2**16  # elements; a larger channel would leave the cache if it were fetched while another is at work
 
 
@@ -101,7 +102,7 @@ def _gather(space: Space, loops: Loops, parallel: bool) -> None:
         space.mark(nest.vector[0], Prefetch(stores, space.step(0, "c"), NEXT_CHANNEL, loads))
     else:
         space.mark(nest.vector[0], Prefetch(stores, loads))
-    _sums(space, element)
+    _sums(space, element, MOST_LOADS // _loads(space, nest, lanes))
 
 
 def _nest(space: Space, columns: Loop, tail: Loops, lanes: int) -> Nest:
@@ -125,7 +126,7 @@ def _nest(space: Space, columns: Loop, tail: Loops, lanes: int) -> Nest:
     if w.goes_by_window and space.algorithm != "direct":
         blocks, columns = sch.split(columns, [None, block_of(w.axes[-1])])
         return Nest([blocks, *outer], [columns, *vector], stored=stored)
-    phased = int(w.fastest[0] == "o" or stride < 4)
+    phased = int((w.fastest[0] == "o" or stride < 4) and not _tries_copies(space))
     if stored and stride > 1 and w.fastest[0] == "o":
         windows, phases = sch.split(columns, [None, stride])
         return Nest([*outer, phases], [windows], stored=stored)
@@ -135,7 +136,7 @@ def _nest(space: Space, columns: Loop, tail: Loops, lanes: int) -> Nest:
         windows, phases = sch.split(columns, [None, stride])
         *blocks, phases = sch.split(phases, [None, max(lanes // parts, 1)]) if stride * parts > 16 else [phases]
         return Nest([*outer, *blocks], [windows], [phases, *vector])
-    whole = (
+    whole = not _tries_copies(space) and (
         1 < stride * volume(space, vector) <= (2 if stored else 16) * lanes
     )  # periods, so that each lane keeps its phase
     if not whole and stride >= lanes and w.fastest[0] in "kc":
@@ -144,15 +145,36 @@ def _nest(space: Space, columns: Loop, tail: Loops, lanes: int) -> Nest:
     return Nest(outer, [*(sch.split(columns, [None, stride]) if whole else [columns]), *vector], stored=stored)
 
 
-def _sums(space: Space, element: Loop) -> None:
+def _tries_copies(space: Space) -> bool:
+    """Whether each element looks for its copies in the padding, as it must where that is vast."""
+    return space.op.pad_mode != "zeros" and space.op.reduce == "sum" and space.algorithm == "direct"
+
+
+def _loads(space: Space, nest: Nest, lanes: int) -> int:
+    """About how many one tap takes, in one step of the vectors."""
+    w, (_, *others) = space.op, nest.vector
+    if nest.phases:
+        return volume(space, nest.phases) * (1 if w.fastest[0] == "o" and w.axes[-1].stride <= lanes else 4)
+    dense = w.fastest == "c" and w.channels >= lanes // 2 and "z" not in space.loops("out")
+    dense |= not others and (w.axes[-1].stride == 1 or bool(nest.stored)) and w.fastest[0] == "o"
+    return (
+        1
+        if dense
+        else 4
+        if w.fastest[0] == "k" and w.axes[-1].stride >= lanes
+        else lanes * min(volume(space, others), 3)
+    )
+
+
+def _sums(space: Space, element: Loop, room: int) -> None:
     w, last = space.op, len(space.op.axes) - 1
-    copies = w.pad_mode != "zeros" and w.reduce == "sum" and space.algorithm == "direct"
+    copies = _tries_copies(space)
     most = space.choose("unroll", 27, [1, 4, 9]) if not copies and w.axes[-1].stride <= 4 else 9
     taps = inner_taps(space) if copies else tuple(f"j{i}" for i in range(last + 1))
     for stage in space.stages("scale"):
         space.sch.compute_inline(stage)
     for stage in space.stages("sums", "high", *MEAN):
         by_window = w.goes_by_window and space.algorithm != "direct" and stage in ("sums", "high")
-        sums = space.accumulate(stage, element, taps, max(most, 32) if by_window else most)
+        sums = space.accumulate(stage, element, taps, max(most, 32) if by_window else min(most, room))
         if f"r{last}" in sums:  # so that the lanes are known to read forwards or backwards
             space.unroll(sums[f"r{last}"])

@@ -21,15 +21,23 @@ def extract(space: Space) -> None:
         square, merged = None, lane_loops(space, loops, space.choose("merge", 4, [1, 2, 8]) * lanes, 12 * lanes)
     whole_channels = w.channels_last or w.order.index("o") < w.order.index("c")
     tasks = _tasks(space, loops, merged, lanes, whole_channels, bool(square))
-    count = {name: sized(space.extent(loops[name])) if name in loops else 1 for name in w.output.axes}
+    count = {name: sized(space.extent(loops[name]), 32) if name in loops else 1 for name in w.output.axes}
     tasks = tasks or [sch.add_unit_loop(next(iter(loops.values())))]
     element = squares(space, square, tasks, loops) if square else _rows(space, tasks, loops, merged, lanes)
     space.parallel(*tasks)
 
-    # Masks make zero padding almost free. Other padding is worth a copy of the task's rows, if that is small.
-    spans = [(count[f"o{i}"] - 1) * axis.stride + axis.extent for i, axis in enumerate(w.axes)]
+    # Masks make zero padding almost free. Other padding is worth a copy of the task's rows, if that is small and
+    # its windows overlap.
+    spans = [
+        (count[f"o{i}"] - 1) * axis.stride + (count[f"k{i}"] - 1) * axis.dilation + 1 for i, axis in enumerate(w.axes)
+    ]
     fits = math.prod([*spans, count["c"], count["n"]]) * DTYPES[w.dtype].size <= 4 * TILE_BYTES
-    packed = fits and space.choose("pack", int(w.pad_mode not in ("zeros", "none") or w.reduce == "mean"), [0, 1])
+    shared = not square and math.prod(spans) <= 1.5 * math.prod(
+        extent for name, extent in count.items() if name[0] in "ko"
+    )
+    packed = fits and space.choose(
+        "pack", int(shared and (w.pad_mode not in ("zeros", "none") or w.reduce == "mean")), [0, 1]
+    )
     for stage, sums in (("padded", MEAN[:3]), ("scale", ["raw"])):
         if not space.stages(stage):
             continue

@@ -175,7 +175,10 @@ class Chunk:
         if isinstance(node, tirx.Var):
             return self.variables.get(node.__chandle__()) or self.algebra.symbol(node)
         if type(node) in OPERATIONS and (a := self.index(node.a)) and (b := self.index(node.b)):
-            return self.algebra.apply(type(node), a, b)
+            apart = (
+                isinstance(node, tirx.FloorDiv | tirx.FloorMod) and len(a) > 1 and b[0][0]
+            )  # no two lanes would be near
+            return None if apart else self.algebra.apply(type(node), a, b)
         if isinstance(node, tvm.ir.TensorLoad) and node.ty.dtype == "int64" and node.source.scope() == "global":
             address = self.index(node.indices[0])
             return self.algebra.entry(node.source, address[0]) if address and len(address) == 1 else None
@@ -236,6 +239,9 @@ class Chunk:
         inner = self._only(mask) if masked else self
         chosen, needed = inner.value(yes), mask.shared if masked and inner._is_one_masked_load(yes) else mask.some
         otherwise = (replace(self, valid=False, reading=None) if masked else self).value(no)
+        if mask.vector is not None and needed is not True and not isinstance(otherwise, tirx.Broadcast):
+            skipped = tirx.Broadcast(tirx.const(0, str(yes.ty.dtype)), self.width)  # so that `no` is written once
+            return tirx.Select(mask.lanes(self.width), tirx.if_then_else(needed, chosen, skipped), otherwise)
         if mask.vector is not None:
             chosen = tirx.Select(mask.vector, chosen, otherwise)
         return chosen if needed is True else tirx.if_then_else(needed, chosen, otherwise)
