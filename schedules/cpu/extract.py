@@ -32,7 +32,7 @@ def extract(space: Space) -> None:
         (count[f"o{i}"] - 1) * axis.stride + (count[f"k{i}"] - 1) * axis.dilation + 1 for i, axis in enumerate(w.axes)
     ]
     fits = math.prod([*spans, count["c"], count["n"]]) * DTYPES[w.dtype].size <= 4 * TILE_BYTES
-    shared = not square and math.prod(spans) <= 1.5 * math.prod(
+    shared = not (square and square.read[0] == "k") and math.prod(spans) <= 1.5 * math.prod(
         extent for name, extent in count.items() if name[0] in "ko"
     )
     packed = fits and space.choose(

@@ -51,15 +51,18 @@ def _tile(space: Space, lanes: int) -> tuple[list[int], int]:
     large as the cache allows."""
     w = space.op
     *leading, last = w.axes
+    columns = last.windows or (w.usual if leading else None)
 
     def nbytes(sizes: list[int]) -> int:
         spans = ((n - 1) * a.stride + a.extent + (a.shifts - 1) * abs(a.step) for n, a in zip(sizes, w.axes))
         return math.prod(spans) * (w.channels // w.groups) * space.target.vector_bytes // lanes
 
     def sizes(times: int, width: int) -> list[int]:
-        rows = [even_tile(a.windows, min(max(times * a.extent // a.stride, 2 * times), 256)) for a in leading]
+        rows = [
+            even_tile(a.windows or w.usual, min(max(times * a.extent // a.stride, 2 * times), 256)) for a in leading
+        ]
         rows = [-(-count // 4) * 4 if count > 2 else count for count in rows]
-        return [*rows, even_tile(last.windows and -(-last.windows // lanes), width // lanes) * lanes]
+        return [*rows, even_tile(columns and -(-columns // lanes), width // lanes) * lanes]
 
     narrowest = min(max(-(-2 * last.extent // last.stride // 64) * 64, 64), 1024)
     widths = [width for width in (512, 256, 128) if width > narrowest and (last.windows or width == 128 or not leading)]

@@ -40,7 +40,8 @@ def pixel_tiles(space: Space, loops: Loops, letter: str, rows: int, lanes: int) 
     widths = (128, 256) if extents[-1] or not last else (128,)  # a free width may be small
     fitting = [width for width in widths if nbytes(width) <= TILE_BYTES]
     width = space.choose("task_columns", max(fitting, default=64), [32, 64, 128, 256, 512])
-    vectors = even_tile(extents[-1] and -(-extents[-1] // lanes), width // lanes)
+    likely = extents[-1] or (w.usual if last else None)
+    vectors = even_tile(likely and -(-likely // lanes), width // lanes)
     across, columns, lane = sch.split(loops[f"{letter}{last}"], [None, vectors, lanes])
     space.mark(lane, Overshoots())
     tasks = [loops["n"], loops["g"], *(loops[f"{letter}{i}"] for i in range(last - 1)), across]

@@ -15,7 +15,7 @@ from tvmpatch.schedules.primitives import Transposed
 from ..nests import integer, nest, sequence
 from . import masks, memory, streaming
 from .columns import Columns
-from .lanes import OPERATIONS, Algebra, Expr, Lanes, constant, is_dense, stretch
+from .lanes import OPERATIONS, Algebra, Expr, Lanes, constant, stretch
 from .masks import Mask
 
 
@@ -186,7 +186,7 @@ class Chunk:
 
     def mask(self, node: Expr) -> Mask:
         if isinstance(node, tirx.IntImm):
-            return Mask(bool(node.value), bool(node.value), None, bool(node.value))
+            return Mask(bool(node.value), bool(node.value))
         if isinstance(node, tirx.And):
             return masks.intersection(self.mask(node.a), self.mask(node.b))
         if isinstance(node, tirx.Not):
@@ -236,19 +236,11 @@ class Chunk:
         if mask.some is False or mask.every is True:
             return self.value(yes if mask.some else no)
         masked = lazy and mask.vector is not None
-        inner = self._only(mask) if masked else self
-        chosen, needed = inner.value(yes), mask.shared if masked and inner._is_one_masked_load(yes) else mask.some
+        chosen = (self._only(mask) if masked else self).value(yes)
         otherwise = (replace(self, valid=False, reading=None) if masked else self).value(no)
-        if mask.vector is not None and needed is not True and not isinstance(otherwise, tirx.Broadcast):
+        if mask.vector is not None and mask.some is not True and not isinstance(otherwise, tirx.Broadcast):
             skipped = tirx.Broadcast(tirx.const(0, str(yes.ty.dtype)), self.width)  # so that `no` is written once
-            return tirx.Select(mask.lanes(self.width), tirx.if_then_else(needed, chosen, skipped), otherwise)
+            return tirx.Select(mask.lanes(self.width), tirx.if_then_else(mask.some, chosen, skipped), otherwise)
         if mask.vector is not None:
             chosen = tirx.Select(mask.vector, chosen, otherwise)
-        return chosen if needed is True else tirx.if_then_else(needed, chosen, otherwise)
-
-    def _is_one_masked_load(self, node: Expr) -> bool:
-        """That is cheaper than a test of whether any lane needs it."""
-        while isinstance(node, tirx.Cast):
-            node = node.value
-        maskable = isinstance(node, tvm.ir.TensorLoad) and self._maskable(node.source) is not None
-        return maskable and is_dense(self.index(node.indices[0]) or (), self.width)
+        return chosen if mask.some is True else tirx.if_then_else(mask.some, chosen, otherwise)

@@ -10,12 +10,11 @@ from .lanes import Algebra, Expr, Lanes, by_base, constants
 
 
 class Mask(NamedTuple):
-    """A lane is on where `shared` and `vector` both hold. Scalars are Python bools when known."""
+    """A lane is on where `some` and `vector` both hold. Scalars are Python bools when known."""
 
-    some: Expr  # false only if every lane is off; it implies `shared`
+    some: Expr  # false only if every lane is off
     every: Expr  # true only if every lane is on
     vector: Expr | None = None  # None if the lanes agree
-    shared: Expr = True
 
     def lanes(self, width: int) -> Expr:
         some = tirx.Broadcast(tirx.const(self.some) if isinstance(self.some, bool) else self.some, width)
@@ -47,7 +46,7 @@ def negative(algebra: Algebra, lanes: Lanes, vector_bits: int) -> Mask:
     some = functools.reduce(either, (below(base, offsets[0]) for base, offsets in groups.items()))
     every = functools.reduce(both, (below(base, offsets[-1]) for base, offsets in groups.items()))
     if len(lanes) == 1 or some is False or every is True:
-        return Mask(some, every, None, some)
+        return Mask(some, every)
     if len(groups) > 1:
         return Mask(some, every, tirx.LT(algebra.vector(lanes, len(lanes)), tirx.Broadcast(integer(0), len(lanes))))
     # Compare in integers as narrow as the data, so that the mask is one instruction. Nearby masks share their limit.
@@ -63,9 +62,9 @@ def negative(algebra: Algebra, lanes: Lanes, vector_bits: int) -> Mask:
 
 def intersection(a: Mask, b: Mask) -> Mask:
     vector = b.vector if a.vector is None else a.vector if b.vector is None else tirx.And(a.vector, b.vector)
-    return Mask(both(a.some, b.some), both(a.every, b.every), vector, both(a.shared, b.shared))
+    return Mask(both(a.some, b.some), both(a.every, b.every), vector)
 
 
 def complement(mask: Mask, width: int) -> Mask:
     vector = None if mask.vector is None else tirx.Not(mask.lanes(width))
-    return Mask(opposite(mask.every), opposite(mask.some), vector, opposite(mask.every) if vector is None else True)
+    return Mask(opposite(mask.every), opposite(mask.some), vector)

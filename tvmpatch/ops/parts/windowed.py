@@ -18,6 +18,8 @@ class Windowed(Op):
     channels: Dim
     axes: tuple[Axis, ...]
     channels_last: bool = dataclasses.field(default=False, kw_only=True)
+    # In a kernel with free sizes: the side of a square that its images have been within, if that is small.
+    usual: int | None = dataclasses.field(default=None, kw_only=True)
 
     def along(self, letter: str) -> dict[str, Dim]:
         """The extents of one family of spatial axes: "x", "o", "k" or "s"."""
@@ -61,14 +63,13 @@ class Windowed(Op):
         for i, axis in enumerate(self.axes):
             if any(other.axes[i] != axis for other in others):
                 steady = all(other.axes[i].before == axis.before for other in others)
-                few = axis.windows <= min(
-                    axis.kernel // 8, 8
-                )  # then their number shapes the kernel, and seldom changes
-                axis = axis._replace(
-                    size=None, windows=axis.windows if few else None, before=axis.before if steady else None
-                )
+                few = axis.kernel >= 32 and axis.windows <= 4  # then their number shapes the kernel, and seldom changes
+                axis = axis._replace(size=None, windows=axis.windows if few else None)
+                axis = axis if steady else axis._replace(before=None)
             axes.append(axis)
-        return self.exact.replace(axes=tuple(axes))
+        sides = [max(each.along("x").values()) ** (1 if len(axes) > 1 else 0.5) for each in (self, *others)]
+        usual = next((side for side in (16, 48) if max(sides[1:]) <= side), None)
+        return self.exact.replace(axes=tuple(axes), usual=usual if usual and sides[0] <= 8 * usual else None)
 
     def check_fields(self) -> None:
         super().check_fields()
