@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import oracle
 
+from tvmpatch.api.sequence import ragged_tables
 from tvmpatch.core.dtypes import DTYPES
 from tvmpatch.core.op import Op
 from tvmpatch.core.plan import Spec, plan
@@ -51,7 +52,9 @@ class Case:
     @property
     def is_copy(self):
         w = self.op
-        return getattr(w, "reduce", None) == "pick" or (w.name == "extract" and w.weights is None and w.reduce == "sum")
+        return getattr(w, "reduce", None) == "pick" or (
+            w.name.endswith("extract") and w.weights is None and w.reduce == "sum"
+        )
 
 
 def numpy_type(name):
@@ -110,7 +113,46 @@ def draw(seed, kind=None, dtype=None, order=None, style=None, growth=(0, 0, 0), 
     drawing = Drawing(rng, twist, kind, rank, dtype, style, twist.random() < 0.3, growth[-rank:], most)
     with np.errstate(invalid="ignore", over="ignore"):
         drawn = drawing.patches(order) if "extract" in kind or kind == "combine" else drawing.shifts()
+    if kind in KINDS[2:5] and twist.random() < 0.25:
+        drawn = _with_channels_last(*drawn)
     return Case(f"seed {seed}, {style}: {drawn[0].key}", *drawn)
+
+
+def _with_channels_last(w, inputs, expected):
+    *inputs, expected = (
+        np.ascontiguousarray(np.moveaxis(x, 1, -1)) if "c" in buffer.axes else x
+        for x, buffer in zip([*inputs, expected], [*w.inputs, w.output])
+    )
+    return w.replace(channels_last=True), inputs, expected
+
+
+def draw_ragged(seed):
+    """Images of their own sizes on one canvas, forwards or backwards."""
+    rng, least = random.Random(seed), None
+    while not least:
+        canvas, kernel, window = draw_window(rng, 2)
+        window["dilation"] = 1
+        sizes = [[rng.randint(1, n) for n in canvas] for _ in range(3)]
+        least = [size for size in sizes if taps_in_all(size, kernel, window)]
+    sizes, dtype = [*least, canvas], rng.choice(["float32"] * 5 + list(DTYPES))
+    x, options = values(rng, (len(sizes), rng.choice((1, 3, 17)), *canvas), dtype), {**window, "order": "nock"}
+    pieces = [oracle.extract(x[i : i + 1, :, :h, :w], kernel, **options) for i, (h, w) in enumerate(sizes)]
+    rows = np.concatenate([each.reshape(-1, *each.shape[3:]) for each in pieces])
+    arguments = {"kernels": kernel, "strides": window["stride"], "paddings": window["padding"]}
+    crops, owners, offsets = ragged_tables(Spec(x.shape, dtype), x, sizes, 1, **arguments)
+    w = planned("ragged_rows", arguments, x=x, crops=crops, owners=owners)
+    if rng.random() < 0.5:
+        return Case(f"seed {seed}: {w.key}", w, [x, crops, owners], rows)
+    rows = values(rng, rows.shape, dtype)
+    parts = [
+        np.pad(
+            oracle.combine(rows[start:stop].reshape(piece.shape), size, **options),
+            [(0, 0), (0, 0), *((0, whole - n) for whole, n in zip(canvas, size))],
+        )
+        for start, stop, piece, size in zip(offsets, offsets[1:], pieces, sizes)
+    ]
+    w = w.gradients["image"].op
+    return Case(f"seed {seed}: {w.key}", w, [rows, crops, owners], np.concatenate(parts))
 
 
 def draw_blend(seed):

@@ -32,7 +32,8 @@ def check(seed, cuda=False, style=None):
         kernel, case = cases.draw_blend(seed)
         decisions = harness.draw_decisions(seed, kernel, target, random.Random(seed).random())
     else:
-        case = cases.draw(seed, style=style, **{"most": emulator.MOST_TERMS} if cuda else {})
+        most = {"most": emulator.MOST_TERMS} if cuda else {}
+        case = cases.draw_ragged(seed) if seed % 20 in (7, 14) else cases.draw(seed, style=style, **most)
         kernel, decisions = harness.draw_schedule(seed, case.op, target)
     with tempfile.TemporaryDirectory() as folder:
         if cuda:

@@ -1,8 +1,11 @@
 import json
+import re
 
+import numpy as np
 import pytest
+import torch
 
-from tvmpatch.bench import peers, rows, suites
+from tvmpatch.bench import draws, limits, peers, rows, suites, sweep
 from tvmpatch.core import targets
 from tvmpatch.measure import contest, data
 from tvmpatch.workloads import entries
@@ -13,7 +16,7 @@ def test_the_command(cli, tmp_path):
     output = cli("bench", *workload, "--json", tmp_path / "out.json", "--plot", tmp_path / "out.png")
     (row,) = json.loads((tmp_path / "out.json").read_text())["rows"]
     assert {"PyTorch eager", "PyTorch view", "NumPy view", "torch.compile", "PyTorch index_add_"} <= set(row["peers"])
-    assert row["limit"] > 0 and row["training"]["tvmpatch"] > 0 and "geometric mean" in output
+    assert row["limit"] > 0 and {"tvmpatch", "torch.compile"} <= set(row["training"]) and "geometric mean" in output
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
     assert "no workload is named" in cli("bench", "--only", "nothing", fails=True)
 
@@ -30,26 +33,49 @@ def test_a_wrong_result_stops_it(cli, monkeypatch):
     assert "a wrong result from NumPy view" in cli("bench", "unfold", "--shape", "1,1,4,4", "kernel_size=1", fails=True)
 
 
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"op": "extract_image_patches", "ksizes": 2, "strides": 2, "padding": "SAME"},
-        {"op": "extract_image_patches", "ksizes": 2, "strides": 2, "padding": "SAME", "grad": 0},
-        {"op": "pack_col2patch", "patch_size": 2, "stride": 3},
-        {"op": "correlation", "max_displacement": 2, "stride2": 2, "padding": 2},
-        {"op": "correlation", "max_displacement": 1, "padding": 1, "grad": 0},
-        {"op": "cost_volume", "shifts": [[1, 3, 1], [0, -3, -1]], "metric": "l1", "groups": 2},
-    ],
-)
-def test_the_peers_compute_the_same(fields):
-    w = entries.parse({"name": "small", "shape": [2, 6, 7, 9], **fields}).op
-    inputs = data.inputs_of(w)
-    eager = {name: peer for name, peer in peers.peers(w).items() if "compile" not in name}
-    assert len(eager) >= 2
-    for name, peer in eager.items():
-        assert data.agrees(
-            peer(*(inputs if "NumPy" in name else map(data.to_tensor, inputs))), contest.problem(w).expected[0]
-        ), name
+def test_the_limit_of_a_copy_writes_all_of_the_result():
+    source, words = data.sample([5000], "uint8"), []
+    for mode in range(len(limits.MODES)):
+        sink = data.poisoned([2**18], "uint8")
+        limits._traffic()(source.ctypes.data, source.nbytes, sink.ctypes.data, sink.nbytes, mode, 2)
+        words.append(np.count_nonzero(sink == 0xA5))
+    assert max(words) <= 128  # the lines at its ends
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_peers_compute_the_same(seed, monkeypatch):
+    monkeypatch.setattr(draws, "MOST_BYTES", 2**18)
+    monkeypatch.setattr(draws, "TYPES", {"float32": 4, "uint8": 1})
+    for number in range(12):
+        drawn = draws.draw(seed, number)
+        for w in (drawn.entry.op, *(each.op for each in drawn.entry.op.gradients.values() if drawn.training)):
+            inputs, found = data.inputs_of(w), peers.peers(w, with_torch=False) | peers.plain(w)
+            assert found or w is not drawn.entry.op
+            for name, peer in found.items():
+                result = peer(*(inputs if "NumPy" in name else map(data.to_tensor, inputs)))
+                assert data.agrees(result, contest.problem(w).expected[0]), (name, drawn.description)
+
+
+def test_the_sweep_lists_the_worst_first(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(draws, "MOST_BYTES", 2**18)
+    output = cli("bench", "--sweep", 6, "--seed", 4, "--rounds", 1, "--json", tmp_path / "out.json")
+    listed = json.loads((tmp_path / "out.json").read_text())["rows"]
+    printed = [float(each) for each in re.findall(r"^ *(\d+\.\d\d)x ", output, re.MULTILINE)]
+    assert printed == sorted(round(row["speedup"], 2) for row in listed) and len(printed) == 6
+    assert [row["call"] for row in listed] == [draws.draw(4, number).description for number in range(6)]
+    assert "takes no workload" in cli("bench", "--sweep", 1, "--unseen", fails=True)
+    monkeypatch.setattr(peers, "plain", lambda w: {"PyTorch wrong": lambda *x: torch.full(w.output.shape, 99.0)})
+    with pytest.raises(RuntimeError, match="disagree"):
+        sweep.measure(draws.draw(4, 0)._replace(training=False), 1)
+
+
+def test_the_sweep_varies_everything():
+    drawn = [draws.draw(0, number) for number in range(400)]
+    ops = [each.entry.op for each in drawn]
+    assert {each.entry.fields["op"] for each in drawn} == set(draws.FUNCTIONS)
+    assert {w.dtype for w in ops} == set(draws.TYPES) and {len(w.axes) for w in ops} == {1, 2, 3}
+    assert {1, 1024} <= {axis.kernel for w in ops for axis in w.axes}
+    assert all({getattr(each, flag) for each in drawn} == {False, True} for flag in draws.Draw._fields[1:])
 
 
 def test_unseen_shapes_are_new_each_time():

@@ -14,7 +14,7 @@ import torch
 
 import tvmpatch
 import tvmpatch.torch as layers
-from tvmpatch.core.targets import X86_LEVELS
+from tvmpatch.core.targets import X86_LEVELS, host
 from tvmpatch.runtime import jit, records
 from tvmpatch.workloads import entries
 
@@ -44,6 +44,19 @@ def test_a_record_stays_in_use_with_no_warning(name):
     with warnings.catch_warnings(action="error"):
         record = records.find(kernel, X86_LEVELS[0], STORED / "records")
         assert jit.decisions_for(kernel, X86_LEVELS[0], record) == json.loads(path.read_text())["decisions"]
+
+
+def test_a_record_outlives_a_choice_that_was_replaced(fresh):
+    """These windows are now transposed, which has no use for `merge` and `prefetch`."""
+    (path,) = STORED.glob("records/*/extract-*.json")
+    fields, x = json.loads(path.read_text()), np.ones((1, 16, 64, 64), np.float32)
+    fields["workload"]["axes"] = [{"size": 64, "windows": 4, "kernel": 16, "stride": 16}] * 2
+    (folder := records.user_folder() / host().name).mkdir(parents=True)
+    (folder / path.name).write_text(json.dumps(fields))
+    with warnings.catch_warnings(action="error"):
+        assert tvmpatch.unfold(x, 16, stride=16).all()
+    assert [decisions for _, _, decisions in fresh] == [fields["decisions"]]
+    assert records.read(folder / path.name).to_json() == fields
 
 
 def test_a_kit_report(cli, tmp_path):

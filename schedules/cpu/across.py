@@ -1,5 +1,5 @@
-"""`extract` into an order that runs across the image's. A vector reads along the image, and squares of those vectors are
-transposed in registers, rather than gathered one by one."""
+"""`extract` into an order that runs across the image's. A vector reads along the image, and squares of those vectors
+are transposed in registers, rather than gathered one by one."""
 
 import math
 from typing import NamedTuple

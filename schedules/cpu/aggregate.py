@@ -1,5 +1,5 @@
-"""A tile of channels by rows stays in registers while the shifts stream past. The channels share each weight. Each row is
-at another vertical shift, so that the rows share their loads of the values."""
+"""A tile of channels by rows stays in registers while the shifts stream past. The channels share each weight. Each row
+is at another vertical shift, so that the rows share their loads of the values."""
 
 from ..primitives import Aligned, Phases, Prefetch, Rows, Skew, Transposed
 from ..space import Loop, Space, even_tile
@@ -47,7 +47,7 @@ def aggregate(space: Space) -> None:
 
 
 def _weights(space: Space, task: Loop, lanes: int, once: bool) -> None:
-    """They are read once per block of channels, and from many planes, so they are worth a dense copy unless that is `once`."""
+    """Each block of channels reads them, from many planes, so they are worth a dense copy unless that is `once`."""
     w, last = space.op, len(space.op.axes) - 1
     if all(axis.kernel == axis.stride == 1 for axis in w.axes):
         near = lanes * space.choose("vectors_ahead", 0, [1, 2])

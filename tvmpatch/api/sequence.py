@@ -75,7 +75,7 @@ def im2sequence(
         images = x.new_ones(batch + 1, dtype=int).cumsum(0) - 1 if arrays.is_tensor(x) else np.arange(batch + 1)
         return rows, images * (rows.shape[0] // batch if batch else 0)
     with explaining("im2sequence"):
-        *tables, offsets = _tables(
+        *tables, offsets = ragged_tables(
             Spec(tuple(x.shape), library.dtype(x)), x, real_sizes, out_stride, kernels, strides, paddings
         )
     return ragged_rows(x, *tables, kernels, strides, paddings, out=out), offsets
@@ -99,11 +99,11 @@ def im2sequence_grad(
     with explaining("im2sequence_grad"):
         library, d_rows = arrays.adopt("d_rows", d_rows)
         image = Spec(checks.shape("input_shape", input_shape, 4), library.dtype(d_rows))
-        *tables, _ = _tables(image, d_rows, real_sizes, out_stride, kernels, strides, paddings)
+        *tables, _ = ragged_tables(image, d_rows, real_sizes, out_stride, kernels, strides, paddings)
     return ragged_rows_grad(d_rows, *tables, image.shape, kernels, strides, paddings, out=out)
 
 
-def _tables(
+def ragged_tables(
     image: Spec, like: Array, real_sizes: Any, out_stride: Ints, kernels: Ints, strides: Ints, paddings: Padding
 ) -> list[Array]:
     """Those of the ragged operators, beside `like`; then the offsets of the rows."""

@@ -30,7 +30,7 @@ def run(folder: Path, rounds: int = 7) -> dict[str, Any]:
     print(f"conformance: {len(kit['cases']) - len(failed)} of {len(kit['cases'])} right", *failed)
     rows = [_time(workload, kernels, target.is_cuda, rounds) for workload in kit["workloads"]]
     fields = {"target": target.name, "hardware": hardware, "cases": len(kit["cases"]), "failed": failed}
-    return {"format": contest.REPORT_FORMAT, **fields, "workloads": rows}
+    return {"format": contest.REPORT_FORMAT, **fields, "schedule_versions": kit["schedule_versions"], "workloads": rows}
 
 
 def _entrant(kernel: Kernel) -> contest.Entrant:

@@ -1,4 +1,4 @@
-"""`ragged_extract` and `ragged_combine`: between images that each fill a corner of one canvas, and their windows as rows.
+"""`ragged_extract` and `ragged_combine`: between images in the corners of one canvas, and their windows as rows.
 
 The axes are the canvas's. Tables hold the rest, and no value in them can lead a kernel out of its arrays.
 """

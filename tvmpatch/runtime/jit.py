@@ -94,10 +94,11 @@ def compiler() -> ModuleType:
 
 
 def decisions_for(kernel: Op, target: Target, record: records.Record | None) -> dict[str, Any]:
-    """What `record` decides for `kernel`. A record whose choices the schedule no longer offers is skipped."""
+    """What `record` decides for `kernel`. One whose choices the schedule does not offer is skipped, unless it is for an
+    earlier version: then the schedule passes over those that it has replaced."""
     if record is None:
         return {}
-    if records.is_exact(record, kernel):
+    if records.is_exact(record, kernel) and not record.version:
         taken = worker.call("tvmpatch.compiler:decide", kernel, target, record.decisions)
         if stale := [name for name, value in record.decisions.items() if taken.get(name) != value]:
             records.skip(record.path, f"the schedule does not offer its choice of {stale[0]}")

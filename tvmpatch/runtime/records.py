@@ -15,8 +15,8 @@ from ..core.targets import Target
 from .shelter import imported
 
 FORMAT = 1
-# A schedule's version is 1 until its decisions change their meaning. Then name it here, and migrate its records.
-SCHEDULE_VERSIONS: dict[str, int] = {}
+# A schedule's version is 1 until it drops a choice for some kernels. An earlier version's record keeps the others.
+SCHEDULE_VERSIONS = {"cpu/extract": 2, "cpu/combine": 2, "cpu/cost_volume": 2}
 NEARBY = 2  # a record guides shapes whose every size is within this factor of its own
 
 
@@ -28,16 +28,25 @@ class Record(NamedTuple):
     default_seconds: float
     hardware: str
     path: Path | None = None
+    version: int | None = None  # of its schedule, if that is an earlier one
 
     def to_json(self) -> dict[str, Any]:
         name = schedule_name(self.workload, self.target)
         fields = {**self._asdict(), "workload": self.workload.to_json()}
-        del fields["path"]
-        return {"format": FORMAT, "schedule": name, "schedule_version": SCHEDULE_VERSIONS.get(name, 1), **fields}
+        del fields["path"], fields["version"]
+        version = self.version or SCHEDULE_VERSIONS.get(name, 1)
+        return {"format": FORMAT, "schedule": name, "schedule_version": version, **fields}
 
 
 def schedule_name(workload: Op, target: str) -> str:
     return f"{'cuda' if target.startswith('cuda') else 'cpu'}/{workload.name}"
+
+
+def earlier(schedule: str, version: int) -> int | None:
+    """A `Record.version`."""
+    if version not in range(1, (latest := SCHEDULE_VERSIONS.get(schedule, 1)) + 1):
+        raise ValueError(f"it is for version {version} of the schedule {schedule}")
+    return version if version < latest else None
 
 
 def user_folder() -> Path:
@@ -67,17 +76,17 @@ def read(path: Path) -> Record | None:
 
 
 @functools.cache
-def _read(path: Path, *version: int) -> Record | None:
+def _read(path: Path, *state: int) -> Record | None:
     try:
         fields = json.loads(path.read_bytes())
         if fields["format"] != FORMAT:
             raise ValueError(f"its format is {fields['format']}, and this tvmpatch reads {FORMAT}")
-        if fields["schedule_version"] != SCHEDULE_VERSIONS.get(fields["schedule"], 1):
-            raise ValueError(f"it is for version {fields['schedule_version']} of the schedule {fields['schedule']}")
+        version = earlier(fields["schedule"], fields["schedule_version"])
         workload = Op.from_json(fields["workload"])
         workload = workload.with_dims(map(int, workload.dims))
         times = float(fields["seconds"]), float(fields["default_seconds"])
-        return Record(workload, str(fields["target"]), dict(fields["decisions"]), *times, str(fields["hardware"]), path)
+        decisions, hardware = dict(fields["decisions"]), str(fields["hardware"])
+        return Record(workload, str(fields["target"]), decisions, *times, hardware, path, version)
     except (OSError, ValueError, TypeError, KeyError) as error:
         skip(path, f"it lacks {error}" if isinstance(error, KeyError) else str(error))
         return None

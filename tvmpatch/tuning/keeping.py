@@ -20,6 +20,7 @@ def keep(record: Record, logs: Path, beaten: Record | None = None) -> bool:
         if (
             stored
             and stored != beaten
+            and (record.version or not stored.version)  # an earlier schedule's gain is over another default
             and stored.seconds / stored.default_seconds <= record.seconds / record.default_seconds
         ):
             return False

@@ -57,6 +57,7 @@ def build(
     )
     np.savez_compressed(folder / "cases.npz", **stored)
     kit = {"target": target, "cases": [fields["name"] for fields, _, _ in chosen], "workloads": workloads}
+    kit["schedule_versions"] = records.SCHEDULE_VERSIONS
     (folder / "kit.json").write_text(json.dumps(kit))
     (folder / "__main__.py").write_text(MAIN)
     unused = shutil.ignore_patterns("__pycache__", "compiler", "schedules", "tuning", "tuning_logs", "cli")
@@ -104,7 +105,10 @@ def adopt(path: Path, logs: Path) -> list[str]:
             entry, default, best = entries.parse(row["entry"]), row["default_and_best"][0], row["default_and_best"][-1]
             if best["seconds"] < MARGIN * default["seconds"]:
                 timed = best["decisions"], best["seconds"], default["seconds"]
-                winners[entry.name] = records.Record(entry.op, Path(report["target"]).name, *timed, report["hardware"])
+                record = records.Record(entry.op, Path(report["target"]).name, *timed, report["hardware"])
+                schedule = records.schedule_name(record.workload, record.target)
+                version = records.earlier(schedule, report.get("schedule_versions", {}).get(schedule, 1))
+                winners[entry.name] = record._replace(version=version)
     except (ValueError, TypeError, LookupError) as error:
         raise ValueError(f"{path} is not a report that can be adopted: {error}") from None
     return [name for name, record in winners.items() if keep(record, logs)]

@@ -95,7 +95,9 @@ def gathered(
     """A stage that sums, for each image position, `term` over the taps k of the windows o that read it.
 
     Its reduction axes are ji, the taps that can read one position. If the padding repeats the image, each follows mi,
-    the position's copies, and for mirror images ri. The last axis may go `by_window`. With `only`, the others are left out.
+    the position's copies, and for mirror images ri.
+
+    The last axis may go `by_window`. With `only` one axis, the others are left out.
     """
     readers = {i: _readers(axis, mode, i) for i, axis in enumerate(w.axes) if only in (None, i)}
     if by_window:
