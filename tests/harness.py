@@ -22,7 +22,7 @@ def draw_schedule(seed, workload, target):
     if kernel.axes[-1].windows is None and seed % 3 == 0:  # a program's kernel may know how many windows there are
         kernel = kernel.replace(axes=tuple(a._replace(windows=b.windows) for a, b in zip(kernel.axes, workload.axes)))
     if None in kernel.dims[1:] and seed % 7 < 2:
-        kernel = kernel.replace(usual=(16, 48)[seed % 7])
+        kernel = kernel.replace(usual=(32, 64)[seed % 7])
     return kernel, draw_decisions(seed, kernel, target, kind)
 
 

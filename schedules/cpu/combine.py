@@ -4,6 +4,7 @@ their channels, the vectors are too."""
 
 from typing import NamedTuple
 
+from tvmpatch.core.geometry import Axis
 from tvmpatch.ops.parts.windows import block_of
 
 from ..graph import inner_taps
@@ -63,7 +64,8 @@ def _gather(space: Space, loops: Loops, parallel: bool) -> None:
     sch.reorder(*tasks, columns, *tail.values())
     rows: list[Loop] = []
     if not last:
-        period = block_of(w.axes[0]) * 4 if w.axes[0].stride < lanes else w.axes[0].stride * lanes
+        stride = _period(w.axes[0])
+        period = block_of(w.axes[0]) * 4 if w.axes[0].stride < lanes else stride * (lanes if w.fastest[0] == "o" else 1)
         blocks, columns = tile(
             space,
             columns,
@@ -71,7 +73,7 @@ def _gather(space: Space, loops: Loops, parallel: bool) -> None:
             exact=True,
         )
         tasks.append(blocks)
-    elif w.fastest[0] == "o" and w.axes[-2].stride >= 8:  # a phase of the rows reads its own planes
+    elif w.fastest[0] == "o" and _period(w.axes[-2]) >= 8:  # a phase of the rows reads its own planes
         *rows, tasks[-1] = sch.split(tasks[-1], [None, w.axes[-2].stride])
     elif space.extent(tasks[-1]) is None:
         tasks[-1], *rows = shares(space, tasks[-1], 1 if together else w.channels)
@@ -105,9 +107,14 @@ def _gather(space: Space, loops: Loops, parallel: bool) -> None:
     _sums(space, element, MOST_LOADS // _loads(space, nest, lanes))
 
 
+def _period(axis: Axis) -> int:
+    """The stride; or 1 if it dwarfs the image, as a loop over its phases would then be nearly all in vain."""
+    return axis.stride if axis.stride <= max(axis.size or 2**16, 32) else 1
+
+
 def _nest(space: Space, columns: Loop, tail: Loops, lanes: int) -> Nest:
     w, sch = space.op, space.sch
-    stride, channels = w.axes[-1].stride, tail.get("c")
+    stride, channels = _period(w.axes[-1]), tail.get("c")
     wide = channels is not None and w.channels >= lanes // 2
     if wide and w.channels_last and (w.fastest == "c" or "z" in tail or not space.choose("transpose", 1, [0])):
         return Nest([columns], [*tail.values()])

@@ -82,7 +82,7 @@ def evenly(space: Space, loop: Loop, most: int) -> tuple[Loop, Loop]:
 def shares(space: Space, loop: Loop, others: int) -> tuple[Loop, Loop]:
     """Split a loop of free length in just enough parts to occupy the cores, given that many `others` tasks.
     Tiles of a fixed size would mostly be empty on a small image."""
-    tasks = space.op.usual // 16 if space.op.usual else ENOUGH_TASKS
+    tasks = ENOUGH_TASKS // 4 if space.op.usual else ENOUGH_TASKS
     return space.sch.split(loop, [-(-tasks // others), None])
 
 

@@ -18,7 +18,7 @@ class Windowed(Op):
     channels: Dim
     axes: tuple[Axis, ...]
     channels_last: bool = dataclasses.field(default=False, kw_only=True)
-    # In a kernel with free sizes: the side of a square that its images have been within, if that is small.
+    # In a kernel with free sizes: the side of a square that held the first few images, if that is small.
     usual: int | None = dataclasses.field(default=None, kw_only=True)
 
     def along(self, letter: str) -> dict[str, Dim]:
@@ -67,9 +67,8 @@ class Windowed(Op):
                 axis = axis._replace(size=None, windows=axis.windows if few else None)
                 axis = axis if steady else axis._replace(before=None)
             axes.append(axis)
-        sides = [max(each.along("x").values()) ** (1 if len(axes) > 1 else 0.5) for each in (self, *others)]
-        usual = next((side for side in (16, 48) if max(sides[1:]) <= side), None)
-        return self.exact.replace(axes=tuple(axes), usual=usual if usual and sides[0] <= 8 * usual else None)
+        side = max(size for other in others for size in other.along("x").values()) ** (1 if len(axes) > 1 else 0.5)
+        return self.exact.replace(axes=tuple(axes), usual=next((n for n in (32, 64) if side <= 0.75 * n), None))
 
     def check_fields(self) -> None:
         super().check_fields()
