@@ -145,14 +145,14 @@ def draw_ragged(seed):
         return Case(f"seed {seed}: {w.key}", w, [x, crops, owners], rows)
     rows = values(rng, rows.shape, dtype)
     parts = [
-        np.pad(
-            oracle.combine(rows[start:stop].reshape(piece.shape), size, **options),
-            [(0, 0), (0, 0), *((0, whole - n) for whole, n in zip(canvas, size))],
-        )
+        oracle.combine(rows[start:stop].reshape(piece.shape), size, **options)
         for start, stop, piece, size in zip(offsets, offsets[1:], pieces, sizes)
     ]
+    expected = np.zeros(x.shape, parts[0].dtype)
+    for image, part, (height, width) in zip(expected, parts, sizes):
+        image[:, :height, :width] = part[0]
     w = w.gradients["image"].op
-    return Case(f"seed {seed}: {w.key}", w, [rows, crops, owners], np.concatenate(parts))
+    return Case(f"seed {seed}: {w.key}", w, [rows, crops, owners], expected)
 
 
 def draw_blend(seed):
