@@ -7,6 +7,7 @@ import resource
 import stat
 import subprocess
 import sys
+import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -40,8 +41,22 @@ def test_a_cached_kernel_needs_no_compiler_and_no_torch(fresh, python):
 def test_a_missing_c_compiler_is_explained(fresh, monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CC", raising=False)
-    with pytest.raises(RuntimeError, match="apt install gcc"):
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    with pytest.raises(RuntimeError, match=r"apt install gcc.*`cc` extra"):
         check()
+
+
+@pytest.mark.parametrize("libgomp", ["libgomp.so.1", "missing.so"])
+def test_the_cc_extra_needs_no_system_compiler(libgomp, fresh, python):
+    script = """
+        import tvmpatch.compiler
+        from tvmpatch.runtime import toolchain
+        toolchain.FLAGS.append(f'-DLIBGOMP="{sys.argv[1]}"')
+        check()
+        assert tvmpatch.fold(np.ones((8, 900, 400), np.float16), (22, 22), 3).max() == 9
+        print(toolchain.c_compiler(tvmpatch.core.targets.host())[1])
+    """
+    assert python(CALL + textwrap.dedent(script), libgomp, PATH="", CC="") == "cc"
 
 
 def test_the_key_covers_the_processor_the_tools_and_the_source(fresh, monkeypatch):

@@ -28,7 +28,10 @@ CALLS = {
         [IMAGE, IMAGE],
     ),
     "aggregate": (lambda w, v: tvmpatch.aggregate(w, v, SHIFTS), [COSTS, IMAGE]),
-    "correlation_grad": (lambda d, a, b: sum(tvmpatch.correlation_grad(d, a, b)), [(2, 9, 3, 4), IMAGE, IMAGE]),
+    "correlation_grad": (
+        lambda d, a, b: (pair := tvmpatch.correlation_grad(d, a, b))[0] + pair[1],
+        [(2, 9, 3, 4), IMAGE, IMAGE],
+    ),
     "im2sequence": (lambda x: tvmpatch.im2sequence(x, 2)[0], [IMAGE]),
     "ragged": (lambda x: tvmpatch.im2sequence(x, 2, real_sizes=[[3, 4], [5, 6]])[0], [IMAGE]),
     "ragged_grad": (lambda d: tvmpatch.im2sequence_grad(d, IMAGE, 2, real_sizes=[[3, 4], [5, 6]]), [(26, 16)]),

@@ -14,6 +14,7 @@ from ..frontends.base import Array
 from . import keywords
 
 FUNCTIONS: dict[str, Callable[..., Array]] = {}
+SORTERS: dict[str, Callable[..., Any]] = {}  # from a call's arguments to its arrays and its other arguments
 
 
 def public(
@@ -52,8 +53,10 @@ def public(
                     key = name, warm.spelling((args[count:], rest)), known
                     if repeat := warm.repeats.get(key):
                         return repeat(*arrays)
+            if (node := calls.fx_node(function, args, kwargs if out is None else kwargs | {"out": out})) is not None:
+                return node
             given, options = checked(args, kwargs)
-            result = calls.caller(given[names[0]])(name, given, options, out)
+            result = calls.caller(*given.values())(name, given, options, out)
             if key and len(given) == len(arrays) and key not in warm.repeats:
                 warm.remember(key, calls.repeat(library, name, given, options, result))
             return result
@@ -66,7 +69,7 @@ def public(
         del vars(function)["__wrapped__"]
         # torch.compile keeps its graphs by code object, and allows few for each.
         function.__code__ = function.__code__.replace(co_name=name)
-        FUNCTIONS[name] = function
+        FUNCTIONS[name], SORTERS[name] = function, checked
         return function
 
     return decorate

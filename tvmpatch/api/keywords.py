@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from ..frontends.calls import fx_node
+
 _MXNET = {"data": "input", "kernel": "kernel_size", "dilate": "dilation", "pad": "padding"}
 _MSHADOW = {"pstride": "stride", "pdilate": "dilation"}
 _PADDLE = {"filter_size": "kernels", "stride": "strides", "padding": "paddings", "input_image_size": "real_sizes"}
@@ -41,6 +43,8 @@ def with_synonyms(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
+        if (node := fx_node(call, arguments, keywords)) is not None:
+            return node
         return function(*arguments, **translated(name, keywords))
 
     return call

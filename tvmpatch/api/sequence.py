@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core.geometry import slide
+from ..core.geometry import positive, slide
 from ..core.plan import PLANNERS, Plan, Shape, Spec, explaining
-from ..frontends import arrays
+from ..frontends import arrays, calls
 from ..frontends.base import Array
 from ..ops.ragged import Crop
 from . import checks
@@ -69,15 +69,13 @@ def im2sequence(
     With `real_sizes`, image `i` is first cropped to `ceil(real_sizes[i] / out_stride)`.
     """
     with explaining("im2sequence"):
-        library, x = arrays.adopt("x", x)
+        x, spec = _adopted("x", x)
     if real_sizes is None:
         rows, batch = sequence_rows(x, kernels, strides, paddings, out=out), x.shape[0]
         images = x.new_ones(batch + 1, dtype=int).cumsum(0) - 1 if arrays.is_tensor(x) else np.arange(batch + 1)
-        return rows, images * (rows.shape[0] // batch if batch else 0)
+        return rows, _beside(images, rows) * (rows.shape[0] // (positive(batch - 1) + 1))
     with explaining("im2sequence"):
-        *tables, offsets = ragged_tables(
-            Spec(tuple(x.shape), library.dtype(x)), x, real_sizes, out_stride, kernels, strides, paddings
-        )
+        *tables, offsets = ragged_tables(spec, x, real_sizes, out_stride, kernels, strides, paddings)
     return ragged_rows(x, *tables, kernels, strides, paddings, out=out), offsets
 
 
@@ -97,16 +95,30 @@ def im2sequence_grad(
     if real_sizes is None:
         return sequence_rows_grad(d_rows, input_shape, kernels, strides, paddings, out=out)
     with explaining("im2sequence_grad"):
-        library, d_rows = arrays.adopt("d_rows", d_rows)
-        image = Spec(checks.shape("input_shape", input_shape, 4), library.dtype(d_rows))
+        d_rows, spec = _adopted("d_rows", d_rows)
+        image = Spec(checks.shape("input_shape", input_shape, 4), spec.dtype)
         *tables, _ = ragged_tables(image, d_rows, real_sizes, out_stride, kernels, strides, paddings)
     return ragged_rows_grad(d_rows, *tables, image.shape, kernels, strides, paddings, out=out)
+
+
+def _adopted(name: str, x: Array) -> tuple[Array, Spec]:
+    if calls.is_jax(x):
+        return x, Spec(x.shape, x.dtype.name)
+    library, x = arrays.adopt(name, x)
+    return x, Spec(tuple(x.shape), library.dtype(x))
+
+
+def _beside(offsets: Array, rows: Array) -> Array:
+    return sys.modules["jax"].numpy.asarray(offsets) if calls.is_jax(rows) else offsets
 
 
 def ragged_tables(
     image: Spec, like: Array, real_sizes: Any, out_stride: Ints, kernels: Ints, strides: Ints, paddings: Padding
 ) -> list[Array]:
     """Those of the ragged operators, beside `like`; then the offsets of the rows."""
+    if arrays.is_tensor(like) and not arrays.TORCH.follows_python(real_sizes):
+        raise TypeError("real_sizes would be frozen by this trace or export; give a list, for fixed sizes")
+    image = image._replace(shape=tuple(int(dim) if arrays.is_tensor(dim) else dim for dim in image.shape))
     canvas: Any = PLANNERS["sequence_rows"].function(image, kernels, strides, paddings).op
     sizes = real_sizes.tolist() if hasattr(real_sizes, "tolist") else real_sizes
     if (
@@ -129,10 +141,11 @@ def ragged_tables(
         offsets.append(offsets[-1] + down.windows * across.windows)
     if arrays.is_tensor(like):
         table, starts = (like.new_tensor(each, dtype=int) for each in (crops, offsets))
-        return [
-            table.view(-1, len(Crop._fields)),
-            sys.modules["torch"].repeat_interleave(starts.diff(), output_size=offsets[-1]),
-            starts,
-        ]
+        owners = starts.new_zeros(offsets[-1]).index_fill(0, starts[1:-1], 1).cumsum(0)
+        return [table.view(-1, len(Crop._fields)), owners, starts]
     table, starts = np.array(crops, np.int64).reshape(-1, len(Crop._fields)), np.array(offsets, np.int64)
-    return [arrays.moved(table, like), arrays.moved(np.arange(len(crops)).repeat(np.diff(starts)), like), starts]
+    table, owners = (
+        each if calls.is_jax(like) else arrays.moved(each, like)
+        for each in (table, np.arange(len(crops)).repeat(np.diff(starts)))
+    )
+    return [table, owners, _beside(starts, like)]

@@ -42,15 +42,16 @@ def slide(size: Dim, kernel: int, stride: int, dilation: int, padding: str | tup
     if padding == "same":
         windows = (size - 1) // stride + 1
         total = (windows - 1) * stride + extent - size
-        before = (extent - 1) // 2 if stride == 1 else (total if extent >= stride else _positive(total)) // 2
+        total = extent - 1 if stride == 1 else total if extent >= stride else positive(total)
+        before = (total - total % 2) // 2  # exactly, as PyTorch's ONNX exporter truncates a symbol's quotient
     elif padding == "cover":
-        windows, before = (_positive(size - extent) + stride - 1) // stride + 1, 0
+        windows, before = (positive(size - extent) + stride - 1) // stride + 1, 0
     else:
         before = int(padding[0])
         windows = (size + (before + int(padding[1]) - extent)) // stride + 1
     return Axis(size, windows, before, kernel, stride, dilation)
 
 
-def _positive(value: Dim) -> Dim:
+def positive(value: Dim) -> Dim:
     """`max(value, 0)` with no comparison, which a symbol could not answer."""
     return (value + abs(value)) // 2

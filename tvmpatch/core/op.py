@@ -98,9 +98,17 @@ class Op:
 
     @property
     def through_others(self) -> Callable[..., list[Any]] | None:
-        """For an input that has no entry in `gradients`: the same results from tensors' methods and `run(op, *inputs)`,
-        as a function of `run` and the inputs."""
+        """For an input that has no entry in `gradients`: the same results from `run(op, *inputs)` and an array
+        library's functions, as a function of that library, `run` and the inputs."""
         return None
+
+    def portable(self, *inputs: Any) -> list[Any]:
+        """The same results in ONNX's operators, from and to the `Value`s of `ops.portable`, in any type."""
+        raise ValueError(f"{self.name} has no form in ONNX")
+
+    @property
+    def flops(self) -> Dim:
+        return 2 * self.products
 
     def why_no_gradient(self, name: str) -> str:
         return f"{self.name} has no derivative for {name}"
@@ -152,6 +160,18 @@ class Op:
     def output(self) -> Buffer:
         """The first result."""
         return self.results[0]
+
+    def tangent(self, name: str) -> Gradient:
+        """What the tangent of that input adds to the first result's. A gradient is linear in the result's gradient, so
+        this is its gradient for that. Among the operands, "t_" and a name stands for the tangent."""
+        if (gradient := self.gradients.get(name)) is None or len(self.results) > 1:
+            raise NotImplementedError(self.why_no_gradient(name))
+        given = dict(zip((buffer.name for buffer in gradient.op.inputs), gradient.operands))
+        (linear,) = (own for own, operand in given.items() if operand == f"d_{self.output.name}")
+        if (back := gradient.op.gradients.get(linear)) is None:
+            raise NotImplementedError(gradient.op.why_no_gradient(linear))
+        given[f"d_{gradient.op.results[gradient.result].name}"] = f"t_{name}"
+        return back._replace(operands=tuple(given[operand] for operand in back.operands))
 
     @property
     def nbytes(self) -> Dim:

@@ -1,17 +1,34 @@
 """A public function's call."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ..core.plan import PLANNERS, Spec, explaining, remembered_plan
+from ..runtime.shelter import imported
 from . import arrays, warm
 from .base import Array
 
 
-def caller(first: Array) -> Callable[..., Any]:
-    """`call`, or the version of the first argument's library."""
+def is_jax(x: object) -> bool:
+    return isinstance(x, getattr(sys.modules.get("jax"), "Array", ()))
+
+
+def fx_node(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Under `torch.fx.symbolic_trace`, the whole call as one node; else None."""
+    kind = getattr(sys.modules.get("torch.fx"), "Proxy", ())
+    for each in (*args, *kwargs.values()):
+        if isinstance(each, kind):
+            return each.tracer.create_proxy("call_function", function, args, kwargs)
+    return None
+
+
+def caller(first: Array, *others: Array) -> Callable[..., Any]:
+    """`call`, or the version of the arguments' library."""
+    if any(map(is_jax, (first, *others))):
+        return imported("tvmpatch.frontends.jax.dispatch").call
     if type(first) is not np.ndarray:
         for library in arrays.FRONTENDS[:-1]:  # the last takes anything
             if library.adopt("", first) is not None:

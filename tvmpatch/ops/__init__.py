@@ -4,7 +4,8 @@ from .aggregate import Aggregate
 from .combine import Combine
 from .cost_volume import CostVolume
 from .extract import Extract
+from .l1_slope import L1Slope
 from .ragged import RaggedCombine, RaggedExtract
 from .tiles import Blend, Cut
 
-__all__ = ["Aggregate", "Blend", "Combine", "CostVolume", "Cut", "Extract", "RaggedCombine", "RaggedExtract"]
+__all__ = ["Aggregate", "Blend", "Combine", "CostVolume", "Cut", "Extract", "L1Slope", "RaggedCombine", "RaggedExtract"]

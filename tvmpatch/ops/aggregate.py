@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Collection
-from typing import Self
+from typing import Any, Self
 
 from ..core.dtypes import product_type, real_type
 from ..core.geometry import Dim
@@ -15,6 +15,7 @@ from .parts.shifts import meets_image, normalized, padded, reach
 from .parts.stages import Array, Expr, Index, held, long, placeholder, stage, summed, when, within
 from .parts.windowed import Shifts
 from .parts.windows import gathered, under_a_window
+from .portable import shifts
 
 
 class Aggregate(Shifts, name="aggregate"):
@@ -34,7 +35,7 @@ class Aggregate(Shifts, name="aggregate"):
     @property
     def gradients(self) -> dict[str, Gradient]:
         if self.metric == "l1":
-            return {}
+            return {"weights": Gradient(self.become("l1_slope"), ("d_out", "values", "centre"))}
         return {
             "weights": Gradient(
                 self.become("cost_volume"), ("values", "d_out") if self.transposed else ("d_out", "values")
@@ -60,6 +61,9 @@ class Aggregate(Shifts, name="aggregate"):
 
     def generalised(self, others: Collection[Self]) -> Self:
         return self.exact if self.has_few_windows else super().generalised(others)
+
+    def portable(self, *inputs: Any) -> list[Any]:
+        return [shifts.aggregate(self, *inputs)]
 
     def define(self, *words: Expr) -> list[Array]:
         return _stages(self)

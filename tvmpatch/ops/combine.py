@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any, Self
 
 from ..core.dtypes import DTYPES, product_type, real_type, sum_type, wide_type
+from ..core.geometry import Dim
 from ..core.op import Buffer, Gradient
 from .parts import padding
 from .parts.late import tirx
@@ -14,6 +15,7 @@ from .parts.stages import Array, Expr, Index, Term, held, long, placeholder, sta
 from .parts.weights import divide, of_a_mean, table, tap_weights
 from .parts.windowed import Patches
 from .parts.windows import gathered, has_few_windows
+from .portable import patches as portable
 
 
 class Combine(Patches, name="combine"):
@@ -67,6 +69,13 @@ class Combine(Patches, name="combine"):
 
     def generalised(self, others: Collection[Self]) -> Self:
         return self.exact if self.has_few_windows else super().generalised(others)
+
+    @property
+    def flops(self) -> Dim:
+        return self.volume("ncko") * (2 if self.weights else 1)
+
+    def portable(self, *inputs: Any) -> list[Any]:
+        return [portable.combine(self, *inputs)]
 
     def define(self, *words: Expr) -> list[Array]:
         return _stages(self)
@@ -122,7 +131,7 @@ def _integer_mean(dtype: str, value: Term, gather: Callable[[str, Term], Array],
     return finish
 
 
-def _with_learned_weights(w: Combine, run: Callable[..., Any], patches: Any, weights: Any) -> list[Any]:
+def _with_learned_weights(w: Combine, xp: Any, run: Callable[..., Any], patches: Any, weights: Any) -> list[Any]:
     mean = w.reduce == "mean"
     plain = w.replace(dtype=wide_type(w.dtype), weights=None, reduce="sum", pad_mode="zeros" if mean else w.pad_mode)
     single = plain.replace(dtype=real_type(w.dtype), batch=1, channels=1)
@@ -132,10 +141,12 @@ def _with_learned_weights(w: Combine, run: Callable[..., Any], patches: Any, wei
         return at_each_tap(run(single, shares))
 
     shares = weights.reshape([n if name[0] == "k" else 1 for name, n in taps.axes.items()])
-    read = at_each_tap(shares.new_ones(single.output.shape))
+    read = at_each_tap(xp.broadcast_to(xp.ones_like(weights.sum()), single.output.shape))
     if mean:
-        overlap = among_readers(shares.expand(taps.shape))
+        overlap = among_readers(xp.broadcast_to(shares, taps.shape))
         weighted = overlap != 0
-        shares = shares.where(weighted, read) / overlap.where(weighted, among_readers(read).clamp(min=1))
-    total = run(plain, patches.masked_fill(read == 0, 0) * shares)  # or a NaN in the padding would reach the weights
+        shares = xp.where(weighted, shares, read) / xp.where(weighted, overlap, among_readers(read).clip(min=1))
+    total = run(
+        plain, xp.where(read == 0, xp.zeros_like(patches), patches) * shares
+    )  # or a NaN in the padding would reach the weights
     return [total.round() if DTYPES[w.output.dtype].integral else total]

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 from ..core.dtypes import product_type, real_type
 from ..core.geometry import Dim
@@ -10,9 +11,10 @@ from ..core.op import Buffer, Gradient
 from .parts import boxes
 from .parts.late import tirx
 from .parts.numerics import bits_type, narrow
-from .parts.shifts import meets_image, normalized, padded, reach
-from .parts.stages import Array, Expr, Index, held, long, placeholder, stage, summed
+from .parts.shifts import compared, meets_image, normalized
+from .parts.stages import Array, Expr, Index, held, placeholder, stage, summed
 from .parts.windowed import Shifts
+from .portable import shifts
 
 BRIEF = 2**32  # multiply-adds that take a second or two on any schedule
 
@@ -72,6 +74,9 @@ class CostVolume(Shifts, name="cost_volume"):
                 f"nearly all of {self.products:.1e} steps would compare padding"
             )
 
+    def portable(self, *inputs: Any) -> list[Any]:
+        return [shifts.cost_volume(self, *inputs)]
+
     def define(self, *words: Expr) -> list[Array]:
         return _stages(self, False, *words)
 
@@ -82,24 +87,14 @@ def _stages(w: CostVolume, separable: bool, fill: Expr | None = None) -> list[Ar
     If `separable`, `sums` is over channels alone and for every pixel. `compared` holds it, and `boxes` sum that.
     """
     a, b = (placeholder(buffer) for buffer in w.inputs)
-    spans = [axis.span for axis in w.axes]
-    reaches = [reach(axis.first, axis.step, axis.shifts) for axis in w.axes]
-    first = padded("first", w, a, [(-axis.before, span) for axis, span in zip(w.axes, spans)])
-    second = padded(
-        "second", w, b, [(low - axis.before, span + width) for axis, span, (low, width) in zip(w.axes, spans, reaches)]
-    )
+    first, second = compared("first", w, a, False), compared("second", w, b, True)
 
     def term(index: Index) -> Expr:
-        here, there = dict(index), dict(index)
-        for i, (axis, (low, _)) in enumerate(zip(w.axes, reaches)):
-            if not separable:
-                here[f"x{i}"] = index[f"o{i}"] * axis.stride + index[f"k{i}"] * axis.dilation
-            there[f"x{i}"] = here[f"x{i}"] + index[f"s{i}"] * axis.step + long(axis.first - low)
-        return first[here] * second[there] if w.metric == "dot" else tirx.abs(first[here] - second[there])
+        return first(index) * second(index) if w.metric == "dot" else tirx.abs(first(index) - second(index))
 
     channels = {"c": w.channels // w.groups}
     if separable:
-        pixels = w.layout("ngs") | dict(zip(w.along("x"), spans))
+        pixels = w.layout("ngs") | {f"x{i}": axis.span for i, axis in enumerate(w.axes)}
         sums = boxes.boxes(held("compared", summed("sums", pixels, channels, term)), w.axes)
     else:
         sums = summed("sums", w.output.axes, channels | w.along("k"), term)

@@ -1,5 +1,7 @@
 """`extract`: copy every window out of an image."""
 
+from typing import Any
+
 from ..core.dtypes import real_type
 from ..core.op import Buffer, Gradient
 from .parts.late import tirx
@@ -8,6 +10,7 @@ from .parts.padding import repeated, source
 from .parts.stages import Array, Expr, Index, placeholder, stage, when, with_parts, within
 from .parts.weights import divide, of_a_mean, table, tap_weights
 from .parts.windowed import Patches
+from .portable import patches
 
 
 class Extract(Patches, name="extract"):
@@ -31,6 +34,9 @@ class Extract(Patches, name="extract"):
     @property
     def gradients(self) -> dict[str, Gradient]:
         return {"image": Gradient(self.become("combine"), ("d_out", *(buffer.name for buffer in table(self))))}
+
+    def portable(self, *inputs: Any) -> list[Any]:
+        return [patches.extract(self, *inputs)]
 
     def define(self, *words: Expr) -> list[Array]:
         return _stages(self, *words)

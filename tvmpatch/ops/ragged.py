@@ -18,6 +18,7 @@ from .parts.numerics import bits_type, narrow, widen
 from .parts.stages import Array, Expr, Index, long, placeholder, stage, when, with_parts, within
 from .parts.windowed import Patches
 from .parts.windows import gathered
+from .portable import ragged
 
 
 class Crop(NamedTuple):
@@ -89,6 +90,9 @@ class RaggedExtract(_Ragged, name="ragged_extract"):
     def gradients(self) -> dict[str, Gradient]:
         return {"image": Gradient(self.become("ragged_combine"), ("d_out", "crops", "owners"))}
 
+    def portable(self, *inputs: Any) -> list[Any]:
+        return [ragged.extract(self, *inputs)]
+
     def define(self, *words: Expr) -> list[Array]:
         image, (crops, owners) = placeholder(self.inputs[0], bits_type(self.dtype)), map(placeholder, self.tables)
 
@@ -122,6 +126,9 @@ class RaggedCombine(_Ragged, Combine, name="ragged_combine"):
     def algorithms(self) -> dict[str, Callable[..., list[Array]]]:
         by_window = {"by_window": functools.partial(self._stages, True)} if self.goes_by_window else {}
         return by_window | {"direct": self.define}
+
+    def portable(self, *inputs: Any) -> list[Any]:
+        return [ragged.combine(self, *inputs)]
 
     def define(self, *words: Expr) -> list[Array]:
         return self._stages(False)

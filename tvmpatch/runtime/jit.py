@@ -46,7 +46,7 @@ os.register_at_fork(after_in_child=_new_lock)  # the thread that held it is gone
 
 def prepared(op: Op, device: int | None) -> Call:
     if (known := _calls.get((id(op), device))) is None:
-        kernel = _kernel_for(op, _target(device))
+        kernel = kernel_for(op, _target(device))
         known = op, (loaded(kernel, device), op.scalars(kernel), [buffer.dtype for buffer in op.inputs])
         if len(_calls) >= REMEMBERED:
             _calls.clear()
@@ -57,7 +57,7 @@ def prepared(op: Op, device: int | None) -> Call:
 def start(ops: Iterable[Op], device: int | None) -> None:
     """Begin to load the kernels of calls that are to come."""
     for op in ops:
-        _loading(_kernel_for(op, _target(device)), _target(device))
+        _loading(kernel_for(op, _target(device)), _target(device))
 
 
 def loaded(kernel: Op, device: int | None) -> Kernel:
@@ -112,7 +112,7 @@ def load(kernel: Op, target: Target, plain: bool = False) -> Kernel:
 
 def kernels_for(ops: Sequence[Op], target: Target) -> list[Op]:
     """Those that a program may use for these calls: each one's own, and the shared ones of the order given."""
-    return list(dict.fromkeys([*(op.exact for op in ops), *(_kernel_for(op, target) for op in ops)]))
+    return list(dict.fromkeys([*(op.exact for op in ops), *(kernel_for(op, target) for op in ops)]))
 
 
 def fill_cache(kernel: Op, target: Target) -> None:
@@ -130,7 +130,7 @@ def _recipe(kernel: Op, target: Target, plain: bool) -> tuple[str, Callable[[Pat
 
     def build(folder: Path) -> Path:
         if not target.is_cuda:
-            toolchain.tool("gcc", target)  # fail before the slow import
+            toolchain.c_compiler(target)  # fail before the slow import
         decisions = None if plain else decisions_for(kernel, target, record)
         return worker.call("tvmpatch.compiler:build", kernel, target, decisions, folder)
 
@@ -147,7 +147,7 @@ def _target(device: int | None) -> Target:
     return targets.host() if device is None else gpu.target(device)
 
 
-def _kernel_for(op: Op, target: Target) -> Op:
+def kernel_for(op: Op, target: Target) -> Op:
     """The batch is always free. So are the sizes that keep changing, unless these very ones were tuned."""
     exact, family = op.exact, op.family.replace(**{name: getattr(op, name) for name in op.fixed})
     with _lock:

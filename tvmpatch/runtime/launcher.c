@@ -3,12 +3,12 @@
  * TVM's own pool takes half the cores, changes the caller's affinity and hangs after fork.
  * OpenMP does none of that, and shares its threads with PyTorch. */
 #define _GNU_SOURCE
-#include <omp.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/resource.h>
 
+#include "openmp.h"
 #include "support.h"
 
 typedef struct { void* barrier; int32_t tasks; } Group;
@@ -21,13 +21,12 @@ static int forked;
 
 /* Defined in a candidate for an RPC server, which forks for each session but runs no kernel itself. */
 extern HIDDEN const char tvmpatch_served __attribute__((weak));
-#pragma weak omp_pause_resource_all /* older runtimes lack it */
 
 static void note_fork(void) { forked = 1; }
 
 /* End the threads that a kernel started, or any other user of OpenMP in the child would wait for them. */
 static void before_fork(void) {
-  if (!forked && omp_pause_resource_all) omp_pause_resource_all(omp_pause_soft);
+  if (!forked && omp_pause_resource_all) omp_pause_resource_all(PAUSE_SOFT);
 }
 
 /* OpenMP would wait for ever for threads that a forked child does not have. The fork may have come before this
@@ -65,22 +64,29 @@ static int fenced(int status) {
   return status;
 }
 
+typedef struct { _Alignas(64) int taken; } Share;
+typedef struct { Task run; void* data; Group group; Share* shares; int threads, status; } Job;
+
 /* Each thread starts on its own share, which its cache may still hold from the last call, and then helps the others. */
+static void work(void* data) {
+  Job* job = data;
+  for (int i = 0; i < job->threads; i++) {
+    int share = (omp_get_thread_num() + i) % job->threads, task;
+    while ((task = __atomic_fetch_add(&job->shares[share].taken, 1, __ATOMIC_RELAXED)) < TASKS_PER_THREAD)
+      if (fenced(job->run(share * TASKS_PER_THREAD + task, &job->group, job->data)))
+        __atomic_store_n(&job->status, -1, __ATOMIC_RELAXED);
+  }
+}
+
 static int launch(Task run, void* data, int unused) {
   (void)unused;
   int threads = tvmpatch_team();
-  Group group = {NULL, threads == 1 ? 1 : threads * TASKS_PER_THREAD};
-  if (threads == 1) return fenced(run(0, &group, data));
-  struct { _Alignas(64) int taken; } shares[threads];
+  if (threads == 1) return fenced(run(0, &(Group){NULL, 1}, data));
+  Share shares[threads];
   memset(shares, 0, sizeof shares);
-  int status = 0;
-#pragma omp parallel num_threads(threads) reduction(| : status)
-  for (int i = 0; i < threads; i++) {
-    int share = (omp_get_thread_num() + i) % threads, task;
-    while ((task = __atomic_fetch_add(&shares[share].taken, 1, __ATOMIC_RELAXED)) < TASKS_PER_THREAD)
-      status |= fenced(run(share * TASKS_PER_THREAD + task, &group, data));
-  }
-  return status;
+  Job job = {run, data, {NULL, threads * TASKS_PER_THREAD}, shares, threads, 0};
+  GOMP_parallel(work, &job, threads, 0);
+  return job.status;
 }
 
 /* Generated code calls through this pointer. */

@@ -30,4 +30,5 @@ class Library:
             if status := function(*words):
                 raise ERRORS.get(status, RuntimeError)(self._error().decode())
 
+        vars(call)["address"] = ctypes.cast(function, ctypes.c_void_p).value
         return call

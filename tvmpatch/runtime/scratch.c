@@ -1,6 +1,5 @@
 /* Memory for the tiles of TVM's CPU code. Fresh pages would cost more than the work on them, so large blocks are kept. */
-#include <omp.h>
-
+#include "openmp.h"
 #include "support.h"
 
 enum { HEADER = 64, SLOTS = 512, PER_THREAD = 4, SMALLEST = 64 << 10, LARGEST = 16 << 20 };

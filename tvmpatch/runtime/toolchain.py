@@ -36,6 +36,18 @@ def tool(name: str, target: Target) -> list[str]:
     )
 
 
+def c_compiler(target: Target) -> list[str]:
+    """The system's, or else the one of the `cc` extra, with the flags for threads."""
+    try:
+        return [*tool("gcc", target), "-fopenmp"]
+    except RuntimeError as error:
+        if os.environ.get("CC") or target.machine != platform.machine():
+            raise
+        if not (zig := importlib.util.find_spec("ziglang")) or not zig.origin:
+            raise RuntimeError(f'{error}. Or install tvmpatch\'s `cc` extra: pip install "tvmpatch[cc]"') from None
+    return [str(Path(zig.origin).with_name("zig")), "cc", f"--target={target.machine}-linux-gnu.2.17", "-pthread"]
+
+
 def nvcc() -> list[str]:
     """From PATH, or else from NVIDIA's pip packages."""
     if found := shutil.which("nvcc"):
@@ -63,7 +75,7 @@ def version(target: Target) -> str:
 def _compiler(target: Target) -> list[str]:
     if target.is_cuda:
         return [*nvcc(), f"-arch={target.tvm['arch']}", "-Xcompiler", ",".join(FLAGS), "-Xfatbin=-compress-all", "-I."]
-    return [*tool("gcc", target), *FLAGS, "-fopenmp", "-I."]
+    return [*c_compiler(target), *FLAGS, "-I."]
 
 
 def compile_all(files: Sequence[Path], target: Target) -> list[Path]:
@@ -101,9 +113,9 @@ def _add_runtime(target: Target, folder: Path) -> list[str]:
     """Put the runtime's headers and objects into `folder`, and name the objects."""
     for header in RUNTIME.glob("*.h"):
         shutil.copyfile(header, folder / header.name)
-    objects = _runtime_objects(
-        tuple(_compiler(target)), ("errors",) if target.is_cuda else ("errors", "launcher", "scratch")
-    )
+    compiler = tuple(_compiler(target))
+    threads = ("launcher", "scratch") if "-fopenmp" in compiler else ("launcher", "scratch", "threads")
+    objects = _runtime_objects(compiler, ("errors",) if target.is_cuda else ("errors", *threads))
     for name, content in objects.items():
         (folder / name).write_bytes(content)
     return list(objects)
@@ -112,5 +124,6 @@ def _add_runtime(target: Target, folder: Path) -> list[str]:
 @functools.cache
 def _runtime_objects(compiler: tuple[str, ...], names: tuple[str, ...]) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory(prefix="tvmpatch-") as scratch:
-        execute(*compiler, "-c", *(RUNTIME / f"{name}.c" for name in names), cwd=Path(scratch))
+        for name in names:
+            execute(*compiler, "-c", RUNTIME / f"{name}.c", "-o", f"{name}.o", cwd=Path(scratch))
         return {f"{name}.o": Path(scratch, f"{name}.o").read_bytes() for name in names}

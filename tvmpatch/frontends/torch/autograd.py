@@ -21,7 +21,9 @@ def run(op: Op, inputs: Sequence[Tensor], wanted: Sequence[Spec], plain: bool) -
     results: Sequence[Tensor]
     if op.through_others and _goes_through_others(op, inputs):
         typed = [x.to(getattr(torch, buffer.dtype)) for x, buffer in zip(shaped(op, inputs), op.inputs)]
-        results = [x.to(getattr(torch, spec.dtype)) for x, spec in zip(op.through_others(_first, *typed), wanted)]
+        results = [
+            x.to(getattr(torch, spec.dtype)) for x, spec in zip(op.through_others(torch, _first, *typed), wanted)
+        ]
     elif TORCH.is_transformed():  # the operators' own formula would fail there, or drop tangents in silence
         results = _Transformable.apply(op, *shaped(op, inputs))
     elif plain:
@@ -33,7 +35,7 @@ def run(op: Op, inputs: Sequence[Tensor], wanted: Sequence[Spec], plain: bool) -
 
 def _goes_through_others(op: Op, inputs: Sequence[Tensor]) -> bool:
     learned = (x.requires_grad for x, each in zip(inputs, op.inputs) if each.name not in op.gradients)
-    return op.through_others is not None and any(learned)
+    return op.through_others is not None and (any(learned) or TORCH.is_transformed())
 
 
 def is_needed(*tensors: Tensor) -> bool:
@@ -174,10 +176,25 @@ class _Transformable(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         op, *tensors = inputs
         _Wiring.of(op, [x.shape for x in tensors], ctx.needs_input_grad[1:]).remember(ctx, (*tensors, *output))
+        ctx.op = op
+        ctx.save_for_forward(*tensors, *output)
+        ctx.set_materialize_grads(False)  # a tangent of zeros would turn an infinity into NaN
 
     @staticmethod
-    def backward(ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.wiring.backward(ctx, d_results)
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor]:
+        names = [buffer.name for buffer in (*ctx.op.inputs, *ctx.op.results)]
+        known = dict(zip(names, ctx.saved_tensors)) | {f"t_{name}": x for name, x in zip(names, tangents)}
+        terms = [ctx.op.tangent(name) for name, x in zip(names, tangents) if x is not None]
+        return (functools.reduce(torch.add, (_first(op, *map(known.get, operands)) for op, operands, _ in terms)),)  # type: ignore[arg-type]
+
+    @staticmethod
+    def backward(ctx: Any, *d_results: Tensor | None) -> tuple[Tensor | None, ...]:
+        if (like := next((x for x in d_results if x is not None), None)) is None:
+            return (None,) * (1 + ctx.wiring.inputs)
+        filled = [
+            TORCH.empty(b.shape, b.dtype, like).zero_() if x is None else x for x, b in zip(d_results, ctx.op.results)
+        ]
+        return None, *ctx.wiring.backward(ctx, filled)
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

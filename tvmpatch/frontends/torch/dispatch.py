@@ -9,17 +9,24 @@ from torch import Tensor
 from ...core.plan import PLANNERS, Spec, explaining, plan, remembered_plan
 from .. import arrays
 from ..calls import with_tables
-from . import autograd, ops
+from . import autograd, jit, onnx, ops
 from .tensors import TORCH
 
 
 def call(name: str, given: dict[str, Any], options: dict[str, Any], out: Any) -> Any:
     with explaining(PLANNERS[name].label):
         tensors = _tensors(name, given)
+        if torch._C._is_tracing():
+            results = jit.call(name, tensors, options)
+            return arrays.returned(
+                results if out is None else [*map(Tensor.copy_, arrays.outs(out, len(results)), results)]
+            )
         specs = {key: Spec(tuple(x.shape), TORCH.dtype(x)) for key, x in tensors.items()}
         plain = TORCH.is_plain(*tensors.values())
         op, operands, wanted = (remembered_plan if plain else plan)(name, specs, options)
         inputs = [tensors[operand] for operand in operands]
+        if exporting := not plain and onnx.is_exporting():
+            onnx.check(op, inputs)
         if out is None:
             return arrays.returned(autograd.run(op, inputs, wanted, plain))
         outs = arrays.outs(out, len(wanted))
@@ -30,7 +37,7 @@ def call(name: str, given: dict[str, Any], options: dict[str, Any], out: Any) ->
             arrays.results(TORCH, wanted, list(tensors.values()), out)
         if plain and not TORCH.is_watched(*inputs, *outs):
             TORCH.run(op, inputs, outs)
-        elif len(outs) > 1 or TORCH.is_transformed() or autograd.is_needed(*inputs, *outs):
+        elif len(outs) > 1 or exporting or TORCH.is_transformed() or autograd.is_needed(*inputs, *outs):
             for each, result in zip(outs, autograd.run(op, inputs, wanted, plain)):
                 each.copy_(result)
         else:

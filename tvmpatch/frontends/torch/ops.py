@@ -4,24 +4,29 @@
 these calls. An operator that has several results, or is defined outside tvmpatch, goes by the name `any`.
 """
 
+import contextlib
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import flop_counter
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ...core.geometry import Dim
 from ...core.op import OPS, Op
 from ...core.plan import REMEMBERED, Plan, Shape, Spec
-from .. import arrays
+from .. import arrays, batching
+from ..base import Frontend
 from .tensors import TORCH
 
 NAMES = (*(name for name, kind in OPS.items() if kind.__module__.startswith("tvmpatch.")), "any")
 APART = 8  # the most inputs of the operator `apart`
 
-_library = torch.library.Library("tvmpatch", "DEF")
+library = torch.library.Library("tvmpatch", "DEF")
 
 
 @functools.lru_cache(REMEMBERED)
@@ -50,24 +55,45 @@ def call(op: Op, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     if any(map(torch._C._functorch.is_legacy_batchedtensor, inputs)):
         apart = [*inputs, *[None] * (APART - len(inputs))]
         return [torch.ops.tvmpatch.apart(*apart, *pack(op), i) for i in range(len(op.results))]
+    tell_counters()
     name = op.name if op.name in NAMES and len(op.results) == 1 else "any"
     return listed(getattr(torch.ops.tvmpatch, name).default(list(inputs), *pack(op)))
 
 
 @functools.lru_cache(REMEMBERED)
-def _signature(family: str, dims: tuple[int, ...]) -> tuple[Op, list[Shape], Sequence[Spec]]:
+def _signature(family: str, dims: tuple[int, ...]) -> tuple[Op, Sequence[Spec]]:
     op = unpack(family, dims)
-    return op, [buffer.shape for buffer in op.inputs], Plan.of(op, ()).results
+    return op, Plan.of(op, ()).results
+
+
+@functools.lru_cache(REMEMBERED)
+def _shapes(op: Op) -> list[Shape]:
+    return [buffer.shape for buffer in op.inputs]
+
+
+def check_shapes(op: Op, inputs: Sequence[Tensor]) -> None:
+    if [x.shape for x in inputs] != _shapes(op):
+        raise ValueError(f"the inputs must have the shapes {_shapes(op)}, got {[tuple(x.shape) for x in inputs]}")
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Out of the sight of `torch.jit.trace`."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)
 
 
 def _run(inputs: list[Tensor], family: str, dims: list[int], out: Tensor | None = None) -> list[Tensor]:
-    op, shapes, wanted = _signature(family, tuple(dims))
-    if [x.shape for x in inputs] != shapes:
-        raise ValueError(f"the inputs must have the shapes {shapes}, got {[tuple(x.shape) for x in inputs]}")
+    op, wanted = _signature(family, tuple(dims))
+    check_shapes(op, inputs)
     if any(x.device != inputs[0].device for x in inputs[1:]):
         raise ValueError(f"the inputs must be on one device, got {[str(x.device) for x in inputs]}")
     results = arrays.results(TORCH, wanted if out is None else [Spec(tuple(out.shape), wanted[0].dtype)], inputs, out)
-    TORCH.run(op, inputs, results)
+    Frontend.run(TORCH, op, inputs, results)  # the dispatcher has told the profiler
     return results
 
 
@@ -78,19 +104,12 @@ def _fake(inputs: list[Tensor], family: str, dims: list[Dim]) -> list[Tensor]:
 def _vmap(
     info: Any, in_dims: Any, inputs: list[Tensor], family: str, dims: list[Dim]
 ) -> tuple[list[Tensor], list[int]]:
-    """The mapped axis joins the batch, so one launch serves; unless an array that needs it has no batch to join."""
-    op, size = unpack(family, dims), info.batch_size
-    mapped = [x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0) for x, dim in zip(inputs, in_dims[0])]
-    needs = [*(buffer for buffer, dim in zip(op.inputs, in_dims[0]) if dim is not None), *op.results]
-    if any("n" not in buffer.axes for buffer in needs):
-        return [*map(torch.stack, zip(*(call(op, each) for each in zip(*mapped))))], [0] * len(op.results)
+    xp = SimpleNamespace(moveaxis=torch.movedim, broadcast_to=Tensor.expand, stack=torch.stack)  # aliases have no rules
+    return batching.mapped(xp, call, unpack(family, dims), inputs, in_dims[0])
 
-    def join(x: Tensor, axes: list[str]) -> Tensor:
-        return x.movedim(0, axes.index("n")).flatten(axes.index("n"), axes.index("n") + 1)
 
-    joined = [join(x, list(b.axes)) if "n" in b.axes else plain for x, plain, b in zip(mapped, inputs, op.inputs)]
-    results, batches = call(op.replace(batch=size * op.batch), joined), [list(b.axes).index("n") for b in op.results]
-    return [x.unflatten(batch, (size, op.batch)) for x, batch in zip(results, batches)], batches
+def _flops(inputs: Any, family: str, dims: list[Dim], *out: Any, **shapes: Any) -> Dim:
+    return unpack(family, dims).flops
 
 
 def _register(name: str) -> None:
@@ -98,12 +117,12 @@ def _register(name: str) -> None:
         return results if name == "any" else results[0]
 
     returned = "Tensor[]" if name == "any" else "Tensor"
-    _library.define(
+    library.define(
         f"{name}(Tensor[] inputs, str family, SymInt[] dims) -> {returned}", tags=torch.Tag.pt2_compliant_tag
     )
-    _library.impl(name, lambda *arguments: given(_run(*arguments)), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"tvmpatch::{name}", lambda *arguments: given(_fake(*arguments)), lib=_library)
-    torch.library.register_vmap(f"tvmpatch::{name}", lambda *arguments: (*map(given, _vmap(*arguments)),), lib=_library)
+    library.impl(name, lambda *arguments: given(_run(*arguments)), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"tvmpatch::{name}", lambda *arguments: given(_fake(*arguments)), lib=library)
+    torch.library.register_vmap(f"tvmpatch::{name}", lambda *arguments: (*map(given, _vmap(*arguments)),), lib=library)
 
 
 for _name in NAMES:
@@ -118,11 +137,21 @@ def _fill(inputs: list[Tensor], family: str, dims: list[int], out: Tensor) -> No
     _run(inputs, family, dims, out)
 
 
-_library.define(
+library.define(
     "fill(Tensor[] inputs, str family, SymInt[] dims, Tensor(a!) out) -> ()", tags=torch.Tag.pt2_compliant_tag
 )
-_library.impl("fill", _fill, "CompositeExplicitAutograd")
-torch.library.register_fake("tvmpatch::fill", lambda *_: None, lib=_library)
+library.impl("fill", _fill, "CompositeExplicitAutograd")
+torch.library.register_fake("tvmpatch::fill", lambda *_: None, lib=library)
+
+_counted = [getattr(torch.ops.tvmpatch, name) for name in (*NAMES, "fill")]
+flop_counter.register_flop_formula(_counted)(_flops)
+
+
+def tell_counters() -> None:
+    """A running `FlopCounterMode` may have copied the formulas before the first call registered ours."""
+    for mode in _get_current_dispatch_mode_stack():
+        if isinstance(counter := getattr(mode, "counter", None), flop_counter.FlopCounterMode):
+            counter.flop_registry = {op: flop_counter.flop_registry[op] for op in _counted} | counter.flop_registry
 
 
 def _apart(*arguments: Any) -> Tensor:
@@ -131,7 +160,7 @@ def _apart(*arguments: Any) -> Tensor:
     return call(unpack(family, dims), [x for x in inputs if x is not None])[result]
 
 
-_library.define(
+library.define(
     f"apart({''.join(f'Tensor? x{i}, ' for i in range(APART))}str family, SymInt[] dims, int result) -> Tensor"
 )
-_library.impl("apart", _apart, "CompositeImplicitAutograd")
+library.impl("apart", _apart, "CompositeImplicitAutograd")

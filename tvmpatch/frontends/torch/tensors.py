@@ -80,7 +80,9 @@ class Torch(Repeating):
         """As `is_plain`, `_is_readable` and `check_storage` would tell, in the fewest calls."""
         if (torch := sys.modules.get("torch")) is None or not hasattr(arrays[0], "is_neg") or _is_observed(torch):
             return None
-        found: tuple[Any, ...] = torch.is_grad_enabled(), torch.autograd.forward_ad._current_level
+        if (autograd := torch.autograd).profiler._is_profiler_enabled:
+            return None
+        found: tuple[Any, ...] = torch.is_grad_enabled(), autograd.forward_ad._current_level
         for x in arrays:
             if type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter:
                 return None
@@ -113,8 +115,17 @@ class Torch(Repeating):
         large = math.prod(shape) * DTYPES[dtype].size >= pages.HUGE
         return _in_huge_pages(result) if large and like.is_cpu and self.is_plain(like) else result
 
+    def run(self, op: Op, inputs: Sequence[Array], results: Sequence[Array]) -> None:
+        with sys.modules["torch"]._C._profiler._RecordFunctionFast(f"tvmpatch::{op.name}"):
+            super().run(op, inputs, results)
+
     def is_plain(self, *tensors: Array) -> bool:
         return not _is_observed(sys.modules["torch"]) and all(map(self.has_memory, tensors))
+
+    def follows_python(self, x: Any) -> bool:
+        """Whether what Python works out from its values would hold in every run of the program."""
+        torch = sys.modules["torch"]
+        return not is_tensor(x) or not (torch._C._is_tracing() or torch.compiler.is_exporting())
 
     def is_transformed(self) -> bool:
         """Whether torch.func or forward-mode differentiation is at work."""

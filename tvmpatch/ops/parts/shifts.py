@@ -4,7 +4,7 @@ from ...core.dtypes import real_type
 from ...core.geometry import Axis, Dim
 from .late import tirx
 from .numerics import widen
-from .stages import Array, Expr, Index, long, stage, when, within
+from .stages import Array, Expr, Index, Term, long, stage, when, within
 from .windowed import Shifts
 from .windows import under_a_window
 
@@ -31,6 +31,23 @@ def padded(name: str, w: Shifts, image: Array, ranges: list[tuple[Dim, Dim]], wi
         return when(inside, widen(value, w.dtype, real), tirx.call_intrin(real, "tirx.fabs", tirx.const(0, real)))
 
     return stage(name, axes, element)
+
+
+def compared(name: str, w: Shifts, image: Array, shifted: bool) -> Term:
+    """What a comparison reads of a padded image, at a tap of a window or else at a place in the windows' span."""
+    reaches = [reach(a.first, a.step, a.shifts) if shifted else (0, 0) for a in w.axes]
+    array = padded(name, w, image, [(low - a.before, a.span + width) for a, (low, width) in zip(w.axes, reaches)])
+
+    def read(index: Index) -> Expr:
+        at = dict(index)
+        for i, (axis, (low, _)) in enumerate(zip(w.axes, reaches)):
+            if f"k{i}" in index:
+                at[f"x{i}"] = index[f"o{i}"] * axis.stride + index[f"k{i}"] * axis.dilation
+            if shifted:
+                at[f"x{i}"] = at[f"x{i}"] + index[f"s{i}"] * axis.step + long(axis.first - low)
+        return array[at]
+
+    return read
 
 
 def normalized(w: Shifts, total: Expr) -> Expr:

@@ -1,6 +1,7 @@
 """`te.compute` over named axes, so that one definition serves every rank and order."""
 
 import contextvars
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,8 @@ Term = Callable[[Index], Expr]
 
 # By stage and axis: how far before and after its own extent a schedule wants a stage to be defined.
 MARGINS: contextvars.ContextVar[Mapping[str, Mapping[str, tuple[int, int]]]] = contextvars.ContextVar("margins")
+# By name, inputs that are a caller's own tensors: how to read one, from a type and an index.
+GIVEN: contextvars.ContextVar[Mapping[str, Callable[..., Expr]]] = contextvars.ContextVar("given")
 
 
 @dataclass(eq=False)
@@ -41,7 +44,10 @@ def with_parts(axes: dict[str, Dim], dtype: str) -> dict[str, Dim]:
 def placeholder(buffer: Buffer, storage: str | None = None) -> Array:
     axes = with_parts(buffer.axes, buffer.dtype)
     shape = [long(extent) for extent in axes.values()]
-    return Array(te.placeholder(shape, storage or DTYPES[buffer.dtype].storage, buffer.name), axes)
+    storage = storage or DTYPES[buffer.dtype].storage
+    if read := GIVEN.get({}).get(buffer.name):
+        return Array(functools.partial(read, storage), axes)
+    return Array(te.placeholder(shape, storage, buffer.name), axes)
 
 
 def stage(name: str, axes: dict[str, Dim], element: Term, **attributes: Any) -> Array:

@@ -1,0 +1,84 @@
+"""JAX's arrays, under its transformations."""
+
+import cases
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from jax.test_util import check_grads
+from test_torch import CALLS, SHIFTS, inputs, with_gradients
+
+import tvmpatch
+from tvmpatch.frontends.jax.primitive import run
+
+
+def close(ours, theirs):
+    for a, b in zip(ours, theirs, strict=True):
+        assert isinstance(a, jax.Array)
+        np.testing.assert_allclose(a, b.detach() if torch.is_tensor(b) else b, 1e-9, 1e-9)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_transformations_in_any_nesting(name):
+    function, tensors = CALLS[name][0], inputs(name)
+    with jax.enable_x64(True):
+        arrays = [jnp.asarray(x.detach().numpy()) for x in tensors]
+        every = tuple(range(len(arrays)))
+        gradient = jax.grad(lambda *xs: jnp.square(function(*xs)).sum(), every)
+        for wrap in (lambda f: f, jax.jit):
+            close([wrap(function)(*arrays), *wrap(gradient)(*arrays)], with_gradients(function, tensors))
+        check_grads(function, arrays, 2)
+        pair, axes = [jnp.stack([arrays[0], 2 * arrays[0]], 1), *arrays[1:]], (1, *[None] * (len(arrays) - 1))
+        expected = jnp.stack([gradient(scale * arrays[0], *arrays[1:])[0] for scale in (1, 2)])
+        outside = jax.grad(lambda *xs: jnp.square(jax.vmap(jax.jit(function), axes)(*xs)).sum())
+        close([jax.jit(jax.vmap(gradient, axes))(*pair)[0], jnp.moveaxis(outside(*pair), 1, 0)], [expected] * 2)
+
+
+def test_the_l1_metric():
+    with jax.enable_x64(True):
+        arrays = [jnp.asarray(x.detach().numpy()) for x in inputs("cost_volume")]
+        check_grads(
+            lambda a, b: tvmpatch.cost_volume(a, b, SHIFTS, kernel_size=2, metric="l1", fill=1), arrays, 1, eps=1e-7
+        )
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_seeded_draws(seed):
+    case = cases.draw(seed, style="small")
+    with jax.enable_x64(True):
+        arrays = [jnp.asarray(x).reshape(buffer.shape) for x, buffer in zip(case.inputs, case.op.inputs)]
+        case.check(np.asarray(run(case.op, arrays)[0]))
+
+
+def test_two_networks_match_pytorch():
+    def flow(xp, x, mix):
+        return tvmpatch.correlation(x, xp.einsum("nchw,cd->ndhw", 1 - x * x, mix[:3, :3]), 1, 2, padding=2).clip(min=0)
+
+    def block(xp, x, mix):
+        tokens = xp.einsum("nkl,kj->njl", tvmpatch.unfold(x, 3, padding=1, stride=2), mix)
+        return x + tvmpatch.fold(tokens, x.shape[2:], 3, padding=1, stride=2, reduce="mean")
+
+    tensors = [torch.rand(shape, requires_grad=True) for shape in ((2, 3, 12, 14), (27, 27))]
+    for network in (flow, block):
+        step = jax.jit(jax.value_and_grad(lambda *xs, f=network: jnp.square(f(jnp, *xs)).sum(), (0, 1)))
+        result, *expected = with_gradients(lambda *xs, f=network: f(torch, *xs), tensors)
+        loss, gradients = step(*(x.detach().numpy() for x in tensors))
+        for ours, theirs in zip((loss, *gradients), (result.square().sum(), *expected)):
+            np.testing.assert_allclose(ours, theirs.detach(), 1e-4, 1e-4)
+
+
+def test_without_64_bit_types():
+    x = np.arange(120, dtype=np.float32).reshape(2, 2, 5, 6)
+    for options in ({}, {"real_sizes": [[3, 4], [5, 6]]}):
+        close(
+            jax.jit(lambda x, options=options: tvmpatch.im2sequence(x, 2, **options))(x),
+            tvmpatch.im2sequence(x, 2, **options),
+        )
+    assert tvmpatch.unfold(jnp.zeros((0, 2, 5, 6)), 2).shape == (0, 8, 20)
+    with pytest.raises(TypeError, match=r"fold: .*uint64: set jax_enable_x64"):
+        tvmpatch.fold(jnp.ones((1, 4, 4), jnp.uint8), (3, 3), 2)
+    with pytest.raises(TypeError, match="unfold: out cannot be filled"):
+        tvmpatch.unfold(jnp.asarray(x), 2, out=jnp.zeros((2, 8, 20)))
+    out = np.empty((2, 8, 20), np.float32)
+    assert tvmpatch.unfold(jnp.asarray(x), 2, out=out) is out and (out == tvmpatch.unfold(x, 2)).all()

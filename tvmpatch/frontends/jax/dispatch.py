@@ -1,0 +1,52 @@
+"""A public function's call on JAX's arrays, or on its tracers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...core.op import Buffer, Op
+from ...core.plan import PLANNERS, REMEMBERED, Spec, explaining, remembered_plan
+from .. import arrays, calls
+from .primitive import run
+
+
+def call(name: str, given: dict[str, Any], options: dict[str, Any], out: Any) -> Any:
+    if isinstance(out, np.ndarray) and not any(isinstance(x, jax.core.Tracer) for x in given.values()):
+        return calls.call(name, given, options, out)
+    with explaining(PLANNERS[name].label):
+        if out is not None:
+            raise TypeError("out cannot be filled: JAX's arrays never change")
+        inputs = {key: x if calls.is_jax(x) else jnp.asarray(x) for key, x in given.items()}
+        specs = {key: (x.shape, x.dtype.name) for key, x in inputs.items()}
+        if not all(type(dim) is int for shape, _ in specs.values() for dim in shape):
+            raise TypeError(f"JAX's symbolic shapes are not supported, got {[shape for shape, _ in specs.values()]}")
+        op, operands, wanted = remembered_plan(name, specs, options)
+        for buffer in (*op.results, *(each for each in op.inputs if each.dtype != "int64")):
+            if not _has(buffer.dtype):
+                raise TypeError(f"for the type {op.dtype}, this needs {buffer.dtype}: set jax_enable_x64, or cast it")
+        return arrays.returned(_compiled(op, wanted)(*(inputs[operand] for operand in operands)))
+
+
+def _has(dtype: str) -> bool:
+    return jax.dtypes.canonicalize_dtype(dtype).name == dtype
+
+
+@functools.lru_cache(REMEMBERED)
+def _compiled(op: Op, wanted: tuple[Spec, ...]) -> Callable[..., Any]:
+    """In one program, the reshapes copy nothing."""
+
+    def tvmpatch(*inputs: jax.Array) -> list[jax.Array]:
+        results = run(op, [_held(x, buffer) for x, buffer in zip(inputs, op.inputs)])
+        return [x.reshape(spec.shape) for x, spec in zip(results, wanted)]
+
+    return jax.jit(tvmpatch)
+
+
+def _held(x: jax.Array, buffer: Buffer) -> jax.Array:
+    """Where JAX has no int64, its two halves are a last axis."""
+    x = x.reshape(buffer.shape)
+    return x.astype(buffer.dtype) if _has(buffer.dtype) else jnp.stack([x, x >> 31], -1)

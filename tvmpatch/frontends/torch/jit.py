@@ -1,0 +1,62 @@
+"""A call under `torch.jit.trace`, where sizes are tensors. The plan's arithmetic on them is traced too, so that the
+result serves other sizes."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core import symbol
+from ...core.geometry import Dim
+from ...core.plan import Plan, Spec, plan
+from . import autograd, onnx, ops
+from .tensors import TORCH
+
+
+class _Size(symbol.Symbol):
+    floor_divide = functools.partial(torch.div, rounding_mode="floor")  # the ONNX exporter would truncate
+
+    @classmethod
+    def of(cls, size: Any) -> Any:
+        if not isinstance(size, Tensor) or size.dim() or size.dtype != torch.int64:
+            return size
+        with ops.untraced():
+            return cls(size, int(size))
+
+
+class _Argument(_Size):
+    def __index__(self) -> int:
+        return int(self.value)  # so that the tracer warns that it has become a constant
+
+
+def call(name: str, tensors: dict[str, Tensor], options: dict[str, Any]) -> list[Tensor]:
+    specs = {key: Spec(tuple(map(_Size.of, x.shape)), TORCH.dtype(x)) for key, x in tensors.items()}
+    op, operands, wanted = plan(name, specs, {key: symbol.mapped(_Argument.of, each) for key, each in options.items()})
+    inputs = [_shaped(tensors[operand], buffer.shape) for operand, buffer in zip(operands, op.inputs)]
+    family, dims = ops.pack(op)
+    if onnx.is_exporting():
+        with ops.untraced(), torch.no_grad():
+            true = _run(inputs, family, [*map(symbol.hint, dims)])
+        results = onnx.traced(op, inputs, true)
+    else:
+        with ops.untraced():
+            sizes = [torch.tensor(dim) if type(dim) is int else dim.value for dim in dims]
+        results = torch.ops.tvmpatch.traced(inputs, family, sizes)
+    return [_shaped(x, spec.shape) for x, spec in zip(results, wanted)]
+
+
+def _shaped(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    """With as many axes, it has that shape already; a reshape would only hide a wrong one in a later run."""
+    return x if x.dim() == len(shape) else x.reshape([*map(symbol.value, shape)])
+
+
+def _run(inputs: list[Tensor], family: str, dims: Sequence[Any]) -> list[Tensor]:
+    (op := ops.unpack(family, [*map(int, dims)])).check_fields()
+    ops.check_shapes(op, inputs)
+    return [*autograd.run(op, inputs, Plan.of(op, ()).results, TORCH.is_plain(*inputs))]
+
+
+ops.library.define("traced(Tensor[] inputs, str family, Tensor[] dims) -> Tensor[]")
+ops.library.impl("traced", _run, "CompositeImplicitAutograd")

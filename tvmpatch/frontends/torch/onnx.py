@@ -1,0 +1,130 @@
+"""`torch.onnx.export`, by either exporter. Each is handed the nodes of `ops.portable`."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...core import symbol
+from ...core.geometry import Dim
+from ...core.op import Op
+from ...ops.portable.values import CODES, expressed
+from . import ops
+from .tensors import TORCH
+
+
+def is_exporting() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+class _Exported:
+    """The default exporter decomposes the operators that it does not know."""
+
+    opset = 18  # which it then converts
+
+    def node(self, kind: str, inputs: Sequence[Any], dtype: str, shape: Sequence[Dim], **attributes: Any) -> Tensor:
+        return torch.onnx.ops.symbolic(kind, inputs, attributes, dtype=getattr(torch, dtype), shape=shape)
+
+    def sizes(self, dims: Sequence[Dim]) -> Tensor:
+        if all(type(dim) is int for dim in dims):
+            return self.node("Constant", [], "int64", [len(dims)], value_ints=dims)
+        return torch.stack([torch.scalar_tensor(dim, dtype=torch.int64) for dim in dims])
+
+    def constant(self, array: np.ndarray) -> Tensor:
+        """A decomposition cannot make tensors of data, and a node's attributes are int64 or float32."""
+        with np.errstate(over="ignore"):
+            narrow = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
+        kind = "value_float" if array.dtype.kind == "f" else "value_int"
+        if array.dtype.kind == "f" and not np.array_equal(narrow, array, equal_nan=True):
+            fraction, exponent = np.frexp(array)
+            digits, two, power = (
+                self._as(self.constant(np.array(each, np.int64)), "float64")
+                for each in (fraction * 2**53, 2, exponent - 53)
+            )
+            return self.node(
+                "Mul", [digits, self.node("Pow", [two, power], "float64", array.shape)], "float64", array.shape
+            )
+        made = self.node("Constant", [], narrow.dtype.name, array.shape, **{kind + "s" * array.ndim: narrow.tolist()})
+        return self._as(made, array.dtype.name)
+
+    def _as(self, x: Tensor, dtype: str) -> Tensor:
+        return x if TORCH.dtype(x) == dtype else self.node("Cast", [x], dtype, x.shape, to=CODES[dtype])
+
+
+class _Unbuilt:
+    """For finding out whether an operator can be expressed."""
+
+    opset = _Exported.opset
+
+    def node(self, *arguments: Any, **attributes: Any) -> None:
+        return
+
+    sizes = constant = node
+
+
+def check(op: Op, inputs: Sequence[Tensor]) -> None:
+    """The default exporter would only refuse it later, when the function's name is lost."""
+    expressed(_Unbuilt(), op, [(None, TORCH.dtype(x)) for x in inputs])
+
+
+def _decomposition(name: str) -> Callable[..., Any]:
+    def decompose(inputs: list[Tensor], family: str, dims: list[Dim]) -> Any:
+        if not is_exporting():
+            return NotImplemented
+        results = expressed(_Exported(), ops.unpack(family, dims), [(x, TORCH.dtype(x)) for x in inputs])
+        return results if name == "any" else results[0]
+
+    return decompose
+
+
+for _name in ops.NAMES:
+    # Fake tensors would use the decomposition too, unless it is also listed as having a kernel for them.
+    for _table in (torch._decomp.decomposition_table, torch._decomp.meta_table):
+        _table[getattr(torch.ops.tvmpatch, _name).default] = _decomposition(_name)
+
+
+class _Node(torch.autograd.Function):
+    """The older exporter traces a run, and then asks each of these for its node."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, kind: str, attributes: dict[str, Any], result: Callable[[], Tensor], *inputs: Tensor
+    ) -> Tensor:
+        return result()
+
+    @staticmethod
+    def symbolic(g: Any, kind: str, attributes: dict[str, Any], result: Any, *inputs: Any) -> Any:
+        return g.op(
+            kind, *inputs, **{f"{key}_{'s' if type(each) is str else 'i'}": each for key, each in attributes.items()}
+        )
+
+
+class _Traced:
+    @property
+    def opset(self) -> int:
+        return sys.modules["torch.onnx._internal.torchscript_exporter._globals"].GLOBALS.export_onnx_opset_version
+
+    def node(self, kind: str, inputs: Sequence[Any], dtype: str, shape: Sequence[Dim], **attributes: Any) -> Tensor:
+        """Only its shape matters to the trace."""
+        hints = [*map(symbol.hint, shape)]
+        return _Node.apply(
+            kind, attributes, lambda: torch.zeros((), dtype=getattr(torch, dtype)).expand(hints), *inputs
+        )
+
+    def sizes(self, dims: Sequence[Dim]) -> Tensor:
+        if all(type(dim) is int for dim in dims):
+            return self.constant(np.array(dims))
+        return torch.stack([self.constant(np.array(dim)) if type(dim) is int else dim.value for dim in dims])
+
+    def constant(self, array: np.ndarray) -> Tensor:
+        with ops.untraced():
+            return torch.tensor(array)
+
+
+def traced(op: Op, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
+    """Record the nodes. The rest of the run goes on with the true `results`."""
+    nodes = expressed(_Traced(), op, [(x, TORCH.dtype(x)) for x in inputs])  # type: ignore[arg-type]
+    return [_Node.apply("Identity", {}, result.clone, node) for node, result in zip(nodes, results)]
