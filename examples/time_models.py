@@ -135,9 +135,7 @@ def main(rounds=5):
         train = {name: lambda run=run: run().square().mean().backward() for name, run in runs.items()}
         for kind, calls in (("inference", infer), ("training", train)):
             theirs, ours = timing.race(calls, rounds).values()
-            print(
-                f"{type(model).__name__} {kind}: {1000 * theirs:.0f} ms, and {1000 * ours:.0f} with tvmpatch: {theirs / ours:.2f}x"
-            )
+            print(f"{type(model).__name__} {kind}: {1000 * theirs:.0f} ms to {1000 * ours:.0f}, {theirs / ours:.2f}x")
 
 
 if __name__ == "__main__":

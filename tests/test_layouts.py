@@ -52,7 +52,8 @@ def test_no_copy_is_made(name, copies):
     expected = function(*plain)
     slope = torch.randint(-2, 3, expected.shape).float()
     for _ in range(2):  # the second is a repeat
-        assert torch.equal(result := function(*views), expected)
+        result = function(*views)
+        assert torch.equal(result, expected)
         torch.testing.assert_close(
             torch.autograd.grad(result, views, slope), torch.autograd.grad(expected, plain, slope, retain_graph=True)
         )

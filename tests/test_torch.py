@@ -81,13 +81,13 @@ def test_func_grad_and_vmap(name):
         torch.testing.assert_close(torch.vmap(gradients, dims)(*stacked)[0][2], gradients(*variants[2])[0])
 
 
-def test_forward_mode_is_refused_rather_than_wrong():
+def test_forward_mode_in_an_exported_program_is_refused_rather_than_wrong():
     (x,) = inputs("extract")
+    program = torch.export.export(layers.Unfold(2), (x,)).module()
     with pytest.raises(NotImplementedError):
-        torch.func.jvp(CALLS["extract"][0], (x,), (x,))
+        torch.func.jvp(program, (x,), (x,))
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError):
-        dual = torch.autograd.forward_ad.make_dual(x.detach(), x.detach())
-        tvmpatch.unfold(dual, 1, out=dual.new_empty(2, 4, 30))
+        program(torch.autograd.forward_ad.make_dual(x.detach(), x.detach()))
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -24,7 +24,7 @@ IMAGE = 2, 4, 5, 6
 @pytest.mark.parametrize("kind", models.MODELS)
 def test_a_model_on_the_virtual_machine(kind, free, monkeypatch):
     model, x, _ = models.build(kind)
-    program = torch.export.export(model, (x,), dynamic_shapes=({i: torch.export.Dim.DYNAMIC for i in free},))
+    program = torch.export.export(model, (x,), dynamic_shapes=(dict.fromkeys(free, torch.export.Dim.DYNAMIC),))
     module = from_exported_program(program, custom_convert_map=tvmpatch.relax.convert_map())
     machine, x = relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu()), x.repeat(1 + len(free), 1, 1, 1)
     expected, ran = model(x).detach(), []

@@ -1,4 +1,4 @@
-"""PyTorch models with our layers, through TVM's Relax. Importing this module lets the virtual machine call our kernels."""
+"""PyTorch models with our layers, through TVM's Relax. Once this is imported, the VM can call our kernels."""
 
 import functools
 import json

@@ -59,7 +59,7 @@ def _gather(space: Space, loops: Loops, parallel: bool) -> None:
     together = w.channels_last or (
         parallel and w.channels > 1 and w.order.index("o") < w.order.index("c") and w.volume("k") < 8 * lanes
     )
-    tail = {name: loops.pop(name) for name in ("c", "z") if name in loops and (name == "z" or together)}
+    tail: Loops = {name: loops.pop(name) for name in ("c", "z") if name in loops and (name == "z" or together)}
     columns, tasks = loops.pop(f"x{last}"), list(loops.values())
     sch.reorder(*tasks, columns, *tail.values())
     rows: list[Loop] = []

@@ -36,7 +36,7 @@ def correlation(
     reach = most // step * step
     axes = checks.shifted(axes, range(-reach, reach + 1, step))
     metric = "dot" if checks.flag("is_multiply", is_multiply) else "l1"
-    w = CostVolume(data1.dtype, *data1.shape[:2], axes, metric=metric, normalize=True)  # type: ignore[call-arg, misc]
+    w = CostVolume(data1.dtype, data1.shape[0], data1.shape[1], axes, metric=metric, normalize=True)
     return Plan.of(w, ("data1", "data2"), (w.batch, axes[0].shifts ** 2, *w.along("o").values()))
 
 

@@ -137,7 +137,9 @@ def ragged_tables(
         down, across = (slide(n, axis.kernel, axis.stride, 1, pad) for n, axis, pad in zip(size, canvas.axes, pads))
         if down.windows < 1 or across.windows < 1:  # the planner says why
             PLANNERS["sequence_rows"].function(Spec((1, 1, *size), image.dtype), kernels, strides, paddings)
-        crops.append(Crop(offsets[-1], *size, down.windows, across.windows, down.before, across.before))
+        crops.append(
+            Crop(offsets[-1], down.size, across.size, down.windows, across.windows, down.before, across.before)
+        )
         offsets.append(offsets[-1] + down.windows * across.windows)
     if arrays.is_tensor(like):
         table, starts = (like.new_tensor(each, dtype=int) for each in (crops, offsets))

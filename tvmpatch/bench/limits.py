@@ -2,6 +2,7 @@
 
 import functools
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from ..core import targets
@@ -56,7 +57,7 @@ def matrix_products(on_gpu: bool) -> tuple[dict[str, Call], int]:
 
 
 @functools.cache
-def _traffic() -> Call:
+def _traffic() -> Callable[..., None]:
     with tempfile.TemporaryDirectory(prefix="tvmpatch-") as folder:
         objects, library = Path(folder, "traffic.o"), Path(folder, "traffic.so")
         flags = "-O3", "-march=native", "-fPIC", "-fopenmp", f"-I{toolchain.RUNTIME}"

@@ -41,7 +41,7 @@ class Gradient(NamedTuple):
     result: int = 0
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 @dataclasses.dataclass(frozen=True)
 class Op:
     """A subclass, `class Mine(Op, name="mine")`, is a frozen record of its fields, which are JSON values or axes.

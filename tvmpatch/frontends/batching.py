@@ -14,8 +14,8 @@ def mapped(
     inputs: Sequence[Array],
     axes: Sequence[int | None],
 ) -> tuple[list[Array], list[int]]:
-    """The results, and their mapped axes. That axis joins the batch, so one launch serves; unless an array that needs it
-    has no batch to join."""
+    """The results, and their mapped axes. That axis joins the batch, so one launch serves; unless an array that needs
+    it has no batch to join."""
     size = next(x.shape[axis] for x, axis in zip(inputs, axes) if axis is not None)
     leading = [
         xp.broadcast_to(x, (size, *x.shape)) if axis is None else xp.moveaxis(x, axis, 0)

@@ -28,11 +28,11 @@ PATIENCE = 2  # seconds that a caller waits before it is told why
 
 use_records = True  # the benchmark turns this off to time the default schedules
 observers: list[Callable[[Op], None]] = []  # told of every kernel that runs
-dependents: list[dict[Any, Any]] = []  # tables that hold kernels
 waited = 0.0  # seconds that calls have spent waiting for kernels
 _calls: dict[tuple[int, int | None], tuple[Op, Call]] = {}  # by identity, as plans are remembered and hashing is slow
 _kernels: dict[tuple[Op, Target], Future[Kernel]] = {}
 _exact: dict[tuple[Op, Target], set[Op]] = {}
+dependents: list[dict[Any, Any]] = [_calls, _kernels, _exact]  # the tables that follow from the records
 _lock = threading.RLock()
 
 
@@ -84,7 +84,7 @@ def _explain_the_wait() -> None:
 def forget() -> None:
     """Choose kernels anew, as the tuning records have changed."""
     with _lock:
-        for table in (_calls, _kernels, _exact, *dependents):
+        for table in dependents:
             table.clear()
 
 

@@ -56,7 +56,11 @@ def build(
         [entry for entry, _ in kernels], [[decisions] for _, decisions in kernels], [target], folder / "bundle", "kit"
     )
     np.savez_compressed(folder / "cases.npz", **stored)
-    kit = {"target": target, "cases": [fields["name"] for fields, _, _ in chosen], "workloads": workloads}
+    kit: dict[str, Any] = {
+        "target": target,
+        "cases": [fields["name"] for fields, _, _ in chosen],
+        "workloads": workloads,
+    }
     kit["schedule_versions"] = records.SCHEDULE_VERSIONS
     (folder / "kit.json").write_text(json.dumps(kit))
     (folder / "__main__.py").write_text(MAIN)

@@ -104,7 +104,7 @@ def _unpadded(w: Any, pads: Pads, device: str | None) -> Step:
         sources = np.pad(np.arange(w.axes[i].size), pads[i], steps.NUMPY_MODES[w.pad_mode])
         border = np.delete(np.arange(len(sources)), spans[i])
         border, sources = (lib.asarray(each, device=device) for each in (border, sources[border]))
-        before = (slice(None),) * axis
+        before: Any = (slice(None),) * axis
 
         def add(x: Array) -> Array:
             if device:

@@ -91,7 +91,7 @@ def sliding(axis: int, count: int, step: int, size: int, dilation: int, device: 
     """A view in which `axis` runs over `count` windows, and a new last axis over their taps."""
     extent, before = (size - 1) * dilation + 1, (slice(None),) * axis
     if not device:
-        index = (*before, slice(0, count * step, step), ..., slice(None, None, dilation))
+        index: Any = (*before, slice(0, count * step, step), ..., slice(None, None, dilation))
         return lambda x: np.lib.stride_tricks.sliding_window_view(x, extent, axis)[index]
 
     def view(x: Array) -> Array:

@@ -33,14 +33,8 @@ def vectorize(body: tirx.Stmt, target: Target, parameters: Sequence[tirx.Var]) -
     machine = 8 * target.vector_bytes, 8 if target.has_masks else 32 if "avx2" in target.features else 128
 
     def distance(factors: int | Distance) -> Expr | None:
-        return (
-            math.prod(
-                (sizes.get(each, each) for each in ([factors] if isinstance(factors, int) else factors)),
-                start=integer(1),
-            )
-            if factors
-            else None
-        )  # type: ignore[arg-type]
+        listed: list[Any] = [factors] if isinstance(factors, int) else factors
+        return math.prod((sizes.get(each, each) for each in listed), start=integer(1)) if factors else None
 
     def vectors(loop: tirx.For) -> tirx.Stmt:
         ahead = Prefetch.of(loop)

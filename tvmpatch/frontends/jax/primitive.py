@@ -33,7 +33,7 @@ def _eagerly(*inputs: Any, op: Op) -> list[Any]:
         return _alone(op)(*inputs)
 
 
-def _refuse(context: Any, *inputs: Any, op: Op) -> None:
+def _refuse(context: Any, *inputs: Any, op: Op) -> Any:
     raise NotImplementedError(f"tvmpatch's {op.name} runs on JAX's CPU device only")
 
 

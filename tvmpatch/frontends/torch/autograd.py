@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._library.autograd import Info, make_autograd_impl
+from torch.autograd import forward_ad
 
 from ...core.op import Op
 from ...core.plan import REMEMBERED, Plan, Shape, Spec
@@ -162,7 +164,7 @@ class _Direct(torch.autograd.Function):
         return None, None, *ctx.wiring.backward(ctx, d_results)
 
 
-_apply = super(torch.autograd.Function, _Direct).apply  # type: ignore[attr-defined]  # less its care for torch.func
+_apply = super(torch.autograd.Function, _Direct).apply  # less its care for torch.func
 
 
 class _Transformable(torch.autograd.Function):
@@ -206,5 +208,17 @@ def _backward(ctx: Any, d_results: Any) -> tuple[Any, None, None]:
     return ctx.wiring.backward(ctx, ops.listed(d_results)), None, None
 
 
+def _register(name: str) -> None:
+    """As `torch.library.register_autograd` does, but that would drop a tangent in silence."""
+    formula = make_autograd_impl(getattr(torch.ops.tvmpatch, name).default, Info(_backward, _setup))
+
+    def kernel(keys: Any, inputs: list[Tensor], *others: Any) -> Any:
+        if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in inputs):
+            raise NotImplementedError(f"forward mode does not pass through an exported {name}; use the model itself")
+        return formula(keys, inputs, *others)
+
+    ops.library.impl(name, kernel, "Autograd", with_keyset=True)
+
+
 for _name in ops.NAMES:
-    torch.library.register_autograd(f"tvmpatch::{_name}", _backward, setup_context=_setup)
+    _register(_name)

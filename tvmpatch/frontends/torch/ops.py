@@ -79,12 +79,12 @@ def check_shapes(op: Op, inputs: Sequence[Tensor]) -> None:
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
     """Out of the sight of `torch.jit.trace`."""
-    state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
+    state, change = torch._C._get_tracing_state(), vars(torch._C)["_set_tracing_state"]
+    change(None)
     try:
         yield
     finally:
-        torch._C._set_tracing_state(state)
+        change(state)
 
 
 def _run(inputs: list[Tensor], family: str, dims: list[int], out: Tensor | None = None) -> list[Tensor]:

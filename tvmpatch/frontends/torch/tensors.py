@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -64,7 +63,8 @@ class Torch(Repeating):
         torch, device = sys.modules["torch"], like.device
         return (lambda: torch.cuda.current_stream(device).cuda_stream) if like.is_cuda else torch.get_num_threads
 
-    address = staticmethod(operator.methodcaller("data_ptr"))
+    def address(self, x: Array) -> int:
+        return x.data_ptr()
 
     def is_dense(self, x: Array) -> bool:
         return x.is_contiguous() and self._is_readable(x)

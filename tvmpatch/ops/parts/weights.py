@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -20,7 +20,8 @@ def table(w: Patches) -> list[Buffer]:
     return [Buffer("weights", real_type(w.dtype), w.along("k"))] if w.weights == "array" else []
 
 
-class Weights(NamedTuple):
+@dataclass
+class Weights:
     inputs: list[Array]
     factors: list[Term]  # of a tap's weight: one for each axis, or one for all
 

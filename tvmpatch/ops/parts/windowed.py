@@ -13,7 +13,8 @@ from ...core.op import Buffer, Op
 
 
 class Windowed(Op):
-    sizes, fixed = ("batch", "channels", "axes"), ("channels",)
+    sizes: ClassVar[tuple[str, ...]] = "batch", "channels", "axes"
+    fixed = ("channels",)
 
     channels: Dim
     axes: tuple[Axis, ...]
