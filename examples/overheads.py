@@ -1,5 +1,6 @@
 """Measure what `tvmpatch bench` does not: the cost of a call, and tvmpatch inside a PyTorch program."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -16,7 +17,7 @@ import tvmpatch
 from tvmpatch.bench import suites
 from tvmpatch.frontends import arrays, recycling
 from tvmpatch.measure import data
-from tvmpatch.measure.timing import race
+from tvmpatch.measure.timing import keep_freed_pages, race
 from tvmpatch.runtime import jit
 
 PEAK = """
@@ -44,6 +45,47 @@ def calls():
     for x in (np.ones((1, 1, 4, 4), np.float32), torch.ones(1, 1, 4, 4)):
         warm = np.median(timeit.repeat(lambda x=x: tvmpatch.unfold(x, 2), number=1000, repeat=21)) * 1000
         print(f"Warm call on a tiny {type(x).__name__}: {warm:.1f} microseconds")
+
+
+def against_pytorch():
+    x = torch.ones(1, 3, 24, 24)
+    ours, theirs = race({f: lambda f=f: f(x, 3) for f in (tvmpatch.unfold, torch.nn.functional.unfold)}, 15).values()
+    print(f"Warm call on a 3x24x24 tensor: {1e6 * ours:.1f} microseconds, and F.unfold {1e6 * theirs:.1f}")
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def roads():
+    """A call through JAX and Relax over the NumPy call, on the largest layers."""
+    import jax
+    import tvm
+    from tvm.relax.frontend.torch import from_exported_program
+
+    from tvmpatch.relax import convert_map
+
+    for entry in (each for each in suites.shipped()["model layers"] if each.op.nbytes + each.op.products > 2**25.5):
+
+        def function(x, entry=entry):
+            return getattr(tvmpatch, entry.fields["op"])(*[x] * len(entry.inputs), **entry.options)
+
+        x = data.sample(next(iter(entry.inputs.values())).shape, "float32")
+        program = torch.export.export(Layer(function), (torch.from_numpy(x),))
+        module = from_exported_program(program, custom_convert_map=convert_map())
+        main, jitted = tvm.relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"], jax.jit(function)
+        calls = {
+            "NumPy": functools.partial(function, x),
+            "JAX": functools.partial(lambda f, x: f(x).block_until_ready(), jitted, jax.numpy.asarray(x)),
+            "Relax": functools.partial(main, tvm.runtime.tensor(x)),
+        }
+        own, *others = race(calls, 5, apart=["JAX"]).values()
+        print(f"{entry.name}: JAX {others[0] / own:.2f}x, Relax {others[1] / own:.2f}x")
 
 
 def tensors():
@@ -84,13 +126,15 @@ def attention():
 
 def tiles():
     volume = np.random.default_rng(0).random((1, 1, 256, 256, 200), np.float32)
-    recycling.LIMIT = 0  # so that all its memory is new, and is counted
+    limit, recycling.LIMIT = recycling.LIMIT, 0  # so that all its memory is new, and is counted
     tvmpatch.map_tiles(lambda x: x, volume, 64, 32)
     tracemalloc.start()
     start = time.perf_counter()
     tvmpatch.map_tiles(lambda x: x, volume, 64, 32)
     seconds, peak = time.perf_counter() - start, tracemalloc.get_traced_memory()[1]
     print(f"map_tiles of 256x256x200 by 64x64x64 at stride 32: {seconds:.2f} s, {peak / volume.nbytes:.2f}x the memory")
+    tracemalloc.stop()
+    recycling.LIMIT = limit
 
 
 def exported(folder):
@@ -107,9 +151,15 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TVMPATCH_CACHE_DIR"] = scratch
         calls()
+        against_pytorch()
         tensors()
+        roads()
         alternating(3)
         alternating(1)
         attention()
         exported(os.path.join(scratch, "bundle"))
         tiles()
+        keep_freed_pages()
+        print("With freed pages kept:")
+        tensors()
+        roads()

@@ -58,11 +58,13 @@ def python(tmp_path):
 def cli(monkeypatch, capsys):
     """Run the command in this process, and give its output; or with `fails`, its one-line error."""
     from tvmpatch.cli import main
+    from tvmpatch.measure import timing
     from tvmpatch.runtime import jit
 
     def run(*arguments, fails=False):
         monkeypatch.setattr(sys, "argv", ["tvmpatch", *map(str, arguments)])
         monkeypatch.setattr(jit, "use_records", True)
+        monkeypatch.setattr(timing, "keep_freed_pages", lambda: None)  # it would hold for all later tests
         with pytest.raises(SystemExit) as stop:
             main()
         output = capsys.readouterr()

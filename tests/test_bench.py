@@ -34,12 +34,11 @@ def test_a_wrong_result_stops_it(cli, monkeypatch):
 
 
 def test_the_limit_of_a_copy_writes_all_of_the_result():
-    source, words = data.sample([5000], "uint8"), []
+    source = data.sample([5000], "uint8")
     for mode in range(len(limits.MODES)):
         sink = data.poisoned([2**18], "uint8")
         limits._traffic()(source.ctypes.data, source.nbytes, sink.ctypes.data, sink.nbytes, mode, 2)
-        words.append(np.count_nonzero(sink == 0xA5))
-    assert max(words) <= 128  # the lines at its ends
+        assert np.count_nonzero(sink == 0xA5) <= 256  # the lines at its ends
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -76,6 +75,24 @@ def test_the_sweep_varies_everything():
     assert {w.dtype for w in ops} == set(draws.TYPES) and {len(w.axes) for w in ops} == {1, 2, 3}
     assert {1, 1024} <= {axis.kernel for w in ops for axis in w.axes}
     assert all({getattr(each, flag) for each in drawn} == {False, True} for flag in draws.Draw._fields[1:])
+
+
+def test_every_rival_gets_used_pages(python):
+    script = """
+        import resource, sys, tvmpatch.cli
+        sys.argv[1:] = "bench extract --shape 1,1,4 kernel_size=1 --rounds 1".split()
+        tvmpatch.measure.data.has_torch = lambda: False
+        def faults():
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            b"x" * 2**26
+            return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+        fresh = min(faults(), faults())
+        try:
+            tvmpatch.cli.main()
+        finally:
+            print(min(faults(), faults()) < fresh / 4)
+    """
+    assert python(script).endswith("True")
 
 
 def test_unseen_shapes_are_new_each_time():

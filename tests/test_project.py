@@ -102,6 +102,15 @@ def test_a_pages_snippets_run(page, tmp_path, monkeypatch):
         exec(compile(snippet, str(page), "exec"), namespace)
 
 
+def test_no_front_end_is_imported_unasked(python):
+    script = """
+        import sys, torch, tvmpatch.torch
+        tvmpatch.unfold(torch.ones(1, 1, 3, 3, requires_grad=True), 2).sum().backward()
+        print({"jax", "onnx", "onnxscript", "tvm", "torch._dynamo"} & set(sys.modules))
+    """
+    assert python(script) == "set()"
+
+
 def test_links_between_pages_lead_somewhere():
     links = [(page, link) for page in PAGES for link in re.findall(r"\w\]\((?!http)([^)#]+)", page.read_text())]
     assert links and [link for page, link in links if not (page.parent / link).exists()] == []

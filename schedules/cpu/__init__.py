@@ -4,7 +4,8 @@ from .. import margins
 from ..space import Rule
 from .aggregate import aggregate
 from .blend import blend
-from .combine import bordered, combine
+from .bordered import bordered
+from .combine import combine
 from .cost_volume import cost_volume
 from .extract import extract
 from .general import general, plain

@@ -33,9 +33,8 @@ def square_of(space: Space, lanes: int) -> Square | None:
     along_taps = axis.dilation == 1 and axis.kernel >= max(lanes * 3 // 8, 4)
     along_windows = axis.stride <= 4 and sized(axis.windows) >= lanes // 2
     if fastest == "c" and w.channels >= lanes // 2 and (along_taps or along_windows):
-        return Square(
-            tap if along_taps and (axis.kernel >= lanes or not along_windows) else windows, ["c"], lanes, lanes
-        )
+        full = along_taps and (axis.kernel >= lanes or not along_windows)
+        return Square(tap if full else windows, ["c"], lanes, lanes)
     if fastest == windows and along_taps and axis.stride > 5:
         return Square(tap, [windows], lanes, lanes)
     block = lanes // math.gcd(lanes, w.volume("k"))  # the fewest channels whose taps fill whole vectors

@@ -25,26 +25,25 @@ def extract(space: Space) -> None:
     tasks = tasks or [sch.add_unit_loop(next(iter(loops.values())))]
     element = squares(space, square, tasks, loops) if square else _rows(space, tasks, loops, merged, lanes)
     space.parallel(*tasks)
+    _padding(space, count, tasks[-1], element, lanes, by_taps=bool(square and square.read[0] == "k"))
 
-    # Masks make zero padding almost free. Other padding is worth a copy of the task's rows, if that is small and
-    # its windows overlap.
-    spans = [
-        (count[f"o{i}"] - 1) * axis.stride + (count[f"k{i}"] - 1) * axis.dilation + 1 for i, axis in enumerate(w.axes)
-    ]
-    fits = math.prod([*spans, count["c"], count["n"]]) * DTYPES[w.dtype].size <= 4 * TILE_BYTES
-    shared = not (square and square.read[0] == "k") and math.prod(spans) <= 1.5 * math.prod(
-        extent for name, extent in count.items() if name[0] in "ko"
-    )
-    packed = fits and space.choose(
-        "pack", int(shared and (w.pad_mode not in ("zeros", "none") or w.reduce == "mean")), [0, 1]
-    )
+
+def _padding(space: Space, count: dict[str, int], task: Loop, element: Loop, lanes: int, by_taps: bool) -> None:
+    """Masks make zero padding almost free. Other padding is worth a copy of the task's rows, if that is small and its
+    windows overlap. `count` is the task's share of each axis."""
+    w = space.op
+    spans = ((count[f"o{i}"] - 1) * a.stride + (count[f"k{i}"] - 1) * a.dilation + 1 for i, a in enumerate(w.axes))
+    pixels, reads = math.prod(spans), math.prod(count[name] for name in w.layout("ko"))
+    fits = pixels * count["c"] * count["n"] * DTYPES[w.dtype].size <= 4 * TILE_BYTES
+    costly = w.pad_mode not in ("zeros", "none") or w.reduce == "mean"
+    packed = fits and space.choose("pack", int(costly and pixels <= 1.5 * reads and not by_taps), [0, 1])
     for stage, sums in (("padded", MEAN[:3]), ("scale", ["raw"])):
         if not space.stages(stage):
             continue
         if packed:
-            around = list(pack(space, stage, tasks[-1], lanes).values())[-1]
+            around = list(pack(space, stage, task, lanes).values())[-1]
         else:
-            sch.compute_inline(stage)
+            space.sch.compute_inline(stage)
         for each in space.stages(*sums):
             space.place(each, around if packed else element, "local")
 
@@ -60,13 +59,8 @@ def _rows(space: Space, tasks: list[Loop], loops: Loops, merged: list[str], lane
     free_rows = merged == [f"o{last}"] and w.axes[-1].windows is None
     space.sch.reorder(*tasks, *outer, *loops.values(), *vector)
     vectorize(space, vector, lanes)
-    space.mark(
-        vector[0],
-        Prefetch(
-            space.choose("prefetch", 2048, [0, 4096, 8192]) // DTYPES[w.dtype].size,
-            lanes * space.choose("loads_ahead", 16 * (not last), [0, 16, 64]),
-        ),
-    )
+    stores = space.choose("prefetch", 2048, [0, 4096, 8192]) // DTYPES[w.dtype].size
+    space.mark(vector[0], Prefetch(stores, lanes * space.choose("loads_ahead", 16 * (not last), [0, 16, 64])))
     if not (outer or free_rows):  # those write short pieces, far apart
         stream(space, vector)
     return vector[-1]
@@ -93,12 +87,8 @@ def _tasks(space: Space, loops: Loops, merged: list[str], lanes: int, whole_chan
             outer, loops[name] = shares(space, loops[name], 1 if whole_channels else w.channels)
             tasks.append(outer)
         elif name[0] != "o" or (extents[name] > room and not free):
-            outer, loops[name] = tile(
-                space,
-                loops[name],
-                max(room // lanes, 1) * lanes if name in merged else max(room, 1),
-                name in merged and square,
-            )
+            size = max(room // lanes, 1) * lanes if name in merged else room
+            outer, loops[name] = tile(space, loops[name], size, exact=name in merged and square)
             tasks.append(outer)
         room //= extents[name]
     return tasks[::-1]

@@ -146,8 +146,5 @@ def ragged_tables(
         owners = starts.new_zeros(offsets[-1]).index_fill(0, starts[1:-1], 1).cumsum(0)
         return [table.view(-1, len(Crop._fields)), owners, starts]
     table, starts = np.array(crops, np.int64).reshape(-1, len(Crop._fields)), np.array(offsets, np.int64)
-    table, owners = (
-        each if calls.is_jax(like) else arrays.moved(each, like)
-        for each in (table, np.arange(len(crops)).repeat(np.diff(starts)))
-    )
-    return [table, owners, _beside(starts, like)]
+    tables = table, np.arange(len(crops)).repeat(np.diff(starts))
+    return [*(each if calls.is_jax(like) else arrays.moved(each, like) for each in tables), _beside(starts, like)]

@@ -32,15 +32,15 @@ def _through_registers(outermost: tirx.For) -> tirx.Stmt:
     slot = functools.reduce(lambda slot, loop: slot * loop.extent + loop.loop_var, loops, integer(0))
     held = tirx.decl_buffer([math.prod(loop.extent for loop in loops)], node.buffer.dtype, "held", scope="local")
 
-    def collected(each: Any) -> tirx.Stmt:
-        store = each.then_case if isinstance(each, tirx.IfThenElse) else each
-        if isinstance(each, tirx.IfThenElse) and isinstance(store, tirx.BufferStore) and store.buffer.same_as(held):
-            return _under(own, store)
-        return (
-            tirx.BufferStore(held, each.value, [slot]) if store is each and each.buffer.same_as(node.buffer) else each
-        )
+    def collected(store: tirx.BufferStore) -> tirx.Stmt:
+        return tirx.BufferStore(held, store.value, [slot]) if store.buffer.same_as(node.buffer) else store
 
-    collecting = tvm_ffi.structural_map(outermost, [(tirx.BufferStore, collected), (tirx.IfThenElse, collected)])
+    def relieved(test: tirx.IfThenElse) -> tirx.Stmt:
+        """Of the conditions that all the iterations share, which are tested once."""
+        guards_it = isinstance(test.then_case, tirx.BufferStore) and test.then_case.buffer.same_as(held)
+        return _under(own, test.then_case) if guards_it else test
+
+    collecting = tvm_ffi.structural_map(outermost, [(tirx.BufferStore, collected), (tirx.IfThenElse, relieved)])
     storing = _under(own, tirx.BufferStore(node.buffer, tirx.BufferLoad(held, [slot]), node.indices))
     for loop in reversed(loops):
         storing = changed(loop, kind=tirx.ForKind.VECTORIZED, body=storing)

@@ -38,12 +38,8 @@ class Repeating(Frontend):
             return None
         op, permuted = self.fit(op, [*inputs, result])
         kernel, scalars, dtypes = jit.prepared(op, self.gpu(result))
-        allocate, address, context, observers = (
-            self.allocator(result),
-            self.address,
-            self.context_of(result),
-            jit.observers,
-        )
+        allocate, context = self.allocator(result), self.context_of(result)
+        address, observers = self.address, jit.observers
 
         def call(*inputs: Array) -> Array:
             result = allocate()

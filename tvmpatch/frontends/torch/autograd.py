@@ -133,12 +133,12 @@ class _Wiring(NamedTuple):
 
 
 def _ready(op: Op, inputs: Sequence[Tensor]) -> _Wiring:
-    return _wired(op, tuple(x.shape for x in inputs), tuple(x.requires_grad for x in inputs))
+    known = all(type(dim) is int for dims in (op.dims, *(x.shape for x in inputs)) for dim in dims)
+    wire = _remembered_wiring if known else _Wiring.of
+    return wire(op, tuple(x.shape for x in inputs), tuple(x.requires_grad for x in inputs))
 
 
-@functools.lru_cache(REMEMBERED)
-def _wired(op: Op, shapes: tuple[Shape, ...], needed: tuple[bool, ...]) -> _Wiring:
-    return _Wiring.of(op, shapes, needed)
+_remembered_wiring = functools.lru_cache(REMEMBERED)(_Wiring.of)
 
 
 def _recorded(op: Op, wanted: Sequence[Spec], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -200,8 +200,7 @@ class _Transformable(torch.autograd.Function):
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    wiring = _Wiring.of(ops.unpack(*inputs[1:]), [x.shape for x in inputs[0]], [x.requires_grad for x in inputs[0]])
-    wiring.remember(ctx, (*inputs[0], *ops.listed(output)))
+    _ready(ops.unpack(*inputs[1:]), inputs[0]).remember(ctx, (*inputs[0], *ops.listed(output)))
 
 
 def _backward(ctx: Any, d_results: Any) -> tuple[Any, None, None]:
