@@ -88,7 +88,9 @@ def _first(results: Any) -> Array:
 
 def _training(entry: Entry, rivals: dict[str, Peer], inputs: list[Array], rounds: int) -> dict[str, float]:
     d_out = data.to_tensor(data.sample(entry.plan.shape, entry.op.output.dtype), inputs[0].is_cuda)
-    steps = training(entry, {name: peer for name, peer in rivals.items() if "NumPy" not in name}, inputs, d_out)
+    # PyTorch 2.13 compiles the gradient of a windowed view into code that can write outside its arrays.
+    sound = {name: peer for name, peer in rivals.items() if name not in ("NumPy view", "torch.compile view")}
+    steps = training(entry, sound, inputs, d_out)
     own = [*map(arrays.as_numpy, steps["tvmpatch"]())]
     if wrong := [name for name, step in steps.items() if not all(map(data.agrees, step(), own))]:
         raise RuntimeError(f"{entry.name}: tvmpatch and {wrong[0]} disagree on a gradient")
