@@ -61,7 +61,8 @@ def test_tensors_that_look_alike():
     x, z = torch.tensor(X), torch.tensor(X + 1j)
     for each in (x, x._neg_view(), z, z.conj(), torch._efficientzerotensor(X.shape)) * 2:
         assert torch.equal(tvmpatch.unfold(each, 2), F.unfold(each.clone(), 2))
-    assert tvmpatch.unfold(x.to("meta"), 2).is_meta
+    assert tvmpatch.unfold(x.to("meta"), 2).is_meta and tvmpatch.unfold(x.to("meta")[1:], 2).is_meta
+    assert tvmpatch.unfold(x[1:], 2).any() and not tvmpatch.unfold(torch._efficientzerotensor(X.shape)[1:], 2).any()
     for nbytes in (8, 0):
         x.untyped_storage().resize_(nbytes)
         with pytest.raises(ValueError, match="storage"):

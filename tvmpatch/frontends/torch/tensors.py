@@ -88,7 +88,8 @@ class Torch(Repeating):
                 return None
             try:
                 start, size = x.data_ptr(), x.itemsize
-                if not start or start % size or x.untyped_storage().nbytes() < x.storage_offset() * size + x.nbytes:
+                offset = x.storage_offset() * size  # all of the address, if it has no memory
+                if start <= offset or start % size or x.untyped_storage().nbytes() < offset + x.nbytes:
                     return None
                 found += x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_conj(), x.is_neg()
             except RuntimeError:  # it is sparse or nested, or has no memory
