@@ -149,3 +149,17 @@ def test_seeded_draws(seed):
     onnx.shape_inference.infer_shapes(model, strict_mode=True)  # the shapes that the exporters are told
     arrays = (x.astype(dtype).reshape(b.shape) for x, (_, dtype), b in zip(case.inputs, names, w.inputs))
     case.check(run(model, *arrays).astype(cases.numpy_type(w.output.dtype)))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_traced_tiles_refuse_another_shape():
+    model = Calling(lambda x: tvmpatch.map_tiles(lambda tiles: tiles * 2, x, (8, 8), stride=4))
+    x, y = torch.rand(2, 1, 3, 12, 16)
+    graph, trace = exported(model, x, False, (0, 1, 2, 3)), torch.jit.trace(model, x)
+    for result in (run(graph, y), trace(y)):
+        np.testing.assert_allclose(result, y * 2, 1e-5)
+    for other in (y.mT, y.transpose(0, 1)):  # as many elements, so a reshape would take them
+        with pytest.raises(RuntimeError, match="split_sizes to sum exactly"):
+            trace(other)
+        with pytest.raises(Exception, match="Cannot split"):
+            run(graph, other)

@@ -19,6 +19,14 @@ from ..frontends.torch.tensors import TORCH
 from .kernels import Kernel, Row, Window, form_of
 
 
+def pinned(image: Tensor) -> Tensor:
+    """A trace holds the tiles' places as constants, so it must fail on an image of another shape."""
+    if torch.jit.is_tracing():
+        for axis, size in enumerate(image.shape):
+            (image,) = image.split([int(size)], axis)  # ONNX Runtime would merge reshapes
+    return image
+
+
 def cut(window: Window, array: Tensor, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
     """The array to cut the next tiles from, and these tiles."""
     if TORCH.is_plain(array) and not TORCH.is_transformed():

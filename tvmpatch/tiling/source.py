@@ -23,7 +23,8 @@ class Source:
         self.margins = [line.offset + line.halo for line in lines]  # of padding, before the image
         self.watched = x.library.is_watched(x.array)
         direct = self.watched or (x.in_memory and x.library.is_dense(x.array))
-        self.array: Array = x.array.reshape(self.window.layout.arrange(images, self.channels, size)) if direct else None
+        array = imported("tvmpatch.tiling.autograd").pinned(x.array) if self.watched else x.array
+        self.array: Array = array.reshape(self.window.layout.arrange(images, self.channels, size)) if direct else None
         if self.watched:
             self._pad_ahead(pad_value)
         padded = any(line.halo or line.size < line.inner for line in lines)
