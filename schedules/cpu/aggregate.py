@@ -4,7 +4,7 @@ is at another vertical shift, so that the rows share their loads of the values."
 from ..primitives import Aligned, Phases, Prefetch, Rows, Skew, Transposed
 from ..space import Loop, Space, even_tile
 from .boxes import boxes
-from .common import TILE_BYTES, pack, real_lanes, vectorize
+from .common import pack, real_lanes, vectorize
 from .tiles import pack_inputs, pixel_tiles, stagger
 
 
@@ -37,13 +37,9 @@ def aggregate(space: Space) -> None:
         space.mark(tiles.lanes, Phases(abs(step)))
         space.mark(sums[down[0]], Skew((step > 0) != w.transposed))
         space.mark(tiles.registers[0], Rows())
-    pack_inputs(space, tiles, lanes)
-    _weights(
-        space,
-        tiles.tasks[-1] if outside or tiles.nbytes <= 64 * TILE_BYTES else tiles.columns,
-        lanes,
-        space.extent(blocks) == 1,
-    )
+    pack_inputs(space, tiles, lanes, few=True)
+    task = tiles.columns if tiles.are_huge and not outside else tiles.tasks[-1]
+    _weights(space, task, lanes, space.extent(blocks) == 1)
 
 
 def _weights(space: Space, task: Loop, lanes: int, once: bool) -> None:

@@ -21,6 +21,10 @@ class Tiles:
     advance: int  # the rows of the image from one task to the next; 0 in 1-D
     nbytes: int  # of a task's padded copy of the shifted input
 
+    @property
+    def are_huge(self) -> bool:
+        return self.nbytes > 64 * TILE_BYTES
+
 
 def pixel_tiles(space: Space, loops: Loops, letter: str, rows: int, lanes: int) -> Tiles:
     """Cut the pixels into tasks of a few rows. A task copies its inputs with their halo. It is as wide as the cache
@@ -52,18 +56,16 @@ def pixel_tiles(space: Space, loops: Loops, letter: str, rows: int, lanes: int) 
     return Tiles([*tasks, down], columns, lane, [inner], advance, nbytes(vectors * lanes))
 
 
-def pack_inputs(space: Space, tiles: Tiles, lanes: int) -> None:
-    """Copy each task's inputs. Huge strides or shifts would make the copy huge, so then they are read in place."""
+def pack_inputs(space: Space, tiles: Tiles, lanes: int, few: bool = False) -> None:
+    """Copy each task's inputs, for a kernel that reads all channels at a time, or a `few`. Huge strides or shifts would
+    make the copy huge, so then they are read in place."""
     w, sch = space.op, space.sch
-    if tiles.nbytes > 64 * TILE_BYTES:
+    if tiles.are_huge:
         for stage in space.stages("first", "second"):
             sch.compute_inline(stage)
         return
-    few = w.name == "aggregate"  # it reads a few channels at a time, and `cost_volume` all
-    rows_outermost, planes = (
-        space.choose("rows_outermost", int(not few), [0, 1]),
-        space.choose("planes_ahead", 1, [0, 2, 4]),
-    )
+    rows_outermost = space.choose("rows_outermost", int(not few), [0, 1])
+    planes = space.choose("planes_ahead", 1, [0, 2, 4])
     ahead = space.step(1, "c", planes * (not w.channels_last))
     transposed = w.channels_last and w.channels // w.groups >= 4
     for stage in space.stages("first", "second"):

@@ -146,7 +146,6 @@ def _with_learned_weights(w: Combine, xp: Any, run: Callable[..., Any], patches:
         overlap = among_readers(xp.broadcast_to(shares, taps.shape))
         weighted = overlap != 0
         shares = xp.where(weighted, shares, read) / xp.where(weighted, overlap, among_readers(read).clip(min=1))
-    total = run(
-        plain, xp.where(read == 0, xp.zeros_like(patches), patches) * shares
-    )  # or a NaN in the padding would reach the weights
+    inside = xp.where(read == 0, xp.zeros_like(patches), patches)  # or a NaN in the padding would reach the weights
+    total = run(plain, inside * shares)
     return [total.round() if DTYPES[w.output.dtype].integral else total]

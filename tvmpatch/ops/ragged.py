@@ -97,13 +97,13 @@ class RaggedExtract(_Ragged, name="ragged_extract"):
         image, (crops, owners) = placeholder(self.inputs[0], bits_type(self.dtype)), map(placeholder, self.tables)
 
         def copy(index: Index) -> Expr:
-            owner = tirx.max(tirx.min(owners[index], long(self.batch - 1)), long(0))
+            owner = _bounded(owners[index], self.batch - 1)
             crop, at, inside = self._crop(crops, owner), index | {"n": owner}, []
             number, across = tirx.max(index["r"] - _bounded(crop.first), long(0)), tirx.max(crop.across, long(1))
             places = zip((number // across, number % across), (crop.top, crop.left), (crop.height, crop.width))
             for i, (axis, (window, before, size)) in enumerate(zip(self.axes, places)):
                 at[f"x{i}"] = window * axis.stride + index[f"k{i}"] - _bounded(before)
-                inside.append(within(at[f"x{i}"], tirx.max(tirx.min(size, long(axis.size)), long(0))))
+                inside.append(within(at[f"x{i}"], _bounded(size, axis.size)))
             return when(inside, image[at])
 
         return [image, crops, owners, stage("out", with_parts(self.output.axes, self.dtype), copy)]
@@ -159,5 +159,5 @@ class RaggedCombine(_Ragged, Combine, name="ragged_combine"):
         return [sequence, crops, owners, stage("out", axes, finish)]
 
 
-def _bounded(entry: Expr) -> Expr:
-    return tirx.max(tirx.min(entry, long(2**48)), long(0))
+def _bounded(entry: Expr, most: Dim = 2**48) -> Expr:
+    return tirx.max(tirx.min(entry, long(most)), long(0))

@@ -56,13 +56,17 @@ class Chunk:
     def width(self) -> int:
         return max(2, 1 << (self.count - 1).bit_length())
 
+    @property
+    def has_masks(self) -> bool:
+        """Whether the processor masks elements of every size."""
+        return self.masked_bits == 8
+
     def spread(self, variables: list[Expr], points: list[Lanes], apart: bool = False) -> Iterator["Chunk"]:
         """Give each lane one new lane per point, a value of `variables`, and cut the result into vectors.
         If they are `apart`, a vector holds those of one old lane."""
         lanes = list(itertools.product(range(self.count), points))
-        for piece in (
-            piece for run in _pieces(lanes, len(points) if apart else len(lanes)) for piece in _pieces(run, self.limit)
-        ):
+        runs = _pieces(lanes, len(points)) if apart else [lanes]
+        for piece in (piece for run in runs for piece in _pieces(run, self.limit)):
             chunk = replace(self, count=len(piece))
             taken = [piece[min(i, chunk.count - 1)] for i in range(chunk.width)]
 
@@ -143,7 +147,7 @@ class Chunk:
             stream = streaming.alignment(self.algebra, buffer, addresses, self.on_line) if self.stream else 0
         if mask.some is False:
             return sequence()
-        has_masks = self.masked_bits == 8 and not private
+        has_masks = self.has_masks and not private
         result = memory.store(self.algebra, buffer, addresses, self.value(value), mask, stream, has_masks)
         result = result if stream else sequence(*self._prefetches(node), result)
         return result if mask.some is True else tirx.IfThenElse(mask.some, result, None)
@@ -175,9 +179,8 @@ class Chunk:
         if isinstance(node, tirx.Var):
             return self.variables.get(node.__chandle__()) or self.algebra.symbol(node)
         if type(node) in OPERATIONS and (a := self.index(node.a)) and (b := self.index(node.b)):
-            apart = (
-                isinstance(node, tirx.FloorDiv | tirx.FloorMod) and len(a) > 1 and b[0][0]
-            )  # no two lanes would be near
+            # Divided by a variable, no two lanes would be near.
+            apart = isinstance(node, tirx.FloorDiv | tirx.FloorMod) and len(a) > 1 and b[0][0]
             return None if apart else self.algebra.apply(type(node), a, b)
         if isinstance(node, tvm.ir.TensorLoad) and node.ty.dtype == "int64" and node.source.scope() == "global":
             address = self.index(node.indices[0])

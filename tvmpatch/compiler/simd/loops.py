@@ -95,7 +95,7 @@ def _strips(loop: tirx.For, whole: Chunk) -> tirx.Stmt:
             tirx.truncdiv(extent + (count - 1), integer(count)), count, lambda at: tirx.min(at, extent - count)
         )
 
-    if whole.masked_bits == 8 and step > 1:
+    if whole.has_masks and step > 1:
         return tirx.IfThenElse(extent >= step, overlapping(step), strip(integer(0), step, loop.loop_var < extent))
     result = overlapping(1)
     for count in sorted({step, min(step // 2, 16), min(step // 4, 4)} - {0, 1}):

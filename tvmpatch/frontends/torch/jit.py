@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...core import symbol
 from ...core.geometry import Dim
-from ...core.plan import Plan, Spec, plan
+from ...core.plan import Spec, plan
 from . import autograd, onnx, ops
 from .tensors import TORCH
 
@@ -53,9 +53,10 @@ def _shaped(x: Tensor, shape: Sequence[Dim]) -> Tensor:
 
 
 def _run(inputs: list[Tensor], family: str, dims: Sequence[Any]) -> list[Tensor]:
-    (op := ops.unpack(family, [*map(int, dims)])).check_fields()
-    ops.check_shapes(op, inputs)
-    return [*autograd.run(op, inputs, Plan.of(op, ()).results, TORCH.is_plain(*inputs))]
+    sizes = [*map(int, dims)]
+    ops.unpack(family, sizes).check_fields()  # first, as it names the cause
+    op, wanted = ops.checked(inputs, family, sizes)
+    return [*autograd.run(op, inputs, wanted, TORCH.is_plain(*inputs))]
 
 
 ops.library.define("traced(Tensor[] inputs, str family, Tensor[] dims) -> Tensor[]")

@@ -7,7 +7,7 @@ these calls. An operator that has several results, or is defined outside tvmpatc
 import contextlib
 import functools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -61,19 +61,17 @@ def call(op: Op, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 @functools.lru_cache(REMEMBERED)
-def _signature(family: str, dims: tuple[int, ...]) -> tuple[Op, Sequence[Spec]]:
+def _signature(family: str, dims: tuple[int, ...]) -> tuple[Op, list[Shape], Sequence[Spec]]:
     op = unpack(family, dims)
-    return op, Plan.of(op, ()).results
+    return op, [buffer.shape for buffer in op.inputs], Plan.of(op, ()).results
 
 
-@functools.lru_cache(REMEMBERED)
-def _shapes(op: Op) -> list[Shape]:
-    return [buffer.shape for buffer in op.inputs]
-
-
-def check_shapes(op: Op, inputs: Sequence[Tensor]) -> None:
-    if [x.shape for x in inputs] != _shapes(op):
-        raise ValueError(f"the inputs must have the shapes {_shapes(op)}, got {[tuple(x.shape) for x in inputs]}")
+def checked(inputs: Sequence[Tensor], family: str, dims: Iterable[int]) -> tuple[Op, Sequence[Spec]]:
+    """The operator and its results, if the inputs have its shapes."""
+    op, shapes, wanted = _signature(family, tuple(dims))
+    if [x.shape for x in inputs] != shapes:
+        raise ValueError(f"the inputs must have the shapes {shapes}, got {[tuple(x.shape) for x in inputs]}")
+    return op, wanted
 
 
 @contextlib.contextmanager
@@ -88,8 +86,7 @@ def untraced() -> Iterator[None]:
 
 
 def _run(inputs: list[Tensor], family: str, dims: list[int], out: Tensor | None = None) -> list[Tensor]:
-    op, wanted = _signature(family, tuple(dims))
-    check_shapes(op, inputs)
+    op, wanted = checked(inputs, family, dims)
     if any(x.device != inputs[0].device for x in inputs[1:]):
         raise ValueError(f"the inputs must be on one device, got {[str(x.device) for x in inputs]}")
     results = arrays.results(TORCH, wanted if out is None else [Spec(tuple(out.shape), wanted[0].dtype)], inputs, out)

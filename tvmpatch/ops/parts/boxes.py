@@ -17,8 +17,7 @@ def are_modest(axes: Sequence[Axis]) -> bool:
 
 def steps(axis: Axis) -> int:
     """The additions for one window along that axis."""
-    block = _block(axis)
-    return axis.kernel // block + axis.kernel % block + block * axis.stride * (block > 1)
+    return _steps(axis, _block(axis))
 
 
 def boxes(source: Array, axes: Sequence[Axis]) -> Array:
@@ -36,11 +35,15 @@ def boxes(source: Array, axes: Sequence[Axis]) -> Array:
     return source
 
 
+def _steps(axis: Axis, block: int) -> int:
+    return axis.kernel // block + axis.kernel % block + block * axis.stride * (block > 1)
+
+
 def _block(axis: Axis) -> int:
     if axis.kernel < LONG:
         return 1
     sizes = range(1, 2 * math.isqrt(axis.kernel))
-    return min(sizes, key=lambda n: axis.kernel // n + axis.kernel % n + n * axis.stride * (n > 1))
+    return min(sizes, key=lambda block: _steps(axis, block))
 
 
 def _along(name: str, x: str, axis: Axis, source: Array, taps: Array, left: Sequence[int]) -> Array:

@@ -48,9 +48,9 @@ class Value:
     def _number(self, name: str) -> int:
         return [*self.axes].index(name)
 
-    def constant(self, values: Any, names: Iterable[str] = (), dtype: str | None = None) -> "Value":
-        """In the same graph, and by default of the same type."""
-        array = np.array(values, dtype or self.dtype)
+    def constant(self, values: Any, names: Iterable[str] = ()) -> "Value":
+        """In the same graph, and of the same type."""
+        array = np.array(values, self.dtype)
         return Value(self.graph, self.graph.constant(array), array.dtype.name, dict(zip(names, array.shape)))
 
     def size(self, dim: Dim) -> "Value":
@@ -103,14 +103,14 @@ class Value:
                 result = result.slice(name, positive(start), length)
         return result
 
-    def apply(self, kind: str, *others: Any, dtype: str | None = None, **attributes: Any) -> "Value":
+    def apply(self, kind: str, *others: Any, dtype: str | None = None) -> "Value":
         """Element by element. The operands may be numbers, and may lack axes."""
         operands = [self, *(each if isinstance(each, Value) else self.constant(each) for each in others)]
         axes: dict[str, Dim] = {}
         for each in sorted(operands, key=lambda each: -len(each.axes)):
             axes = axes | each.axes | axes
         first, *rest = (each.arrange(axes) if each.axes else each for each in operands)
-        return first._node(kind, axes, *rest, dtype=dtype, **attributes)
+        return first._node(kind, axes, *rest, dtype=dtype)
 
     def __add__(self, other: Any) -> "Value":
         return self.apply("Add", other)
