@@ -1,7 +1,8 @@
 BIN = .venv/bin
 TARGET = cpu
+ARCH = sm_90
 
-.PHONY: demo test lint stress records
+.PHONY: demo test lint stress records kit
 
 demo: .venv/.examples
 	$(BIN)/python examples/stereo.py
@@ -22,6 +23,12 @@ stress: .venv/.test
 # The shipped records, for this machine or for TARGET. Run it with nothing else running.
 records: .venv/.test
 	for file in tvmpatch/bench/*.json; do $(BIN)/tvmpatch tune $$file --logs tuning_logs --target '$(TARGET)' || exit; done
+
+# For a GPU machine with no TVM: see docs/tuning.md.
+kit: .venv/.test
+	rm -rf build/kit
+	$(BIN)/tvmpatch kit -o build/kit --target cuda:$(ARCH) --conformance tests/conformance
+	test $$(du -sb build/kit | cut -f1) -lt 40000000
 
 $(BIN)/python:
 	python3 -m venv .venv

@@ -16,9 +16,10 @@ def apply(space: Space, define: Callable[[str | None, Margins], s_tir.Schedule],
     """Choose the operator's algorithm, `define` it, and schedule it for the target: by its own rule, or else by the
     general one. The `plain` rule, on the operator's `define`, is the tuner's reference."""
     target, op = cuda if space.target.is_cuda else cpu, space.op
-    first, *others = [each for each in op.algorithms if (op.name, each) in target.RULES] or op.algorithms
+    rules = {each: target.RULES[op.name, each] for each in op.algorithms if (op.name, each) in target.RULES}
+    first, *others = [each for each, rule in rules.items() if rule.applies(op)] or op.algorithms
     space.algorithm = None if plain else space.choose("algorithm", first, others) if others else first
-    rule = target.RULES.get((op.name, space.algorithm), target.GENERAL) if space.algorithm else target.PLAIN
+    rule = rules.get(space.algorithm, target.GENERAL) if space.algorithm else target.PLAIN
     space.sch = define(space.algorithm, rule.margins(op))
     if "degenerate" in space.sch.mod["main"].attrs:  # it lacks stages that its own rule expects
         rule, space.sch = target.PLAIN, define(space.algorithm, {})

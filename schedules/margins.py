@@ -37,6 +37,12 @@ def of_cost_volume(w: Windowed) -> Margins:
     return {"first": first, "second": second, "sums": _after(*w.layout("so"))}
 
 
+def of_chunks(w: Windowed) -> Margins:
+    """For a cost volume whose channels come a few at a time."""
+    margins = of_cost_volume(w)
+    return margins | {name: margins[name] | _after("c") for name in ("first", "second")}
+
+
 def _of_boxes(w: Windowed, *others: str) -> Margins:
     slack = {f"x{i}": (0, SLACK * axis.stride) for i, axis in enumerate(w.axes)} | _after(*w.along("s"))
     names = (f"{name}{i}{sums}" for name in ("blocks", "box") for i in range(3) for sums in ("", "_sums"))
@@ -45,6 +51,11 @@ def _of_boxes(w: Windowed, *others: str) -> Margins:
 
 def of_separable(w: Windowed) -> Margins:
     return of_cost_volume(w) | _of_boxes(w, "sums", "compared")
+
+
+def of_spreading(w: Windowed) -> Margins:
+    """For an aggregate whose shifts come a few at a time. Past the last there are no weights to read."""
+    return {stage: {name: each[name] for name in each if name[0] != "s"} for stage, each in of_aggregate(w).items()}
 
 
 def of_aggregate(w: Windowed) -> Margins:

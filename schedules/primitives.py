@@ -119,7 +119,7 @@ class Atomic(Primitive):
 
 
 class ThreadEach(Primitive):
-    """The iterations of these `Tasks` are threads, this many to a block: `compiler.grid`."""
+    """The iterations of these `Tasks` are threads, this many to a block: `compiler.cuda.grid`."""
 
     threads: int
 
@@ -130,5 +130,13 @@ class BlockEach(Primitive):
     threads: int
 
 
+class InFlight(Primitive):
+    """They only copy, and a thread starts its loads before it waits for any."""
+
+
 class GatherLanes(Primitive):
-    """A vectorized store on a GPU, whose lanes first collect in registers."""
+    """A vectorized store on a GPU, whose lanes first collect in registers: `compiler.cuda.wide`."""
+
+
+class WideReads(Primitive):
+    """A loop whose unrolled body reads shared memory 16 bytes at a time."""

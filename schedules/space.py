@@ -21,21 +21,29 @@ Option = TypeVar("Option", int, str)
 class Rule(NamedTuple):
     schedule: Callable[["Space"], None]
     margins: Callable[[Any], Margins]
+    applies: Callable[[Any], bool] = lambda _: True
 
 
 class Space:
     """The choices missing from `decisions` are drawn from `sample`, or with none are the defaults.
 
     A decision that is not among a choice's options is passed over, so a record can guide a nearby shape.
+    A schedule may shrink its tiles until one image gives `least_tasks`.
     """
 
     sch: s_tir.Schedule
     algorithm: str | None
 
     def __init__(
-        self, op: Any, target: Target, decisions: Mapping[str, Any], sample: random.Random | None = None
+        self,
+        op: Any,
+        target: Target,
+        decisions: Mapping[str, Any],
+        sample: random.Random | None = None,
+        least_tasks: int = 1,
     ) -> None:
         self.op, self.target, self._given, self._sample = op, target, decisions, sample
+        self.least_tasks = least_tasks
         self.decisions: dict[str, Any] = {}
 
     def choose(self, name: str, default: Option, others: Iterable[Option]) -> Option:
@@ -87,13 +95,21 @@ class Space:
 
     def read_whole(self, stage: str, source: str, axes: Sequence[str]) -> None:
         """Say that an element of `stage` may read `source` anywhere along those axes, and at its own place along the
-        others. TVM would work out a worse bound."""
+        others."""
+
+        def spans(index: Loops, shape: Sequence[Any]) -> list[tuple[Any, Any]]:
+            return [(n * 0, n) if name in axes else (at, at + 1) for (name, at), n in zip(index.items(), shape)]
+
+        self.reads(stage, source, spans)
+
+    def reads(self, stage: str, source: str, spans: Callable[[Loops, Sequence[Any]], list[tuple[Any, Any]]]) -> None:
+        """Say what an element of `stage` may read of `source`: from its indices and the source's shape, a start and a
+        stop for each axis. TVM would work out a worse bound."""
         block = self.sch.get(self.sch.get_sblock(stage))
         (index,) = (i for i, region in enumerate(block.reads) if region.source.name == source)
-        ranges = []
-        for axis, extent in zip(block.iter_vars, block.reads[index].source.shape):
-            ranges += [extent * 0, extent] if axis.var.name.removeprefix("v_") in axes else [axis.var, axis.var + 1]
-        regions = tirx.IndexMap([axis.var for axis in block.iter_vars], ranges, None)
+        named = {axis.var.name.removeprefix("v_"): axis.var for axis in block.iter_vars}
+        ranges = [end for span in spans(named, block.reads[index].source.shape) for end in span]
+        regions = tirx.IndexMap([*named.values()], ranges, None)
         tvm.get_global_func("s_tir.schedule.ScheduleAnnotateBufferAccess")(
             self.sch, self.sch.get_sblock(stage), index, 0, regions
         )

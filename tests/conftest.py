@@ -82,14 +82,8 @@ def needs():
     """Skip without these programs; in CI, fail."""
 
     def check(*programs):
-        from tvmpatch.runtime import toolchain
-
         for program in programs:
-            try:
-                found = toolchain.nvcc() if program == "nvcc" else shutil.which(program)
-            except RuntimeError:
-                found = None
-            if not found:
+            if not shutil.which(program):
                 (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
 
     return check

@@ -37,7 +37,9 @@ def check(seed, cuda=False, style=None):
         kernel, decisions = harness.draw_schedule(seed, case.op, target)
     with tempfile.TemporaryDirectory() as folder:
         if cuda:
-            emulator.check(case, kernel, decisions, Path(folder))
+            emulator.check(
+                case, kernel, decisions, Path(folder), which=("small", "fast", "fast", "general")[seed // 3 % 4]
+            )
         else:
             harness.run_on_cpu(case, kernel, target, decisions, Path(folder))
 

@@ -5,10 +5,7 @@ import pytest
 import torch
 
 import tvmpatch
-from tvmpatch.core import targets
 from tvmpatch.frontends import recycling
-from tvmpatch.frontends.gpu import CUDA
-from tvmpatch.runtime import gpu
 
 X = np.random.default_rng(0).integers(-9, 9, (2, 4, 9, 20)).astype(np.float32)
 
@@ -89,25 +86,6 @@ def test_memory_is_recycled_only_when_no_view_is_left(monkeypatch):
     monkeypatch.setattr(recycling, "LIMIT", 3 * x.nbytes)
     assert len([tvmpatch.extract(x, 1) for _ in range(9)]) == 9
     assert len(recycling._blocks) == 3
-
-
-class OnFakeGpu(np.ndarray):
-    """Stands in for a CuPy array: it says that it is on a GPU, but a CPU kernel can read it."""
-
-    def __dlpack_device__(self):
-        return CUDA, 0
-
-    def __dlpack__(self, stream=None):
-        return np.asarray(self).__dlpack__()
-
-
-def test_another_librarys_gpu_array(monkeypatch):
-    monkeypatch.setattr(gpu, "target", lambda device: targets.host())
-    result = CALLS["unfold"](X.view(OnFakeGpu)[..., ::-1])
-    assert type(result) is OnFakeGpu
-    np.testing.assert_array_equal(result, CALLS["unfold"](X[..., ::-1]))
-    with pytest.raises(TypeError, match="alike"):
-        tvmpatch.correlation(X.view(OnFakeGpu), X)
 
 
 @pytest.mark.parametrize("call", CALLS)

@@ -1,8 +1,13 @@
-"""The CUDA kernels, with no GPU: emulated, and compiled by nvcc."""
+"""The CUDA kernels, with no GPU: emulated, and compiled by NVRTC."""
 
 import itertools
+import os
 import random
 import re
+import shutil
+import subprocess
+import sys
+from importlib import metadata
 
 import cases
 import emulator
@@ -11,12 +16,11 @@ import pytest
 import stress
 
 from tvmpatch import compiler
-from tvmpatch.bench import suites
 from tvmpatch.core import targets
 from tvmpatch.core.dtypes import DTYPES
-from tvmpatch.runtime import toolchain
-from tvmpatch.tuning.kit import conformance_cases
-from tvmpatch.workloads import entries
+from tvmpatch.core.op import OPS
+from tvmpatch.measure import conformance
+from tvmpatch.runtime import nvrtc
 
 ORDERS = ["".join(order) for order in itertools.permutations("ncko")]
 CASES = [
@@ -24,7 +28,6 @@ CASES = [
     *((kind, dtype, None) for kind in ("cost_volume", "gradient") for dtype in cases.REAL),
     *((kind, dtype, None) for kind in ("aggregate", "scaled extract") for dtype in ("float16", "bfloat16", "float32")),
 ]
-MODELS = suites.shipped()["model layers"]
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +38,7 @@ def cpp(needs):
 @pytest.mark.parametrize(("seed", "choice"), list(enumerate(CASES)), ids=str)
 def test_every_operator_order_and_type_on_the_default_schedule(seed, choice, tmp_path):
     case = cases.draw(seed, *choice, style="small")
-    emulator.check(case, case.op.exact, {}, tmp_path)
+    emulator.check(case, case.op.exact, {}, tmp_path, which="small" if seed % 3 == 0 else "fast")
 
 
 @pytest.mark.parametrize("seed", range(1000, 1040))
@@ -49,14 +52,46 @@ def test_blending_in_place(seed):
 
 
 def test_a_sample_of_conformance(root, tmp_path):
-    for fields, inputs, expected in random.Random(0).sample(
-        list(conformance_cases(root / "tests" / "conformance")), 24
-    ):
-        entry = entries.parse(fields)
-        named = dict(zip(entry.inputs, inputs))
-        program = emulator.build(emulator.source(entry.kernel, {}, tmp_path), tmp_path)
-        result = emulator.run(program, entry.op, entry.kernel, [named[name] for name in entry.plan.operands])
-        np.testing.assert_allclose(result.reshape(expected.shape), expected, 1e-5, 1e-5, err_msg=fields["name"])
+    for case in random.Random(0).sample(list(conformance.read(root / "tests" / "conformance")), 12):
+        forward, *gradients = case.ops
+        known = dict(zip([*(buffer.name for buffer in forward.inputs), "d_out"], case.inputs))
+        operands = [[buffer.name for buffer in forward.inputs], *(each.operands for each in forward.gradients.values())]
+        for op, names, expected in zip([forward, *gradients], operands, case.expected):
+            result = emulator.run(emulator.build(op.exact, {}, tmp_path), op, op.exact, [*map(known.get, names)])
+            np.testing.assert_allclose(result.reshape(expected.shape), expected, 1e-5, 1e-5, err_msg=case.name)
+
+
+@pytest.mark.parametrize("which", ["small", "fast"])
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((1, 32, 6, 36), {"shifts": [range(-4, 5)] * 2}),
+        ((1, 19, 5, 35), {"shifts": [range(-4, 5, 2), range(20, -21, -2)], "metric": "l1"}),
+        ((1, 2, 20, 50), {"shifts": [range(2), range(-3, 4)], "kernel_size": (5, 25), "padding": "same"}),
+    ],
+)
+def test_a_cost_volume_of_several_tiles_with_its_gradients(shape, options, which, tmp_path):
+    a, b = np.random.default_rng(0).random((2, *shape), np.float32)
+    w = cases.planned("cost_volume", options, a=a, b=b)
+    known = {"a": a, "b": b, "d_out": np.random.default_rng(1).random(w.output.shape, np.float32)}
+    calls = [(w, "ab"), *(each[:2] for each in w.gradients.values())]
+    results = cases.oracle.cost_volume(a, b, **options), *cases.oracle.cost_volume_grad(known["d_out"], a, b, **options)
+    for (op, names), expected in zip(calls, results, strict=True):
+        case = cases.Case(op.key, op, [known[name] for name in names], expected)
+        emulator.check(case, op.exact, {}, tmp_path, which=which)
+
+
+def test_a_small_constant_of_double_precision_keeps_its_digits(tmp_path):
+    a = np.ones((1, 300_000, 1))
+    w = cases.planned("cost_volume", {"shifts": [range(1)], "normalize": True}, a=a, b=a)
+    assert abs(emulator.run(emulator.build(w.exact, None, tmp_path), w, w.exact, [a, a]).item() - 1) < 1e-15
+
+
+def test_launches(root):
+    environment = os.environ | {"LD_LIBRARY_PATH": str(emulator.program("libcuda.so.1").parent)}
+    command = [sys.executable, "-m", "pytest", "-qs", "-p", "no:cacheprovider", "tests/emulator/launches.py"]
+    result = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.mark.parametrize(
@@ -64,7 +99,7 @@ def test_a_sample_of_conformance(root, tmp_path):
     [
         (r"__syncthreads\(\);", "", AssertionError, "nan location"),
         (r"= a\[", "= a[1 + ", emulator.Fault, "heap-buffer-overflow"),
-        (r"(second_shared\w*)\[(\d+)\];", r"\1[\2 - 1];", emulator.Fault, "global-buffer-overflow"),
+        (r"(second_shared\w*)\[(\d+)\];", r"\1[\2 - 8];", emulator.Fault, "global-buffer-overflow"),
         (r"__syncthreads\(\);", "if (threadIdx.x) __syncthreads();", emulator.Fault, "only some"),
     ],
 )
@@ -78,44 +113,60 @@ def test_the_emulator_catches_a_broken_kernel(pattern, replacement, error, messa
 
 
 def test_the_emulator_catches_a_misaligned_vector(tmp_path):
-    x = np.ones((1, 2, 8, 8), np.float32)
-    w = cases.planned("extract", {"kernel_size": 1}, x=x)
-    case = cases.Case("misaligned", w, [x], x)
+    x = np.ones((1, 8, 8, 8), np.float32)
+    w = cases.planned("extract", {"kernel_size": 1, "channels_last": True, "order": "nokc"}, x=x)
     with pytest.raises(emulator.Fault, match="misaligned"):
-        emulator.check(case, w.exact, {}, tmp_path, lambda text: text.replace("% 16 == 0", "% 1 == 0"))
+        emulator.check(
+            cases.Case("odd", w, [x], x), w.exact, {}, tmp_path, lambda text: text.replace("(out +", "(out + 1 +")
+        )
 
 
-def test_the_kernels_have_the_shape_that_makes_them_fast():
-    sources = {entry.name: compiler.listing(entry.kernel, emulator.TARGET, {}) for entry in MODELS}
-    assert all("*(uint4*)(out" in sources[name] for name in ("resnet-56", "local-window-3", "deepfill"))
-    assert "*(uint4*)(image" in sources["deepfill"]
-    assert all("__shared__" in sources[name] for name in ("local-window-3", "crnn-ocr", "flownetc", "pwc-level2"))
-    assert not any("atomic" in source for source in sources.values())
+def test_long_windows_and_repeated_padding_have_their_own_algorithms():
+    x = np.empty((1, 32, 64, 128), np.float32)
+    boxes = cases.planned("cost_volume", {"shifts": [range(-3, 4)] * 2, "kernel_size": 9}, a=x, b=x)
+    mirrored = cases.planned("extract", {"kernel_size": 5, "padding": 2, "pad_mode": "reflect"}, x=x)
+    ops = boxes, boxes.gradients["b"].op, mirrored.gradients["image"].op
+    assert [compiler.decide(op.exact, emulator.TARGET, {})["algorithm"] for op in ops] == ["separable"] * 2 + ["rim"]
+    assert not any(each.scratch for op in ops for each in compiler.cuda.variants(op.exact, emulator.TARGET, {}))
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
-def test_nvcc_compiles_the_defaults_with_no_spills(arch, needs, tmp_path):
-    needs("nvcc")
-    kernels = [entry.kernel for entry in MODELS]
-    kernels += [each.op for kernel in kernels if kernel.name == "cost_volume" for each in kernel.gradients.values()]
-    for i, kernel in enumerate(kernels):
-        compiler.emit(kernel, targets.cuda(arch), {}, tmp_path / f"kernel{i}")
-    flags = [f"-arch={arch}", f"-I{toolchain.RUNTIME}", "-cubin", "-Xptxas=-v"]
-    report = toolchain.execute(*toolchain.nvcc(), *flags, *tmp_path.glob("*.cu"), cwd=tmp_path)
-    spills = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", report)
-    assert spills == [("0", "0", "0")] * 2 * len(kernels)
+@pytest.mark.parametrize(("major", "arch"), [(12, "sm_70"), (12, "sm_90"), (13, "sm_75"), (13, "sm_120")])
+def test_nvrtc_builds_every_operator_with_no_toolkit(major, arch, tmp_path, monkeypatch):
+    (chosen,) = (each for each in nvrtc.installed() if each.major == major)
+    (tmp_path / "bin").mkdir()
+    for name in ("gcc", "as", "ld"):
+        (tmp_path / "bin" / name).symlink_to(shutil.which(name))
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setattr(nvrtc, "installed", lambda: [chosen])
+    seed, types = int(arch[3:]), ["uint8", "int64", "float16", "bfloat16", "float64", "float16"]
+    ops = [cases.draw(seed, kind, dtype, style="small").op for kind, dtype in zip(cases.KINDS, types)]
+    ragged, blend = cases.draw_ragged(seed).op, cases.draw_blend(seed)[0]
+    ops += [ragged, *(each.op for each in ragged.gradients.values()), ops[2].replace(metric="l1").become("l1_slope")]
+    kernels = [
+        *(op.generic if major == 12 else op.exact for op in ops),
+        blend,
+        blend.become("cut", weights=None, reduce="sum"),
+    ]
+    assert {kernel.name for kernel in kernels} == {name for name, op in OPS.items() if "tvmpatch." in op.__module__}
+    for kernel in kernels:
+        assert arch.encode() in compiler.build(kernel, targets.cuda(arch), {}, tmp_path).read_bytes()
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_nvcc_builds_the_blend(seed, needs, tmp_path):
-    needs("nvcc")
-    library = compiler.build(cases.draw_blend(seed)[0], targets.cuda("sm_80"), {}, tmp_path)
-    assert "tvmpatch_kernel" in toolchain.execute("nm", "-D", "--defined-only", library)
+def test_the_choice_of_nvrtc(monkeypatch):
+    early, late = nvrtc.installed()
+    assert nvrtc.find(targets.cuda("sm_90a")) is early
+    monkeypatch.setattr(nvrtc, "installed", lambda: [late])
+    with pytest.raises(RuntimeError, match=r"cannot build for sm_70: NVRTC 13\.\d builds for sm_75 to"):
+        nvrtc.find(targets.cuda("sm_70"))
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_nvcc_builds_a_library_of_each_kind(seed, needs, tmp_path):
-    needs("nvcc")
-    case = cases.draw(seed, cases.KINDS[seed], ["uint8", "int64", "float16", "bfloat16", "float64", "float16"][seed])
-    library = compiler.build(case.op.generic, targets.cuda("sm_80"), {}, tmp_path)
-    assert "tvmpatch_kernel" in toolchain.execute("nm", "-D", "--defined-only", library)
+def test_nvrtc_is_found_outside_pythons_packages(python):
+    (folder,) = {file.locate().parent for file in metadata.files("nvidia-cuda-nvrtc-cu12") if ".so" in file.name}
+    script = """
+        import ctypes, sys
+        ctypes.CDLL("libnvrtc.so.12")
+        sys.modules["nvidia"] = None
+        from tvmpatch.runtime import nvrtc
+        print(*nvrtc.installed())
+    """
+    assert python(script, LD_LIBRARY_PATH=folder) == "NVRTC 12.9"

@@ -2,6 +2,7 @@ import ctypes
 import json
 import os
 import platform
+import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -342,12 +343,14 @@ def test_arm(stereo, root, tmp_path, needs):
         tvmpatch.load(bundle)
 
 
-def test_a_cuda_bundle_builds_with_no_gpu(tmp_path, needs, cli, root):
-    needs("nvcc")
+def test_a_cuda_bundle_builds_with_no_gpu(tmp_path, cli, root):
     cli("export", "unfold", "--shape", "null,3,8,8", "kernel_size=2", "-o", tmp_path / "gpu", "--target", "cuda:sm_90")
     library = tmp_path / "gpu/libtvmpatch_gpu.so"
     assert "void* stream" in (tmp_path / "gpu/tvmpatch_gpu.h").read_text()
-    assert "tvm_" not in execute("readelf", "-d", library) and str(root).encode() not in library.read_bytes()
+    assert (
+        not re.search(r"tvm_|cuda|stdc|gomp", execute("readelf", "-d", library))
+        and str(root).encode() not in library.read_bytes()
+    )
     with pytest.raises(ValueError, match="must be on a GPU"):
         tvmpatch.load(tmp_path / "gpu")["unfold"](np.ones((1, 3, 8, 8), "f"))
 

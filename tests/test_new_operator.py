@@ -221,12 +221,12 @@ def test_cuda(decisions, tmp_path, needs):
 
     from tvmpatch import compiler
 
-    needs("g++", "nvcc")
+    needs("g++")
     forward, d_picked = tvmpatch.workloads.entries.parse(ENTRY).op, rng.random((2, 3, 70))
 
     def emulated(op, *inputs):
-        program = emulator.build(emulator.source(op.generic, decisions, tmp_path), tmp_path)
         assert compiler.build(op.generic, emulator.TARGET, decisions, tmp_path).exists()
+        program = emulator.build(op.generic, decisions, tmp_path)
         return emulator.run(program, op, op.generic, inputs, reverse=True)
 
     check(emulated(forward, SIGNAL, POSITIONS))

@@ -57,9 +57,7 @@ def test_every_kind_of_long_sum(name, on_gpu, tmp_path, needs):
     if on_gpu:
         needs("g++")
         w = cases.planned(function, options, **arrays)
-        result = emulator.run(
-            emulator.build(emulator.source(w.exact, {}, tmp_path), tmp_path), w, w.exact, arrays.values()
-        )
+        result = emulator.run(emulator.build(w.exact, {}, tmp_path), w, w.exact, arrays.values())
     else:
         result = getattr(tvmpatch, function)(**arrays, **options)
     np.testing.assert_allclose(result.flat[result.size // 2], 0.1 * count, 2e-6)

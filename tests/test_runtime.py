@@ -16,7 +16,6 @@ import oracle
 import pytest
 
 import tvmpatch
-from tvmpatch.core import targets
 from tvmpatch.runtime import cache, jit, toolchain
 
 X = np.random.default_rng(0).random((2, 8, 40, 50), np.float32)
@@ -274,20 +273,15 @@ assert len(set(os.listdir("/proc/self/task")) - before) == 4
     python(CALL + script)
 
 
-def test_no_nvcc_and_no_gpu_are_explained(monkeypatch, cli):
+def test_no_gpu_is_explained(monkeypatch, cli):
     import ctypes
-    import importlib.util
 
     def missing(name):
         raise OSError(name)
 
-    monkeypatch.setenv("PATH", "")
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(RuntimeError, match=r"needs nvcc.*`cuda` extra"):
-        toolchain.version(targets.cuda("sm_90"))
-    monkeypatch.undo()
     jit.compiler()
     jit.gpu.target.cache_clear()
+    jit.gpu._driver.cache_clear()
     monkeypatch.setattr(ctypes, "CDLL", missing)
     assert "no GPU" in cli("bench", "--target", "cuda", fails=True)
 

@@ -307,9 +307,12 @@ def test_a_kit_runs_with_no_compiler_and_its_report_is_adopted(cli, fresh, pytho
         runpy.run_path("kit", run_name="__main__")
     """
     assert "conformance: 8 of 8 right" in python(script, PATH="")
+    with_gradients = python(script.replace(" torch", "").replace(" filelock", ""), PATH="")
+    assert "conformance: 8 of 8 right" in with_gradients and "over the fastest peer" in with_gradients
+    assert "3 of 3 right" in python(script, "--check", PATH="")
     report = json.loads((tmp_path / "report.json").read_text())
     (row,) = report["workloads"]
-    assert len(row["seconds"]) == 5 and not row["wrong"]
+    assert len(row["seconds"]) > 5 and not row["wrong"] and row["speed"]["over the fastest peer"] > 0
     row["default_and_best"].append({"decisions": {"rows": 2}, "seconds": 0.0})  # so that there is a winner to adopt
     (tmp_path / "report.json").write_text(json.dumps(report))
     assert "Kept 1 record" in cli("adopt", tmp_path / "report.json")

@@ -1,7 +1,8 @@
-"""CUDA schedules. Their parallel loops become the grid: see `tvmpatch.compiler.grid`."""
+"""CUDA schedules. Their parallel loops become the grid: see `tvmpatch.compiler.cuda.grid`."""
 
 from .. import margins
 from ..space import Rule
+from . import boxes
 from .aggregate import aggregate
 from .blend import blend
 from .combine import combine
@@ -13,10 +14,13 @@ from .general import general, plain
 RULES = {
     ("extract", "direct"): Rule(extract, margins.of_extract),
     ("cut", "direct"): Rule(extract, margins.of_extract),
-    ("combine", "direct"): Rule(combine, margins.none),
+    ("combine", "direct"): Rule(combine, margins.of_combine),
+    ("combine", "rim"): Rule(combine, margins.of_combine),
     ("ragged_combine", "direct"): Rule(combine, margins.none),
     ("blend", "direct"): Rule(blend, margins.none),
-    ("cost_volume", "direct"): Rule(cost_volume, margins.of_cost_volume),
-    ("aggregate", "direct"): Rule(aggregate, margins.of_aggregate),
+    ("cost_volume", "direct"): Rule(cost_volume, margins.of_chunks),
+    ("cost_volume", "separable"): Rule(boxes.separable, margins.of_separable, boxes.applies),
+    ("aggregate", "direct"): Rule(aggregate, margins.of_spreading),
+    ("aggregate", "separable"): Rule(aggregate, margins.of_spreading, boxes.applies),
 }
 GENERAL, PLAIN = Rule(general, margins.none), Rule(plain, margins.none)

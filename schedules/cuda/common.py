@@ -1,58 +1,110 @@
-"""What the CUDA schedules share: grids, and tiles in shared memory."""
+"""What the CUDA schedules share: sizing a block's tile, and giving each thread several of its elements."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from tvmpatch.core.dtypes import DTYPES, real_type
+from tvmpatch.core.geometry import Dim
 
-from ..primitives import ThreadEach
-from ..space import Loop, Loops, Space, sized
+from ..primitives import BlockEach, InFlight, Primitive, ThreadEach
+from ..space import Loop, Loops, Space, even_tile, sized
 
-SHARED_BYTES = 40 * 1024  # under the 48 KiB that every GPU gives a block unasked
+SHARED_BYTES = 40 * 1024  # of the 48 KiB that every GPU gives a block unasked; the rest is for gaps between rows
+MULTIPROCESSORS = 132  # an H100's, and few GPUs have more
+WARP = 32
 
-
-def thread_each(space: Space, loops: Sequence[Loop], threads: int) -> None:
-    """One thread per iteration of `loops`, with neighbours in the last loop side by side."""
-    space.parallel(*loops)
-    space.mark(loops[0], ThreadEach(threads))
+Tile = dict[str, int]  # its size along each axis
 
 
-def share(space: Space, stage: str, loop: Loop) -> None:
-    """A block's threads fill a tile of `stage` together, reading neighbouring addresses. The padding stage itself is
-    the tile, so its readers test no bounds."""
-    space.parallel(*space.place(stage, loop, "shared").values())
+def grown(
+    tile: Tile, extents: Mapping[str, Dim], steps: Iterable[tuple[str, int]], fits: Callable[[Tile], bool]
+) -> Tile:
+    """Double each of those axes in turn, up to its limit and while the tile `fits`."""
+    for name, limit in steps:
+        size = tile[name]
+        while size < min(sized(extents[name], 32), limit):
+            size *= 2
+            if not fits(larger := tile | {name: even_tile(extents[name], size)}):
+                break
+            tile = larger
+    return tile
 
 
-def bind(space: Space, loops: Sequence[Loop]) -> None:
-    for loop, axis in zip(reversed(loops), "xy"):
-        space.sch.bind(loop, f"threadIdx.{axis}")
+def are_enough(space: Space, tile: Tile, extents: Mapping[str, Dim]) -> bool:
+    """Whether one image has enough such tiles. A free size is taken to be small, as only then do they matter."""
+    counts = (-(-sized(extent, 32) // tile.get(name, 1)) for name, extent in extents.items() if name != "n")
+    return math.prod(counts) >= space.least_tasks
 
 
-class Pixels(NamedTuple):
-    """A block's tile of the image."""
-
-    blocks: list[Loop]
-    threads: list[Loop]
-    registers: list[Loop]  # over a thread's rows; empty in 1-D
-    sizes: list[int]  # of the tile, in pixels along each axis
-
-
-def pixel_tiles(space: Space, loops: Loops, letter: str, rows: int) -> Pixels:
-    """A warp runs along a row, so that its accesses coalesce and meet no bank conflicts."""
-    sch, extents = space.sch, list(space.op.along(letter).values())
-    last = len(extents) - 1
-    width = space.choose("threads_across", 128 if not last else 16 if sized(extents[-1]) <= 16 else 32, [16, 32, 64])
-    across, column = sch.split(loops[f"{letter}{last}"], [None, width])
-    blocks = [loops["n"], loops["g"], *(loops[f"{letter}{i}"] for i in range(last - 1))]
-    if not last:
-        return Pixels([*blocks, across], [column], [], [width])
-    height = space.choose("threads_down", 4, [2, 8])
-    down, row, inner = sch.split(loops[f"{letter}{last - 1}"], [None, height, rows])
-    sizes = [1] * (last - 1) + [height * rows, width]
-    return Pixels([*blocks, down, across], [row, column], [inner], sizes)
+def block_each(space: Space, loops: Loops, tile: Tile, threads: int) -> tuple[Loop, Loops]:
+    """A block for each tile. Gives the last loop over blocks, and those within a tile."""
+    blocks, inner = [], {}
+    for name, loop in loops.items():
+        if name in tile:
+            loop, inner[name] = space.sch.split(loop, [None, tile[name]])
+        blocks.append(loop)
+    space.sch.reorder(*blocks, *inner.values())
+    space.parallel(*blocks)
+    space.mark(blocks[0], BlockEach(threads))
+    return blocks[-1], inner
 
 
-def channels_that_fit(space: Space, *tiles: Sequence[int]) -> int:
-    """How many channels of these tiles shared memory holds."""
-    return SHARED_BYTES // (sum(map(math.prod, tiles)) * DTYPES[real_type(space.op.dtype)].size)
+def thread_each(
+    space: Space, loops: Sequence[Loop], threads: int, most: int = 1, lanes: Sequence[Loop] = (), copies: bool = False
+) -> Loop:
+    """The whole grid's threads share `loops`, as in `spread`."""
+    each_block = math.prod(sized(space.extent(loop), 32) for loop in loops[1:]) // space.least_tasks
+    if space.least_tasks > 1 and each_block < threads * most:
+        threads = min(threads, 2 * WARP)
+        most = min(most, each_block // threads)
+    return _spread(space, loops, [ThreadEach(threads), *[InFlight()] * copies], most, 2 * WARP, lanes)
+
+
+def spread(space: Space, loops: Sequence[Loop], threads: int, most: int = 16, lanes: Sequence[Loop] = ()) -> Loop:
+    """A block's threads share `loops`, with neighbours in the last side by side. Each takes up to `most` iterations of
+    the first ones, unrolled: those lie at fixed distances, and so share their index arithmetic and bounds tests.
+    Gives the loop of which an iteration is a box of one thread's elements."""
+    return _spread(space, loops, [], most, threads, lanes)
+
+
+def share(space: Space, stage: str, loop: Loop, threads: int) -> None:
+    """A block's threads fill a tile of `stage` together. The padding stage itself is the tile, so its readers test no
+    bounds."""
+    loops = space.place(stage, loop, "shared")
+    if space.op.channels_last and "g" in loops and "c" in loops:
+        loops["c"] = loops.pop("c")
+    _spread(space, [*loops.values()], [InFlight()], 32, threads)
+
+
+def threads_for(elements: int, most: int) -> int:
+    """So that each has 8 loads in flight while they copy those."""
+    return min(max(elements // 8 // WARP, 1) * WARP, most)
+
+
+def _spread(
+    space: Space, loops: Sequence[Loop], marks: Sequence[Primitive], most: int, least: int, lanes: Sequence[Loop] = ()
+) -> Loop:
+    """Leaves tasks for most of `least` threads. A thread's iterations are neighbours, unless those must be a warp's."""
+    sch, extents = space.sch, [space.extent(loop) for loop in loops]
+    tasks, apart, near = [], [], []
+    most = min(most, math.prod(map(sized, extents)) * 4 // (3 * least))
+    for i, (loop, extent) in enumerate(zip(loops, extents)):
+        rest = math.prod(map(sized, extents[i + 1 :]))
+        count = 1 if extent is None else _divisor(extent, min(most, extent * rest // WARP))
+        if count > 1 and rest >= WARP:
+            loop, own = sch.split(loop, [None, count])
+            near.append(own)
+        elif count > 1:
+            own, loop = sch.split(loop, [count, None])
+            apart.append(own)
+        most = max(most // count, 1)
+        tasks.append(loop)
+    sch.reorder(*tasks, *apart, *near, *lanes)
+    space.parallel(*tasks)
+    space.unroll(*apart, *near)
+    for mark in marks:
+        space.mark(tasks[0], mark)
+    return [*tasks, *apart][-1]
+
+
+def _divisor(extent: int, most: int) -> int:
+    return max((n for n in range(1, min(most, extent) + 1) if extent % n == 0), default=1)

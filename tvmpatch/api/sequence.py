@@ -142,9 +142,12 @@ def ragged_tables(
         )
         offsets.append(offsets[-1] + down.windows * across.windows)
     if arrays.is_tensor(like):
-        table, starts = (like.new_tensor(each, dtype=int) for each in (crops, offsets))
+        table, starts = (arrays.TORCH.constant(each, "int64", like) for each in (crops, offsets))
         owners = starts.new_zeros(offsets[-1]).index_fill(0, starts[1:-1], 1).cumsum(0)
         return [table.view(-1, len(Crop._fields)), owners, starts]
     table, starts = np.array(crops, np.int64).reshape(-1, len(Crop._fields)), np.array(offsets, np.int64)
     tables = table, np.arange(len(crops)).repeat(np.diff(starts))
-    return [*(each if calls.is_jax(like) else arrays.moved(each, like) for each in tables), _beside(starts, like)]
+    return [
+        *(each if calls.is_jax(like) else arrays.table_beside(each, like) for each in tables),
+        _beside(starts, like),
+    ]

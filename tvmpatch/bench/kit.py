@@ -3,72 +3,118 @@
 `tvmpatch.tuning.kit` builds the kit, and turns the report into tuning records.
 """
 
+import argparse
 import functools
 import json
+import statistics
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..core import targets
+from ..core.op import Op
 from ..deploy.bundle import Kernel, load
 from ..frontends import arrays
-from ..measure import contest, data
-from ..measure.timing import race
+from ..measure import conformance, contest, data
+from ..measure.timing import Call, race
+from ..runtime import jit
+from ..runtime.library import Library
 from ..workloads import entries
 from . import limits
 from .peers import peers
 
 
-def run(folder: Path, rounds: int = 7) -> dict[str, Any]:
+def run(folder: Path, rounds: int) -> dict[str, Any]:
+    """With no rounds, nothing is timed."""
     kit, kernels = json.loads((folder / "kit.json").read_bytes()), load(folder / "bundle")
     target = targets.Target(*kit["target"])
+    if missing := set(target.features) - targets.cpu_features():
+        raise RuntimeError(f"this kit needs a processor with {', '.join(sorted(missing))}")
     hardware = data.hardware(target)
-    with np.load(folder / "cases.npz") as stored:
-        failed = [name for name in kit["cases"] if not _conforms(kernels[name], stored)]
-    print(f"conformance: {len(kit['cases']) - len(failed)} of {len(kit['cases'])} right", *failed)
-    rows = [_time(workload, kernels, target.is_cuda, rounds) for workload in kit["workloads"]]
-    fields = {"target": target.name, "hardware": hardware, "cases": len(kit["cases"]), "failed": failed}
+    for symbol, fields in kit["kernels"].items():
+        function = _library(folder).function(symbol)
+        jit.provide(Op.from_json(fields), 0 if target.is_cuda else None, function)
+    cases = [case for case in conformance.read(folder / "cases") if case.name in kit["cases"]] if kit["cases"] else []
+    failed = [*conformance.failures(cases, target.is_cuda)]
+    print(f"conformance: {len(cases) - len({name.split()[0] for name in failed})} of {len(cases)} right", *failed)
+    rows = [_row(workload, kernels, target.is_cuda, rounds) for workload in kit["workloads"]]
+    fields = {"target": target.name, "hardware": hardware, "cases": len(cases), "failed": failed}
     return {"format": contest.REPORT_FORMAT, **fields, "schedule_versions": kit["schedule_versions"], "workloads": rows}
+
+
+@functools.cache
+def _library(folder: Path) -> Library:
+    return Library(folder.absolute() / "kernels.so")
 
 
 def _entrant(kernel: Kernel) -> contest.Entrant:
     return lambda inputs, results: functools.partial(kernel, *inputs, out=arrays.returned(results))
 
 
-def _conforms(kernel: Kernel, stored: Any) -> bool:
-    inputs = [stored[f"{kernel.name}.{i}"] for i in range(len(kernel.inputs))]
-    posed = contest.Problem(inputs, [stored[f"{kernel.name}.expected"]])
-    return not contest.qualify({kernel.name: _entrant(kernel)}, posed, contest.Machine(kernel.on_gpu))[1]
-
-
-def _time(workload: dict[str, Any], kernels: dict[str, Kernel], on_gpu: bool, rounds: int) -> dict[str, Any]:
+def _row(workload: dict[str, Any], kernels: dict[str, Kernel], on_gpu: bool, rounds: int) -> dict[str, Any]:
     """A workload's first kernel has the plain schedule, and its second the default one."""
     entry, machine = entries.parse(workload["entry"]), contest.Machine(on_gpu)
     w, operands, (plain, *candidates) = entry.op, data.inputs_of(entry.op), workload["kernels"]
     shapes = [spec.shape for spec in entry.plan.results]
     posed = contest.solved(data.arguments(entry, operands), w, shapes, _entrant(kernels[plain]), machine)
     calls, wrong = contest.qualify({name: _entrant(kernels[name]) for name in candidates}, posed, machine)
-    tensors = [data.to_tensor(x, on_gpu) for x in operands] if data.has_torch() else []
-    rivals = peers(w, on_gpu, data.has_torch())
-    others = {
-        name: functools.partial(peer, *(operands if "NumPy" in name else tensors)) for name, peer in rivals.items()
-    }
-    wrong += [name for name, call in others.items() if not data.agrees(call(), posed.expected[0])]
+    row = {"entry": workload["entry"], "wrong": wrong}
+    if not (rounds and calls):
+        print(f"{entry.name}: {len(calls)} of {len(candidates)} right", *wrong)
+        return row
+    others, left_out = _peers(w, operands, posed.expected[0], on_gpu)
     copies = {f"copy by {name}": call for name, call in limits.copies(w, on_gpu).items()}
     times = race({**calls, **others, **copies}, rounds, machine.clock)
-    best = min(calls, key=times.__getitem__, default=None)
+    best = min(calls, key=times.__getitem__)
     again = race({name: calls[name] for name in (candidates[0], best) if name in calls}, 2 * rounds, machine.clock)
     print(f"{entry.name}:", ", ".join(f"{name} {1000 * seconds:.3f} ms" for name, seconds in times.items()), *wrong)
-    decisions = {name: workload["kernels"][name] for name in again}
-    timed = [{"decisions": decisions[name], "seconds": seconds} for name, seconds in again.items()]
-    return {"entry": workload["entry"], "wrong": wrong, "seconds": times, "default_and_best": timed}
+    timed = [{"decisions": workload["kernels"][name], "seconds": seconds} for name, seconds in again.items()]
+    ratios = {"over the fastest peer": others, "of the copy rate": {} if w.products else copies}
+    speed = {key: min(map(times.__getitem__, names)) / again[best] for key, names in ratios.items() if names}
+    return row | {"seconds": times, "default_and_best": timed, "speed": speed, "left_out": left_out}
+
+
+def _peers(
+    w: Op, operands: Sequence[np.ndarray], expected: np.ndarray, on_gpu: bool
+) -> tuple[dict[str, Call], dict[str, str]]:
+    """Those that work here; and why the others do not. `torch.compile` needs tools that this machine may lack."""
+    tensors = [data.to_tensor(x, on_gpu) for x in operands] if data.has_torch() else []
+    calls: dict[str, Call] = {}
+    left_out = {}
+    for name, peer in peers(w, on_gpu, data.has_torch()).items():
+        try:
+            if not data.agrees(
+                (call := functools.partial(peer, *(operands if "NumPy" in name else tensors)))(), expected
+            ):
+                raise ArithmeticError("its result differs from the plain schedule's")
+            calls[name] = call
+        except (RuntimeError, ArithmeticError, MemoryError) as error:
+            left_out[name] = str(error).partition("\n")[0]
+            print(f"{name} is left out: {left_out[name]}")
+    return calls, left_out
+
+
+def _summary(rows: Sequence[dict[str, Any]]) -> None:
+    ratios: dict[str, list[float]] = {}
+    for row in rows:
+        kind = "correlation" if entries.parse(row["entry"]).op.products else "gathers and adjoints"
+        for name, ratio in row.get("speed", {}).items():
+            ratios.setdefault(f"{kind}, {name}", []).append(ratio)
+    for name, each in ratios.items():
+        print(f"{name}: {statistics.geometric_mean(each):.2f}x in geometric mean, {min(each):.2f}x at least")
 
 
 def main(folder: Path) -> None:
-    report = run(folder)
-    path = Path(sys.argv[1] if len(sys.argv) > 1 else "report.json")
-    path.write_text(json.dumps(report, indent=1))
-    print(f"wrote {path}")
+    parser = argparse.ArgumentParser(description="Check this kit's kernels, time them, and write a report.")
+    parser.add_argument("report", nargs="?", type=Path, default="report.json")
+    parser.add_argument("--check", action="store_true", help="time nothing and write nothing, as for a sanitizer")
+    options = parser.parse_args()
+    report = run(folder, 0 if options.check else 7)
+    if not options.check:
+        _summary(report["workloads"])
+        options.report.write_text(json.dumps(report, indent=1))
+        print(f"wrote {options.report}")
     sys.exit(bool(report["failed"] or any(row["wrong"] for row in report["workloads"])))

@@ -17,6 +17,16 @@ def shipped() -> dict[str, list[Entry]]:
     return {title: entries.read(Path(__file__).with_name(file)) for title, file in files.items()}
 
 
+def with_gradients(listed: list[Entry]) -> list[Entry]:
+    """Each kernel once."""
+    found = {entry.kernel: entry for entry in listed}
+    for entry in listed:
+        for i in range(len(entry.op.gradients)):
+            gradient = entries.parse(entry.fields | {"name": f"{entry.name}-grad{i}", "grad": i})
+            found.setdefault(gradient.kernel, gradient)
+    return [*found.values()]
+
+
 def unseen(seed: int) -> list[Entry]:
     """A dozen shapes of awkward kinds, new for each seed."""
     rng = random.Random(seed)

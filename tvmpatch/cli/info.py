@@ -12,7 +12,7 @@ from ..core import targets
 from ..core.op import Op
 from ..core.targets import Target
 from ..runtime import cache as disk
-from ..runtime import gpu, jit, records, toolchain, worker
+from ..runtime import gpu, jit, nvrtc, records, toolchain, worker
 from . import options
 from .options import Only, Shape, Source, TargetName, milliseconds
 
@@ -58,7 +58,7 @@ def _overview(target: Target) -> None:
     lines = disk.versions() | {
         "target": f"{target.name} {target.options}",
         "C compiler": found(lambda: toolchain.version(targets.host())),
-        "nvcc": found(lambda: toolchain.version(targets.cuda("sm_90"))),
+        "CUDA compiler": ", ".join(map(str, nvrtc.installed())) or "not found",
         "GPU": found(lambda: f"{gpu.name()} ({gpu.target().name})"),
         "kernel cache": str(disk.folder()),
         "your records": str(records.user_folder()),

@@ -10,6 +10,7 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
+from ..bench import suites
 from ..runtime import jit, records
 from ..workloads.entries import Entry
 from . import charts, options
@@ -124,14 +125,20 @@ def kit(
     conformance: Annotated[
         Path | None, typer.Option(help="A folder of conformance cases, such as tests/conformance.")
     ] = None,
-    cases: Annotated[int, typer.Option(min=0, help="The most conformance results to take along.")] = 2000,
+    cases: Annotated[int, typer.Option(min=0, help="The most conformance cases to take along.")] = 2000,
 ) -> None:
-    """Build candidates for a machine that has no compiler. There, `python KIT` checks and times them."""
-    listed = options.timeable(options.workloads(source, shape, only))
+    """Build candidates for a machine that has no compiler. There, `python KIT` checks and times them.
+
+    With no workloads, it takes the benchmark's model layers and their gradients.
+    """
+    if source or shape:
+        listed = options.workloads(source, shape, only)
+    else:
+        listed = options.selected(suites.with_gradients(suites.shipped()["model layers"]), only)
     _check_installed()
     from ..tuning.kit import build
 
-    build(listed, jit.compiler().parse_target(target), output, candidates, conformance, cases)
+    build(options.timeable(listed), jit.compiler().parse_target(target), output, candidates, conformance, cases)
     size = sum(file.stat().st_size for file in output.rglob("*")) / 1e6
     print(f"Wrote {output} ({size:.1f} MB). Run `python {output.name}` there, then `tvmpatch adopt report.json` here.")
 

@@ -28,7 +28,11 @@ def define(op: Op, algorithm: str | None = None, margins: Margins | None = None)
 
 
 def schedule(
-    op: Op, target: Target, decisions: Mapping[str, Any] | None, sample: random.Random | None = None
+    op: Op,
+    target: Target,
+    decisions: Mapping[str, Any] | None,
+    sample: random.Random | None = None,
+    least_tasks: int = 1,
 ) -> schedules.Space:
     """Choices that `decisions` leaves open take their defaults, or are drawn. None asks for the plain schedule."""
 
@@ -37,7 +41,7 @@ def schedule(
         # TVM's checks would not let a sum that overlapping windows read be started apart from its terms.
         return s_tir.Schedule(function, error_render_level="fast", enable_check=False)
 
-    space = schedules.Space(op, target, decisions or {}, sample)
+    space = schedules.Space(op, target, decisions or {}, sample, least_tasks)
     schedules.apply(space, unscheduled, plain=decisions is None)
     return space
 

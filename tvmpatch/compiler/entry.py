@@ -2,7 +2,8 @@
 
     int symbol(void* inputs..., void* results..., int64_t free sizes..., int64_t constants..., int64_t context)
 
-`context` is the thread count on a CPU (0 for OpenMP's) and the stream on a GPU.
+`context` is the thread count on a CPU (0 for OpenMP's). On a GPU it is the stream, and `int64_t device` follows it:
+the number of the GPU that holds the arrays, or -1 if the caller does not know.
 """
 
 from typing import NamedTuple
@@ -31,5 +32,5 @@ class Signature(NamedTuple):
         parameters = [*(f"void* {p}" for p in self.pointers), *(f"int64_t {s}" for s in self.scalars), *extra]
         return f"int {symbol}({', '.join(parameters)})"
 
-    def entry(self, symbol: str) -> str:
-        return self.declare(symbol, "int64_t context")
+    def entry(self, symbol: str, *extra: str) -> str:
+        return self.declare(symbol, "int64_t context", *extra)

@@ -4,11 +4,11 @@ A definition with a parameter named "canvas" reads one element of it for each el
 stored there, and the result's own parameter goes.
 """
 
-from typing import Any
-
 import tvm
 import tvm_ffi
 from tvm import tirx
+
+from .nests import found_in
 
 
 def in_place(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -20,9 +20,7 @@ def in_place(function: tirx.PrimFunc) -> tirx.PrimFunc:
     def redirected(store: tirx.BufferStore) -> tirx.Stmt:
         if not store.buffer.same_as(out):
             return store
-        loads: list[Any] = []
-        tvm_ffi.structural_walk(store.value, (tvm.ir.TensorLoad, loads.append))
-        (old,) = (load for load in loads if load.source.same_as(canvas))
+        (old,) = (load for load in found_in(store.value, tvm.ir.TensorLoad) if load.source.same_as(canvas))
         return tirx.BufferStore(canvas, store.value, old.indices)
 
     body = tvm_ffi.structural_map(function.body, (tirx.BufferStore, redirected))

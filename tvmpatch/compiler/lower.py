@@ -15,11 +15,14 @@ def run(function: tirx.PrimFunc, *passes: tvm.transform.Pass) -> tirx.PrimFunc:
     return tvm.transform.Sequential(list(passes))(tvm.IRModule({"main": function}))["main"]
 
 
-def flatten(function: tirx.PrimFunc, *rewrites: Callable[[tirx.Stmt], tirx.Stmt]) -> tirx.PrimFunc:
+def flatten(
+    function: tirx.PrimFunc, *rewrites: Callable[[tirx.Stmt], tirx.Stmt], compact: bool = True
+) -> tirx.PrimFunc:
     """The part of TVM's pipeline that both targets share. Its packed calling convention is left out: callers
     have checked their arguments, and a library that takes plain pointers needs nothing of TVM to run.
 
-    The `rewrites` see plain loops, and buffers that still have their axes.
+    The `rewrites` see plain loops, and buffers that still have their axes. Without `compact`, a stage that is
+    computed a tile at a time keeps its whole shape too.
     """
     passes = s_tir.transform
     function = run(
@@ -29,7 +32,7 @@ def flatten(function: tirx.PrimFunc, *rewrites: Callable[[tirx.Stmt], tirx.Stmt]
         passes.PlanAndUpdateBufferAllocationLocation(),
         passes.ConvertBlocksToOpaque(),
         passes.LiftThreadBinding(),
-        passes.CompactBufferAllocation(),
+        *([passes.CompactBufferAllocation()] if compact else []),
         passes.UnifyThreadBinding(),
         passes.LowerOpaqueBlock(),
     )

@@ -49,10 +49,21 @@ def uses(expr: Any, variables: Sequence[tirx.Var]) -> bool:
     return any(used.same_as(each) for used in tirx.analysis.undefined_vars(expr) for each in variables)
 
 
+def found_in(node: Any, kind: type) -> list[Any]:
+    """The nodes of that kind, each after those within it."""
+    found: list[Any] = []
+    tvm_ffi.structural_walk(node, (kind, found.append))
+    return found
+
+
 def loops_in(node: tirx.Stmt) -> list[tirx.For]:
-    loops: list[tirx.For] = []
-    tvm_ffi.structural_walk(node, (tirx.For, loops.append))
-    return loops
+    return found_in(node, tirx.For)
+
+
+def accesses(node: tirx.Stmt, buffer: Any) -> list[Any]:
+    """Its stores, and then its loads."""
+    stores = [each for each in found_in(node, tirx.BufferStore) if each.buffer.same_as(buffer)]
+    return stores + [each for each in found_in(node, tvm.ir.TensorLoad) if each.source.same_as(buffer)]
 
 
 def conjuncts(condition: Any) -> list[Any]:
@@ -76,9 +87,7 @@ def rewrite_loops(node: tirx.Stmt, primitive: type[Primitive], change: Callable[
 
 
 def last_store(node: tirx.Stmt) -> tirx.BufferStore:
-    stores: list[tirx.BufferStore] = []
-    tvm_ffi.structural_walk(node, (tirx.BufferStore, stores.append))
-    return stores[-1]
+    return found_in(node, tirx.BufferStore)[-1]
 
 
 def nest(loop: tirx.For) -> tuple[list[tirx.For], tirx.Stmt]:

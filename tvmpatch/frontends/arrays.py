@@ -130,4 +130,11 @@ def moved(x: Array, like: Array) -> Array:
         return as_tensor(x).to(like.device)
     if isinstance(like, np.ndarray):
         return as_numpy(x)
-    return ON_GPU.library(like).asarray(x.detach() if is_tensor(x) else x)
+    with ON_GPU.selected(like):
+        return ON_GPU.library(like).asarray(x.detach() if is_tensor(x) else x)
+
+
+def table_beside(table: np.ndarray, like: Array) -> Array:
+    """Likewise for a few numbers that a kernel reads, without waiting for a GPU."""
+    library = adopt("x", like)[0]
+    return table if library.gpu(like) is None else library.uploaded(table, like)

@@ -4,8 +4,10 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..core.op import Op
-from ..runtime import jit
+from ..runtime import gpu, jit
 from . import layouts
 
 Array = Any
@@ -46,6 +48,13 @@ class Frontend(abc.ABC):
 
     @abc.abstractmethod
     def overlap(self, out: Array, inputs: Sequence[Array]) -> bool: ...
+
+    def uploaded(self, values: np.ndarray, like: Array) -> Array:
+        """A few numbers on the GPU of `like`. A library's own copy would wait for the stream, which a graph cannot."""
+        result = self.empty(values.shape, values.dtype.name, like)
+        if values.size:
+            gpu.upload(values.tobytes(), self.address(result), self.gpu(like) or 0, self.context(like))
+        return result
 
     def is_writable(self, x: Array) -> bool:
         return True

@@ -1,33 +1,45 @@
 """A DLPack array on a GPU, such as CuPy's. Its own library allocates, and says which stream is current."""
 
+import contextlib
 import sys
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ..runtime.shelter import imported
+from . import pages
 from .base import Array, Frontend, Shape
 
-CUDA = 2  # DLPack's number for the device type
+CUDA, MANAGED = 2, 13  # DLPack's numbers for the types of memory. A GPU may still be writing to the second.
+LEGACY_STREAM = 1
 
 
 class OnGpu(Frontend):
     def adopt(self, name: str, x: Any) -> Array | None:
-        return x if hasattr(x, "__dlpack__") and x.__dlpack_device__()[0] == CUDA else None
+        return x if hasattr(x, "__dlpack__") and x.__dlpack_device__()[0] in (CUDA, MANAGED) else None
 
     def dtype(self, x: Array) -> str:
-        return x.dtype.name
+        return str(x.dtype).rpartition(".")[2]
 
     def table(self, values: Any, like: Array) -> Array:
-        return self.library(like).asarray(values)
+        return values if self.adopt("", values) is not None else self.uploaded(np.array(values, float), like)
 
     def gpu(self, x: Array) -> int | None:
         return x.__dlpack_device__()[1]
 
     def context(self, x: Array) -> int:
-        return getattr(x, "__cuda_array_interface__", {}).get("stream") or 1  # 1 is the default stream
+        with self.selected(x):
+            return getattr(x, "__cuda_array_interface__", {}).get("stream") or LEGACY_STREAM
+
+    def selected(self, x: Array) -> contextlib.AbstractContextManager[Any]:
+        """CuPy allocates on its current device, and tells that one's stream, wherever an array lies."""
+        device = getattr(x, "device", None)
+        return device if isinstance(device, contextlib.AbstractContextManager) else contextlib.nullcontext()
 
     def _exported(self, x: Array) -> Any:
-        return imported("tvm_ffi").from_dlpack(x.__dlpack__(stream=self.context(x)))
+        with self.selected(x):
+            return imported("tvm_ffi").from_dlpack(x.__dlpack__(stream=self.context(x)))
 
     def library(self, x: Array) -> Any:
         return (
@@ -49,11 +61,22 @@ class OnGpu(Frontend):
         if self.is_dense(x) and self.dtype(x) == dtype:
             return x
         copy = self.empty(x.shape, dtype, x)
-        copy[...] = x
+        with self.selected(x):
+            copy[...] = x
         return copy
 
     def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
-        return self.library(like).empty_like(like, shape=shape, dtype=dtype, order="C")
+        """By the array API standard, or on CuPy's selected device."""
+        library = self.library(like)
+        with self.selected(like) as device:
+            where = {"device": like.device} if device is None and hasattr(like, "device") else {}
+            return library.empty(shape, dtype=getattr(library, dtype, dtype), **where)
+
+    def span(self, x: Array) -> pages.Span:
+        exported = self._exported(x)
+        steps = [(n - 1) * stride * exported.dtype.itemsize for n, stride in zip(exported.shape, exported.strides)]
+        start = exported.data_ptr() + sum(min(step, 0) for step in steps)
+        return (0, 0) if 0 in exported.shape else (start, start + sum(map(abs, steps)) + exported.dtype.itemsize)
 
     def overlap(self, out: Array, inputs: Sequence[Array]) -> bool:
-        return any(self.library(out).may_share_memory(out, x) for x in inputs)
+        return any(pages.meet(self.span(out), self.span(x)) for x in inputs)

@@ -68,7 +68,8 @@ def entrant(function: jit.Kernel, op: Op, kernel: Op) -> Entrant:
 
     def bound(inputs: Sequence[Array], results: Sequence[Array]) -> Call:
         library, held = arrays.adopt("out", results[0])[0], (*inputs, *results)
-        words = *map(library.address, held), *op.scalars(kernel), library.context(results[0])
+        where = library.context(results[0]), *([] if (device := library.gpu(results[0])) is None else [device])
+        words = *map(library.address, held), *op.scalars(kernel), *where
         return lambda held=held: function(*words)  # type: ignore[misc]  # holding the arrays keeps them alive
 
     return bound

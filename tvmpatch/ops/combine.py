@@ -43,7 +43,9 @@ class Combine(Patches, name="combine"):
         repeats = self.pad_mode != "zeros" and self.reduce == "sum"
         found: dict[str, Callable[..., list[Array]]] = {}
         if repeats and self._padded_is_modest:
-            found["bordered"] = functools.partial(_stages, self, self.goes_by_window, True)
+            found["bordered"] = functools.partial(_stages, self, self.goes_by_window, "bordered")
+        if repeats:
+            found["rim"] = functools.partial(_stages, self, False, "rim")
         if self.goes_by_window and not repeats:
             found["by_window"] = functools.partial(_stages, self, True)
         return found | {"direct": self.define}
@@ -81,10 +83,11 @@ class Combine(Patches, name="combine"):
         return _stages(self)
 
 
-def _stages(w: Combine, by_window: bool = False, bordered: bool = False) -> list[Array]:
+def _stages(w: Combine, by_window: bool = False, copies: str = "direct") -> list[Array]:
     """Stages: the reduction `sums`; for a mean also those of `of_a_mean`, and perhaps `high`; then `out`.
 
-    If `bordered`, `sums` is over the padded image, `whole` holds it, and `padding.unpadded` takes the padding off.
+    The `copies` of an element in the padding may be terms of `sums`. If "bordered", `sums` is over the padded image,
+    `whole` holds it, and `padding.unpadded` takes the padding off. Or they have a reduction of their own, the `rim`.
     """
     patches = placeholder(w.inputs[0])
     axes, mean = with_parts(w.image, w.dtype), w.reduce == "mean"
@@ -94,7 +97,11 @@ def _stages(w: Combine, by_window: bool = False, bordered: bool = False) -> list
     weight, overlap = of_a_mean(w, weights, axes) if mean else (weights, None)
 
     def gather(name: str, term: Term) -> Array:
-        if not bordered:
+        if copies == "rim":
+            own = gathered(name, w, axes, term)
+            rim = gathered("rim", w, axes, term, w.pad_mode, needs=functools.partial(_in_the_padding, w))
+            return stage("whole", axes, lambda index: own[index] + rim[index])
+        if copies == "direct":
             return gathered(name, w, axes, term, "zeros" if mean else w.pad_mode, by_window=by_window)
         whole = w.replace(axes=tuple(axis._replace(size=axis.span, before=0) for axis in w.axes))
         sums = held("whole", gathered(name, whole, with_parts(whole.image, w.dtype), term, by_window=by_window))
@@ -113,6 +120,16 @@ def _stages(w: Combine, by_window: bool = False, bordered: bool = False) -> list
         return narrow(sums[index] if overlap is None else divide(sums[index], overlap(index)), w.output.dtype)
 
     return [patches, *weights.inputs, stage("out", axes, finish)]
+
+
+def _in_the_padding(w: Combine, index: Index) -> list[Expr]:
+    """The conditions for a tap to lie there. The first needs no tap, and so spares most elements the search."""
+    near, outside = [], []
+    for i, axis in enumerate(w.axes):
+        near.append(padding.has_copies(axis, w.pad_mode, index[f"x{i}"]))
+        position = index[f"o{i}"] * axis.stride + index[f"k{i}"] * axis.dilation - axis.before
+        outside += [position < 0, position >= long(axis.size)]
+    return [tirx.any(*near), tirx.any(*outside)]
 
 
 def _integer_mean(dtype: str, value: Term, gather: Callable[[str, Term], Array], overlap: Term) -> Term:

@@ -72,6 +72,12 @@ def fill(description: str, build: Callable[[Path], Path]) -> None:
             _publish(build(Path(scratch)).read_bytes(), path)
 
 
+def holds(description: str) -> bool:
+    with contextlib.suppress(OSError):
+        return _holds(_path_for(description))
+    return False
+
+
 def _path_for(description: str) -> Path:
     return folder() / f"{hashlib.sha256(f'{description} {versions()} {source_digest()}'.encode()).hexdigest()[:32]}.so"
 

@@ -1,13 +1,19 @@
-"""What the CUDA driver says about this machine's GPUs."""
+"""NVIDIA's driver: what it says about this machine's GPUs, and copies to them. Launches are in cuda_launch.c."""
 
+import contextlib
 import ctypes
 import functools
+from collections.abc import Iterator
+from ctypes import byref, c_int, c_size_t, c_void_p
+from typing import Any
 
 from ..core.targets import Target, cuda
 
 MAJOR, MINOR = 75, 76  # the driver's numbers for the attributes of compute capability
+RELAXED, PORTABLE = 2, 1  # for a mode of capture that allows allocation, and for memory that every context can read
 
 
+@functools.cache
 def _driver() -> ctypes.CDLL:
     try:
         driver = ctypes.CDLL("libcuda.so.1")
@@ -18,16 +24,67 @@ def _driver() -> ctypes.CDLL:
     return driver
 
 
+def _call(function: str, *arguments: Any) -> None:
+    if status := _driver()[function](*arguments):
+        raise RuntimeError(f"CUDA error {status} in {function}")
+
+
+def _answer(kind: Any, function: str, *arguments: Any) -> Any:
+    _call(function, byref(answer := kind()), *arguments)
+    return answer
+
+
+def version() -> tuple[int, int] | None:
+    """The latest CUDA that the driver is for; None if there is no driver."""
+    with contextlib.suppress(RuntimeError):
+        number = _answer(c_int, "cuDriverGetVersion").value
+        return number // 1000, number % 1000 // 10
+    return None
+
+
 @functools.cache
 def target(device: int = 0) -> Target:
-    major, minor = ctypes.c_int(), ctypes.c_int()
-    for value, attribute in ((major, MAJOR), (minor, MINOR)):
-        if _driver().cuDeviceGetAttribute(ctypes.byref(value), attribute, device):
-            raise RuntimeError(f"no GPU with the number {device}")
-    return cuda(f"sm_{major.value}{minor.value}")
+    if _driver().cuDeviceGet(byref(handle := c_int()), device):
+        raise RuntimeError(f"no GPU with the number {device}")
+    major, minor = (_answer(c_int, "cuDeviceGetAttribute", each, handle).value for each in (MAJOR, MINOR))
+    return cuda(f"sm_{major}{minor}")
 
 
 def name(device: int = 0) -> str:
     text = ctypes.create_string_buffer(256)
-    _driver().cuDeviceGetName(text, len(text), device)
+    _call("cuDeviceGetName", text, len(text), _answer(c_int, "cuDeviceGet", device))
     return text.value.decode()
+
+
+def upload(content: bytes, address: int, device: int, stream: int) -> None:
+    """Copy in the stream's order. The driver takes its own copy first, except into a graph."""
+    with _on(device):
+        _call("cuStreamIsCapturing", c_void_p(stream), byref(capturing := c_int()))
+        source = _pinned(content) if capturing else content
+        _call("cuMemcpyHtoDAsync_v2", c_void_p(address), source, c_size_t(len(content)), c_void_p(stream))
+
+
+@functools.cache
+def _pinned(content: bytes) -> c_void_p:
+    """Never freed, as nothing tells when a graph has been replayed for the last time."""
+    _call("cuThreadExchangeStreamCaptureMode", byref(mode := c_int(RELAXED)))
+    try:
+        memory = _answer(c_void_p, "cuMemHostAlloc", c_size_t(len(content)), PORTABLE)
+    finally:
+        _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+    ctypes.memmove(memory, content, len(content))
+    return memory
+
+
+@contextlib.contextmanager
+def _on(device: int) -> Iterator[None]:
+    _call("cuCtxPushCurrent_v2", _primary_context(device))
+    try:
+        yield
+    finally:
+        _answer(c_void_p, "cuCtxPopCurrent_v2")
+
+
+@functools.cache
+def _primary_context(device: int) -> c_void_p:
+    return _answer(c_void_p, "cuDevicePrimaryCtxRetain", _answer(c_int, "cuDeviceGet", device))

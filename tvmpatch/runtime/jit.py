@@ -18,7 +18,7 @@ from ..core import targets
 from ..core.op import Op
 from ..core.plan import REMEMBERED
 from ..core.targets import Target
-from . import cache, gpu, records, shelter, toolchain, worker
+from . import cache, gpu, nvrtc, records, shelter, toolchain, worker
 
 Kernel = Callable[..., None]
 Call = tuple[Kernel, tuple[int, ...], list[str]]  # with its scalars, and its inputs' types
@@ -71,7 +71,8 @@ def loaded(kernel: Op, device: int | None) -> Kernel:
     failed, waited = loading.exception(), waited + time.monotonic() - begun
     if failed:
         _kernels.pop((kernel, _target(device)), None)  # the next call may find a compiler
-    return loading.result()
+    function = loading.result()
+    return function if device is None else lambda *words: function(*words, device)
 
 
 @functools.cache
@@ -79,6 +80,12 @@ def _explain_the_wait() -> None:
     logging.getLogger("tvmpatch").warning(
         "tvmpatch is compiling a kernel, which takes some seconds once. `tvmpatch compile` can do it beforehand."
     )
+
+
+def provide(kernel: Op, device: int | None, function: Kernel) -> None:
+    """Serve calls with a kernel that was built elsewhere."""
+    _exact.setdefault((_family(kernel), _target(device)), set()).add(kernel)
+    shelter.begin(_kernels.setdefault((kernel, _target(device)), Future()), lambda: function)
 
 
 def forget() -> None:
@@ -129,14 +136,16 @@ def _recipe(kernel: Op, target: Target, plain: bool) -> tuple[str, Callable[[Pat
     record = records.find(kernel, target) if use_records and not plain else None
 
     def build(folder: Path) -> Path:
-        if not target.is_cuda:
-            toolchain.c_compiler(target)  # fail before the slow import
+        toolchain.c_compiler(target)  # fail before the slow import
         decisions = None if plain else decisions_for(kernel, target, record)
         return worker.call("tvmpatch.compiler:build", kernel, target, decisions, folder)
 
-    tools = toolchain.version(target) if target.is_cuda else None
     source = Path(inspect.getfile(type(kernel))).read_text()  # it may be defined outside tvmpatch
-    return json.dumps([kernel.key, target, plain, record and record.decisions, tools, source]), build
+    description = json.dumps([kernel.key, target, plain, record and record.decisions, source])
+    if target.is_cuda:  # any CUDA that the driver runs will do, so a stored kernel needs no NVRTC
+        stored = (major for major in nvrtc.majors() if cache.holds(f"{description} {major}"))
+        description = f"{description} {next(stored, None) or nvrtc.for_this_machine(target).major}"
+    return description, build
 
 
 def _loading(kernel: Op, target: Target) -> Future[Kernel]:
@@ -147,11 +156,15 @@ def _target(device: int | None) -> Target:
     return targets.host() if device is None else gpu.target(device)
 
 
+def _family(op: Op) -> Op:
+    return op.family.replace(**{name: getattr(op, name) for name in op.fixed})
+
+
 def kernel_for(op: Op, target: Target) -> Op:
     """The batch is always free. So are the sizes that keep changing, unless these very ones were tuned."""
-    exact, family = op.exact, op.family.replace(**{name: getattr(op, name) for name in op.fixed})
+    exact = op.exact
     with _lock:
-        seen = _exact.setdefault((family, target), set())
+        seen = _exact.setdefault((_family(op), target), set())
         if exact in seen or len(seen) < EXACT_SIZES:
             seen.add(exact)
             return exact

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..core.targets import Target
+from . import nvrtc
 
 RUNTIME = Path(__file__).parent
 FLAGS = ["-O1", "-fPIC", "-fvisibility=hidden"]
@@ -48,17 +49,6 @@ def c_compiler(target: Target) -> list[str]:
     return [str(Path(zig.origin).with_name("zig")), "cc", f"--target={target.machine}-linux-gnu.2.17", "-pthread"]
 
 
-def nvcc() -> list[str]:
-    """From PATH, or else from NVIDIA's pip packages."""
-    if found := shutil.which("nvcc"):
-        return [found]
-    spec = importlib.util.find_spec("nvidia")
-    for folder in (spec and spec.submodule_search_locations) or ():
-        for program in Path(folder).glob("cu*/bin/nvcc"):
-            return [str(program), f"-L{program.parents[1] / 'lib'}"]
-    raise RuntimeError("tvmpatch needs nvcc to build a CUDA kernel. Put it on PATH, or install tvmpatch's `cuda` extra")
-
-
 def execute(*command: str | Path, cwd: Path | None = None) -> str:
     result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
     if result.returncode:
@@ -68,14 +58,13 @@ def execute(*command: str | Path, cwd: Path | None = None) -> str:
 
 def version(target: Target) -> str:
     if target.is_cuda:
-        return execute(*nvcc(), "--version").splitlines()[-1]
+        return str(nvrtc.find(target))
     return f"gcc {execute(*tool('gcc', target), '-dumpversion').strip()}"
 
 
 def _compiler(target: Target) -> list[str]:
-    if target.is_cuda:
-        return [*nvcc(), f"-arch={target.tvm['arch']}", "-Xcompiler", ",".join(FLAGS), "-Xfatbin=-compress-all", "-I."]
-    return [*c_compiler(target), *FLAGS, "-I."]
+    threads = "-pthread" if target.is_cuda else "-fopenmp"
+    return [*(threads if word == "-fopenmp" else word for word in c_compiler(target)), *FLAGS, "-I."]
 
 
 def compile_all(files: Sequence[Path], target: Target) -> list[Path]:
@@ -115,7 +104,7 @@ def _add_runtime(target: Target, folder: Path) -> list[str]:
         shutil.copyfile(header, folder / header.name)
     compiler = tuple(_compiler(target))
     threads = ("launcher", "scratch") if "-fopenmp" in compiler else ("launcher", "scratch", "threads")
-    objects = _runtime_objects(compiler, ("errors",) if target.is_cuda else ("errors", *threads))
+    objects = _runtime_objects(compiler, ("errors", "cuda_launch") if target.is_cuda else ("errors", *threads))
     for name, content in objects.items():
         (folder / name).write_bytes(content)
     return list(objects)

@@ -72,7 +72,7 @@ class Kernel:
             if not self.w.in_place:
                 function(start + image * self.image_bytes, tile, *sizes, *constants, context)
             else:
-                shares = shares if self.device is None else [arrays.moved(each, tiles) for each in shares]
+                shares = shares if self.device is None else [arrays.table_beside(each, tiles) for each in shares]
                 tables = map((arrays.NUMPY if self.device is None else library).address, shares)
                 function(tile, *tables, start + image * self.image_bytes, *sizes, context)
             tile += count * self.tile_bytes

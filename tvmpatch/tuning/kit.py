@@ -1,24 +1,26 @@
 """Tuning for a machine that has no compiler. A kit holds candidates built beforehand; its report names the winners."""
 
+import contextlib
 import json
 import random
 import shutil
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from .. import compiler
-from ..core.plan import PLANNERS
+from ..core.op import Op
 from ..core.targets import Target
 from ..deploy import exporter
+from ..measure import conformance
 from ..measure.contest import REPORT_FORMAT
-from ..runtime import records
-from ..workloads import arguments, entries
+from ..runtime import records, toolchain, worker
+from ..workloads import entries
 from ..workloads.entries import Entry
 from .keeping import MARGIN, keep
 from .search import draw
+from .workers import Workers
 
 MAIN = """from pathlib import Path
 
@@ -27,15 +29,46 @@ from tvmpatch.bench.kit import main
 main(Path(__file__).parent)
 """
 
-Case = tuple[dict[str, Any], list[np.ndarray], np.ndarray]
+FULL = 2**27  # bytes that fill a GPU, and overflow its cache
+BUILD_LIMIT = 300  # seconds
 
 
 def build(
-    listed: Sequence[Entry], target: Target, folder: Path, candidates: int, conformance: Path | None, cases: int
+    listed: Sequence[Entry], target: Target, folder: Path, candidates: int, stored: Path | None, most: int
 ) -> None:
-    """`python FOLDER` then runs it, with only NumPy and, for a GPU, PyTorch."""
+    """`python FOLDER` then runs it, with only NumPy and, for a GPU, PyTorch. It has `most` of the `stored` cases."""
     if folder.exists() and any(folder.iterdir()):
         raise ValueError(f"{folder} is not empty")
+    available = list(conformance.read(stored)) if stored else []
+    cases = random.Random(0).sample(available, min(most, len(available)))
+    kernels = {f"kernel{i}": op for i, op in enumerate(dict.fromkeys(op.exact for case in cases for op in case.ops))}
+    workloads = _bundle([_filling(entry) if target.is_cuda else entry for entry in listed], target, folder, candidates)
+    if stored and cases:
+        _library(kernels, target, folder / "kernels.so")
+        shutil.copytree(stored, folder / "cases")
+    kit = {
+        "target": target,
+        "cases": [case.name for case in cases],
+        "kernels": {symbol: op.to_json() for symbol, op in kernels.items()},
+        "workloads": workloads,
+    }
+    (folder / "kit.json").write_text(json.dumps(kit | {"schedule_versions": records.SCHEDULE_VERSIONS}))
+    (folder / "__main__.py").write_text(MAIN)
+    unused = shutil.ignore_patterns("__pycache__", "compiler", "schedules", "tuning", "tuning_logs", "cli")
+    shutil.copytree(Path(__file__).parents[1], folder / "tvmpatch", ignore=unused)
+
+
+def _filling(entry: Entry) -> Entry:
+    """The same kernel on a batch that fills a GPU. A smaller one would time the launch."""
+    with contextlib.suppress(KeyError, ValueError):
+        batch, *others = entry.fields["shape"]
+        larger = entries.parse(entry.fields | {"shape": [batch * -(-FULL // max(entry.op.nbytes, 1)), *others]})
+        return larger if larger.kernel == entry.kernel else entry
+    return entry
+
+
+def _bundle(listed: Sequence[Entry], target: Target, folder: Path, candidates: int) -> list[dict[str, Any]]:
+    """Each workload on the plain schedule, the default one, and some others. Gives their names and decisions."""
     kernels: list[tuple[Entry, dict[str, Any] | None]] = []
     workloads = []
     for i, entry in enumerate(listed):
@@ -45,55 +78,24 @@ def build(
         named = {f"workload{i}_{j}": decisions for j, decisions in enumerate(field)}
         kernels += [(entry._replace(name=name), decisions) for name, decisions in named.items()]
         workloads.append({"entry": entry.fields, "kernels": named})
-    available = list(conformance_cases(conformance)) if conformance else []
-    chosen = random.Random(0).sample(available, min(cases, len(available)))
-    stored: dict[str, Any] = {}
-    for fields, inputs, expected in chosen:
-        kernels.append((entries.parse(fields), {}))
-        stored |= {f"{fields['name']}.{i}": x for i, x in enumerate(inputs)} | {f"{fields['name']}.expected": expected}
-
-    exporter.write(
-        [entry for entry, _ in kernels], [[decisions] for _, decisions in kernels], [target], folder / "bundle", "kit"
-    )
-    np.savez_compressed(folder / "cases.npz", **stored)
-    kit: dict[str, Any] = {
-        "target": target,
-        "cases": [fields["name"] for fields, _, _ in chosen],
-        "workloads": workloads,
-    }
-    kit["schedule_versions"] = records.SCHEDULE_VERSIONS
-    (folder / "kit.json").write_text(json.dumps(kit))
-    (folder / "__main__.py").write_text(MAIN)
-    unused = shutil.ignore_patterns("__pycache__", "compiler", "schedules", "tuning", "tuning_logs", "cli")
-    shutil.copytree(Path(__file__).parents[1], folder / "tvmpatch", ignore=unused)
+    choices = [[decisions] for _, decisions in kernels]
+    exporter.write([entry for entry, _ in kernels], choices, [target], folder / "bundle", "kit")
+    return workloads
 
 
-def conformance_cases(folder: Path) -> Iterator[Case]:
-    """Each stored result and gradient that is one kernel: its entry, its inputs and the expected array."""
-    if not (files := sorted(folder.glob("*.npz"))):
-        raise ValueError(f"{folder} holds no conformance files")
-    for file in files:
-        with np.load(file) as stored:
-            for case in json.loads(str(stored["cases"])):
-                if "real_sizes" in case["kwargs"]:
-                    continue
-                arrays = {key.split(".")[1]: stored[key] for key in stored.files if key.startswith(f"{case['id']}.")}
-                inputs, result = [arrays[name] for name in case["inputs"]], arrays[case["outputs"][0]]
-                adjoint = PLANNERS[arguments.planner_of(file.stem)].form.implied
-                options = {key: value for key, value in case["kwargs"].items() if key not in (*adjoint, "out_stride")}
-                image = result if adjoint else inputs[0]
-                name = f"{file.stem}_{case['id']}"
-                fields = {
-                    "name": name,
-                    "op": file.stem,
-                    "shape": list(image.shape),
-                    "dtype": image.dtype.name,
-                    **options,
-                }
-                yield fields, inputs, result
-                for i, gradient in enumerate(case["grads"]):
-                    operands = [arrays["dy"], *(inputs if len(inputs) > 1 else [])]
-                    yield fields | {"name": f"{name}_grad{i}", "grad": i}, operands, arrays[gradient]
+def _library(kernels: Mapping[str, Op], target: Target, path: Path) -> None:
+    """The kernels that the public functions would compile, by their symbols."""
+    with (
+        tempfile.TemporaryDirectory(prefix="tvmpatch-") as scratch,
+        contextlib.closing(Workers(worker.MOST)) as workers,
+    ):
+        jobs = [
+            workers.submit(BUILD_LIMIT, compiler.emit, op, target, {}, Path(scratch, key))
+            for key, op in kernels.items()
+        ]
+        objects = toolchain.compile_all([file for job in jobs for file in job.result()], target)
+        toolchain.link(objects, target, Path(scratch, path.name))
+        shutil.copy(Path(scratch, path.name), path)
 
 
 def adopt(path: Path, logs: Path) -> list[str]:

@@ -49,7 +49,14 @@ class Torch(Repeating):
         return imported("tvmpatch.frontends.torch.dispatch").call
 
     def table(self, values: Any, like: Array) -> Array:
-        return values if is_tensor(values) else sys.modules["torch"].tensor(np.array(values, float), device=like.device)
+        return values if is_tensor(values) else self.constant(np.array(values, float), "float64", like)
+
+    def constant(self, values: Any, dtype: str, like: Array) -> Array:
+        """A list or a NumPy array beside `like`."""
+        if like.is_cuda and self.is_plain(like):
+            return self.uploaded(np.array(values, dtype), like)
+        torch = sys.modules["torch"]
+        return torch.tensor(values, dtype=getattr(torch, dtype), device=like.device)
 
     def dtype(self, x: Array) -> str:
         return str(x.dtype).removeprefix("torch.")

@@ -31,16 +31,13 @@ def unpadded(padded: Array, i: int, axis: Axis, mode: str) -> Array:
     """The adjoint of the padding along axis `i`. Stages: the reduction `borderI`, of the copies that only elements near
     an end have, and `unpaddedI`."""
     name, size, before = f"x{i}", long(axis.size), long(axis.before)
-    after = long(axis.span) - before - size
     copies, mirrors = copy_counts(axis, mode)
 
     def of_an_end(index: Index) -> Expr:
         x, first = index[name], index[f"m{i}"] < before
         position = index[f"m{i}"] + tirx.min(tirx.max(index[f"m{i}"] - before + 1, long(0)), long(1)) * size
         own = tirx.any(tirx.all(first, x <= 0), tirx.all(tirx.Not(first), x >= size - 1))
-        return when(
-            [tirx.any(x <= 0, x >= size - 1), own, position < long(axis.span)], padded[index | {name: position}]
-        )
+        return when([has_copies(axis, mode, x), own, position < long(axis.span)], padded[index | {name: position}])
 
     def of_a_period(index: Index) -> Expr:
         x, number, terms = index[name], index[f"m{i}"], []
@@ -48,8 +45,7 @@ def unpadded(padded: Array, i: int, axis: Axis, mode: str) -> Array:
             position, exists = copy(axis, mode, x, number, long(mirrored))
             other = [] if mirrored else [tirx.NE(number + _first_period(axis, mode), long(0))]
             terms.append(when([*other, *exists], padded[index | {name: position + before}]))
-        ends = (before, size - 1 - after) if mode == "reflect" else (after - 1, size - before)
-        return when([tirx.any(x <= ends[0], x >= ends[1])], sum(terms[1:], terms[0]))
+        return when([has_copies(axis, mode, x)], sum(terms[1:], terms[0]))
 
     shape = padded.axes | {name: axis.size}
     border = summed(f"border{i}", shape, {f"m{i}": copies}, of_an_end if mode == "replicate" else of_a_period)
@@ -59,6 +55,14 @@ def unpadded(padded: Array, i: int, axis: Axis, mode: str) -> Array:
         return when([position < long(axis.span)], padded[index | {name: position}]) + border[index]
 
     return stage(f"unpadded{i}", shape, element)
+
+
+def has_copies(axis: Axis, mode: str, x: Expr) -> Expr:
+    """Whether an element is near enough to an end for the padding to repeat it."""
+    size, before = long(axis.size), long(axis.before)
+    after = long(axis.span) - before - size
+    ends = {"replicate": (0, size - 1), "reflect": (before, size - 1 - after), "circular": (after - 1, size - before)}
+    return tirx.any(x <= ends[mode][0], x >= ends[mode][1])
 
 
 def _period(size: Dim, mode: str) -> Expr:

@@ -91,13 +91,15 @@ def gathered(
     position: Callable[[Index, int], Expr] = lambda index, i: index[f"x{i}"],
     by_window: bool = False,
     only: int | None = None,
+    needs: Callable[[Index], list[Expr]] = lambda _: [],
 ) -> Array:
     """A stage that sums, for each image position, `term` over the taps k of the windows o that read it.
 
     Its reduction axes are ji, the taps that can read one position. If the padding repeats the image, each follows mi,
     the position's copies, and for mirror images ri.
 
-    The last axis may go `by_window`. With `only` one axis, the others are left out.
+    The last axis may go `by_window`. With `only` one axis, the others are left out. A term counts only where
+    the conditions that it `needs` hold.
     """
     readers = {i: _readers(axis, mode, i) for i, axis in enumerate(w.axes) if only in (None, i)}
     if by_window:
@@ -106,9 +108,9 @@ def gathered(
     def element(index: Index) -> Expr:
         conditions = []
         for i, (_, reader) in readers.items():
-            index[f"k{i}"], index[f"o{i}"], needs = reader(position(index, i), index)
-            conditions += needs
-        return when(conditions, term(index))
+            index[f"k{i}"], index[f"o{i}"], reads = reader(position(index, i), index)
+            conditions += reads
+        return when([*conditions, *needs(index)], term(index))
 
     return summed(name, axes, {key: extent for over, _ in readers.values() for key, extent in over.items()}, element)
 

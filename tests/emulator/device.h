@@ -1,26 +1,24 @@
-// Just enough of CUDA to run generated kernels, and their host code, on the CPU. Each thread is a fiber.
+// Just enough of CUDA to run generated kernels on the CPU. It stands in for the compiler's own prelude.
 #pragma once
 #include <math.h>
 #include <stdint.h>
-#include <stdlib.h>
 
 #include <type_traits>
 
+#include "grid.h"
+
 #define __global__
-#define __device__
-#define __host__
-#define __forceinline__ inline
 #define __launch_bounds__(threads)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __shared__ static  // a named section would hide overruns from AddressSanitizer
 #define alignas(bytes) __align__(bytes)
 
-struct dim3 {
-  unsigned x, y, z;
-  dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
-};
-extern dim3 threadIdx, blockIdx;
-void __syncthreads();
+typedef unsigned char uchar;
+typedef _Float16 half;
+#define __float2half_rn (half)
+#define CUDART_INF_F __builtin_inff()
+#define CUDART_NAN_F __builtin_nanf("")
+inline double __longlong_as_double(int64_t bits) { return __builtin_bit_cast(double, bits); }
 
 // Vectors have CUDA's alignment, which the sanitizer enforces.
 #define VECTORS(name, type)                                                \
@@ -36,6 +34,7 @@ VECTORS(int, int)
 VECTORS(uint, unsigned)
 VECTORS(longlong, long long)
 VECTORS(ulonglong, unsigned long long)
+VECTORS(half, half)
 VECTORS(float, float)
 VECTORS(double, double)
 

@@ -1,0 +1,120 @@
+// Running a grid, a block at a time and with a fiber for each thread. The environment has its settings:
+//
+//   EMULATOR_REVERSED   the last block and thread go first
+//   EMULATOR_TRACE      a file for the accesses of a few blocks, which are then the only ones that run
+#include "grid.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+#include <map>
+#include <vector>
+
+Index threadIdx, blockIdx;
+
+namespace {
+
+struct Fiber {
+  ucontext_t context;
+  bool done;
+};
+
+const size_t STACK = 128 * 1024;
+const unsigned TRACED = 5;
+const Launch* current;
+ucontext_t scheduler;
+Fiber* running;
+std::map<char*, size_t> tiles;
+FILE* trace;
+uint64_t trips[1024];  // for each thread, a hash of its loops' counters
+
+void run_thread() {
+  const int64_t* w = current->words;
+  current->kernel(w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], w[9], w[10], w[11], w[12], w[13], w[14], w[15],
+                  w[16], w[17], w[18], w[19]);
+}
+
+void enter() {
+  run_thread();
+  running->done = true;
+}
+
+// Each round runs every thread up to its next barrier.
+void run_in_fibers(const std::vector<unsigned>& order) {
+  static std::vector<char> stacks;
+  if (stacks.size() < order.size() * STACK) stacks.resize(order.size() * STACK);
+  std::vector<Fiber> fibers(order.size());
+  for (size_t i = 0; i < fibers.size(); i++) {
+    getcontext(&fibers[i].context);
+    fibers[i].context.uc_stack = {&stacks[i * STACK], 0, STACK};
+    fibers[i].context.uc_link = &scheduler;
+    makecontext(&fibers[i].context, enter, 0);
+    fibers[i].context.uc_stack = {};  // or the sanitizer would clear the stack's shadow at every switch
+  }
+  for (size_t done = 0; done < fibers.size();) {
+    for (unsigned thread : order) {
+      running = &fibers[threadIdx.x = thread];
+      swapcontext(&scheduler, &running->context);
+      done += running->done;
+    }
+    if (done && done < fibers.size()) fail("only some of a block's threads reached a barrier");
+  }
+}
+
+// As counts.py reads it. Registers are left out: they lie near this function's own frame.
+void note(void* site, char* address, int64_t bytes, int64_t stores) {
+  char* here = (char*)__builtin_frame_address(0);
+  if (!trace || (address >= here && address < here + STACK) || address == (char*)&threadIdx || address == (char*)&blockIdx) return;
+  auto tile = tiles.upper_bound(address);
+  bool shared = tile != tiles.begin() && (--tile, address < tile->first + tile->second);
+  int64_t access[] = {blockIdx.x, (int64_t)trips[threadIdx.x], (int64_t)site, threadIdx.x, shared ? address - tile->first : (int64_t)address, bytes, stores, shared};
+  fwrite(access, sizeof access, 1, trace);
+}
+
+}  // namespace
+
+// g++ calls these at each access, if it is asked for ThreadSanitizer.
+#define HOOKS(bytes)                                                                                     \
+  extern "C" void __tsan_read##bytes(char* at) { note(__builtin_return_address(0), at, bytes, false); } \
+  extern "C" void __tsan_write##bytes(char* at) { note(__builtin_return_address(0), at, bytes, true); }
+HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
+extern "C" void __tsan_read_range(char* at, size_t bytes) { note(__builtin_return_address(0), at, bytes, false); }
+extern "C" void __tsan_write_range(char* at, size_t bytes) { note(__builtin_return_address(0), at, bytes, true); }
+extern "C" void __tsan_init() {}
+
+Trip::Trip(int64_t counter) : outer(trips[threadIdx.x]) { trips[threadIdx.x] = outer * 65599 + counter + 1; }
+Trip::~Trip() { trips[threadIdx.x] = outer; }
+
+void fail(const char* why) {
+  fprintf(stderr, "emulator: %s\n", why);
+  exit(1);
+}
+
+void __syncthreads() { swapcontext(&running->context, &scheduler); }
+
+void declare_tile(void* start, size_t bytes) {
+  if (!tiles.emplace((char*)start, bytes).second) return;
+  memset(start, 0xFF, bytes);
+  size_t total = 0;
+  for (auto [_, size] : tiles) total += (size + 15) / 16 * 16;
+  if (total > 48 * 1024) fail("a block needs more than 48 KiB of shared memory");
+}
+
+void run_grid(const Launch& launch) {
+  bool reversed = getenv("EMULATOR_REVERSED");
+  const char* file = getenv("EMULATOR_TRACE");
+  trace = file ? fopen(file, "wb") : nullptr;
+  if (trace) printf("%s %u %u\n", launch.name, launch.blocks, launch.threads);
+  std::vector<unsigned> order(launch.threads);
+  for (unsigned i = 0; i < launch.threads; i++) order[reversed ? launch.threads - 1 - i : i] = i;
+  current = &launch;
+  for (unsigned i = 0; i < launch.blocks && !(trace && i == TRACED); i++) {
+    blockIdx.x = trace && launch.blocks > TRACED ? (launch.blocks - 1ul) * i / (TRACED - 1) : reversed ? launch.blocks - 1 - i : i;
+    tiles.clear();
+    if (launch.has_barriers) run_in_fibers(order);
+    else for (unsigned thread : order) threadIdx.x = thread, run_thread();
+  }
+  if (trace) fclose(trace);
+}

@@ -1,0 +1,84 @@
+"""The C that holds a kernel's machine code, picks a variant, and hands it to runtime/cuda_launch.c."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from tvm import tirx
+
+from ...core.op import Op
+from ...core.targets import Target
+from ..entry import Signature
+from .variants import NARROW, Variant, largest_index
+
+SOURCE = """#include "cuda_launch.h"
+static const char code[] __attribute__((aligned(16))) = "{code}";
+static const char* const names[] = {names};
+static void* kernels[{count}];
+static Image image = {{code, "{architecture}", {version}, {count}, names, kernels}};
+EXPORTED {entry} {{
+  const int64_t words[] = {words};
+  _Static_assert(sizeof words / sizeof *words + {scratch} <= MOST_WORDS, "the kernel has too many arguments");
+{choices}
+}}
+"""
+CHOICE = """  if ({conditions})
+    return tvmpatch_launch(&image, (Work){{{counts}, (Pass[]){passes}, words, (int64_t[]){scratch}}},
+                           (void*)context, device, {result});"""
+ESCAPES = [f"\\{byte:o}" for byte in range(256)]
+
+
+class Image(NamedTuple):
+    code: bytes
+    target: Target
+    major: int  # of the CUDA that compiled it
+    minor: int
+
+
+def source(kernel: Op, variants: Sequence[Variant], image: Image, symbol: str) -> str:
+    signature = Signature.of(kernel)
+    signature = signature._replace(pointers=[f"array{i}" for i in range(len(signature.pointers))])
+    names = [launch.name for variant in variants for launch in variant.launches]
+    words = [*(f"(int64_t){name}" for name in signature.pointers), *signature.scalars]
+
+    def choice(variant: Variant) -> str:
+        passes = (_braced([names.index(each.name), each.threads, _in_c(each.blocks)]) for each in variant.launches)
+        nbytes = (f"times({_in_c(buffer.ty.shape[0])}, {buffer.dtype.bits // 8})" for buffer in variant.scratch)
+        return CHOICE.format(
+            conditions=" && ".join(_conditions(variant, signature)) or 1,
+            counts=f"{len(variant.launches)}, {len(words)}, {len(variant.scratch)}",
+            passes=_braced(passes),
+            scratch=_braced([*nbytes, 0]),
+            result=signature.pointers[-1],
+        )
+
+    return SOURCE.format(
+        code="".join(map(ESCAPES.__getitem__, image.code)),
+        names=_braced(f'"{name}"' for name in names),
+        count=len(names),
+        architecture=image.target.tvm["arch"],
+        version=1000 * image.major + 10 * image.minor,
+        entry=signature.entry(symbol, "int64_t device"),
+        words=_braced(words),
+        scratch=len(variants[-1].scratch),
+        choices="\n".join(map(choice, variants)),
+    )
+
+
+def _conditions(variant: Variant, signature: Signature) -> Iterable[str]:
+    if variant.narrow:
+        yield f"{largest_index(signature.op)} < {NARROW}"
+    if variant.aligned:
+        yield f"({' | '.join(f'(uintptr_t){name}' for name in signature.pointers)}) % 16 == 0"
+    if variant.spare is not None:
+        yield f"{_in_c(variant.spare)} > 0"
+
+
+def _braced(items: Iterable[Any]) -> str:
+    return "{" + ", ".join(map(str, items)) + "}"
+
+
+def _in_c(node: Any) -> str:
+    if isinstance(node, tirx.IntImm | tirx.Var):
+        return str(node.value) if isinstance(node, tirx.IntImm) else node.name
+    form = {tirx.Add: "({} + {})", tirx.Sub: "({} - {})", tirx.Mul: "times({}, {})", tirx.FloorDiv: "floor_div({}, {})"}
+    return form[type(node)].format(_in_c(node.a), _in_c(node.b))

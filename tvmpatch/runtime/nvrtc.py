@@ -1,0 +1,84 @@
+"""NVRTC, NVIDIA's compiler as a library. CUDA builds of PyTorch and CuPy bring it, so no toolkit is needed."""
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from pathlib import Path
+
+from ..core.targets import Target
+from . import gpu
+from .shelter import imported
+
+MAJORS = 12, 13  # of CUDA. Code from the earlier one runs on more drivers, so it goes first.
+INSTALL = 'Install tvmpatch\'s `cuda` extra, or a CUDA build of PyTorch: pip install "tvmpatch[cuda]"'
+
+
+class Nvrtc:
+    def __init__(self, path: Path) -> None:
+        self._library, major, minor, count = ctypes.CDLL(str(path)), c_int(), c_int(), c_int()
+        self._library.nvrtcVersion(byref(major), byref(minor))
+        self._library.nvrtcGetNumSupportedArchs(byref(count))
+        self._library.nvrtcGetSupportedArchs(numbers := (c_int * count.value)())
+        self.major, self.minor, self.architectures = major.value, minor.value, [f"sm_{n}" for n in numbers]
+        for builtins in path.parent.glob(f"libnvrtc-builtins.so.{self.major}.{self.minor}"):
+            ctypes.CDLL(str(builtins))  # NVRTC asks for it by name, and a package's folder is on no search path
+
+    def __str__(self) -> str:
+        return f"NVRTC {self.major}.{self.minor}"
+
+    def compile(self, source: str, target: Target) -> bytes:
+        """A cubin, which unlike PTX also runs on the earlier drivers of its major version."""
+        options = (c_char_p * 2)(f"--gpu-architecture={target.tvm['arch']}".encode(), b"--std=c++17")
+        self._library.nvrtcCreateProgram(byref(program := c_void_p()), source.encode(), b"kernel.cu", 0, None, None)
+        try:
+            if self._library.nvrtcCompileProgram(program, len(options), options):
+                raise RuntimeError(f"{self} failed:\n{self._get('ProgramLog', program)[:-1].decode()}")
+            return self._get("CUBIN", program)
+        finally:
+            self._library.nvrtcDestroyProgram(byref(program))
+
+    def _get(self, what: str, program: c_void_p) -> bytes:
+        self._library[f"nvrtcGet{what}Size"](program, byref(size := c_size_t()))
+        self._library[f"nvrtcGet{what}"](program, buffer := ctypes.create_string_buffer(size.value))
+        return buffer.raw
+
+
+def majors() -> list[int]:
+    """Those whose code this machine's driver runs; with no driver, all."""
+    driver = gpu.version()
+    return [major for major in MAJORS if driver is None or major <= driver[0]]
+
+
+def find(target: Target) -> Nvrtc:
+    """The earliest that knows the target."""
+    architecture, found = target.tvm["arch"], installed()
+    if not found:
+        raise RuntimeError(f"tvmpatch needs NVRTC {' or '.join(map(str, MAJORS))} to build a CUDA kernel. {INSTALL}")
+    for each in found:
+        if architecture.removesuffix("a") in each.architectures:
+            return each
+    known = (f"{each} builds for {each.architectures[0]} to {each.architectures[-1]}" for each in found)
+    raise RuntimeError(f"cannot build for {architecture}: {', and '.join(known)}. {INSTALL}")
+
+
+def for_this_machine(target: Target) -> Nvrtc:
+    if (found := find(target)).major not in majors():
+        remedy = f"Update it, or install the package nvidia-cuda-nvrtc-cu{majors()[-1]}" if majors() else "Update it"
+        driver = ".".join(map(str, gpu.version() or ()))
+        raise RuntimeError(f"NVIDIA's driver is for CUDA {driver}, and too old for {found}. {remedy}")
+    return found
+
+
+@functools.cache
+def installed() -> list[Nvrtc]:
+    """Those of NVIDIA's Python packages, of which there may be several; or else conda's or the system's."""
+    spec = importlib.util.find_spec("nvidia")
+    folders = (spec and spec.submodule_search_locations) or ()
+    paths = [path for folder in folders for path in Path(folder).glob("*/lib/libnvrtc.so.1[0-9]")]
+    if not paths:
+        finder = imported("cuda.pathfinder")
+        with contextlib.suppress(finder.DynamicLibNotFoundError):
+            paths = [Path(finder.load_nvidia_dynamic_lib("nvrtc").abs_path)]
+    return sorted((each for each in map(Nvrtc, paths) if each.major in MAJORS), key=lambda each: each.major)
