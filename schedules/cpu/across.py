@@ -37,10 +37,8 @@ def square_of(space: Space, lanes: int) -> Square | None:
         return Square(tap if full else windows, ["c"], lanes, lanes)
     if fastest == windows and along_taps and axis.stride > 5:
         return Square(tap, [windows], lanes, lanes)
-    block = lanes // math.gcd(lanes, w.volume("k"))  # the fewest channels whose taps fill whole vectors
-    one_column = w.order.endswith("ck") and axis.kernel == axis.stride == 1
-    if one_column and w.channels % block == 0 and block * w.volume("k") <= 8 * lanes:
-        return Square(windows, ["c", *taps], block, lanes)
+    if w.order.endswith("ck") and axis.kernel == axis.stride == 1 and w.volume("ck") >= lanes // 2:
+        return Square(windows, ["c", *taps], lanes, lanes)
     return None
 
 
@@ -48,6 +46,8 @@ def squares(space: Space, square: Square, tasks: list[Loop], loops: Loops) -> Lo
     """The squares go in the result's order. Returns the loop over their elements."""
     w, (first, *others) = space.op, square.stored
     loops[square.read], read = tile(space, loops[square.read], square.lanes, exact=True)
+    if first == "c" and others:  # a square takes the next taps, of whichever channels, and so fits the registers
+        loops[first], others = space.sch.fuse(loops[first], *map(loops.pop, others)), []
     loops[first], stored = tile(space, loops[first], square.size, exact=True)
     inner = [stored, *map(loops.pop, others)]
     space.sch.reorder(*tasks, *loops.values(), read, *inner)
