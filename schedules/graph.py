@@ -6,19 +6,19 @@ from typing import Any
 import tvm
 import tvm_ffi
 
-from .primitives import Scatter, Tasks
+from .primitives import Apart, Scatter, Tasks
 from .space import Loop, Loops, Space
 
 
 def arrange(
     space: Space,
     spread: Callable[[Loops], object],
-    scatter: Callable[[Loop], object] = lambda _: None,
+    scatter: Callable[[list[Loop], list[Loop]], object] = lambda *_: None,
     unroll: Sequence[str] = (),
     most: int = 1,
 ) -> None:
     """Inline the copies, and do each sum in registers beside the element that needs it. Every other stage is a pass of
-    its own, whose spatial loops go to `spread`. The outermost loop of a scatter then goes to `scatter`."""
+    its own, whose spatial loops go to `spread`. A scatter's tasks and terms then go to `scatter`."""
     sch, results = space.sch, {buffer.name for buffer in space.op.results}
     scatters = [stage for stage in space.stages() if space.scattered(stage)]
     for stage in space.stages():
@@ -55,7 +55,7 @@ def _common_loop(space: Space, stage: str) -> Loop:
     return [loops[0] for loops in nests if all(sch.get(loop).same_as(sch.get(loops[0])) for loop in loops)][-1]
 
 
-def _scatter(space: Space, stage: str, spread: Callable[[Loops], object], finish: Callable[[Loop], object]) -> None:
+def _scatter(space: Space, stage: str, spread: Callable[[Loops], object], finish: Callable[..., object]) -> None:
     """One pass clears the stage, and another adds the terms. Its tasks are the axes that no term can leave."""
     sch, loops = space.sch, space.loops(stage)
     places = [loops.pop(name) for name in space.scattered(stage)]
@@ -66,9 +66,16 @@ def _scatter(space: Space, stage: str, spread: Callable[[Loops], object], finish
     spread({str(i): loop for i, loop in enumerate(sch.get_loops(cleared))})
     for loop in places:
         space.mark(loop, Scatter())
-    for loop in tasks:
-        space.mark(loop, Tasks())
-    finish(tasks[0])
+    apart(space, tasks)
+    finish(tasks, terms)
+
+
+def apart(space: Space, loops: Sequence[Loop], outermost: bool = True) -> None:
+    """As `Space.parallel`, for loops of a scatter."""
+    for loop in loops:
+        space.mark(loop, Apart())
+    if outermost:
+        space.mark(loops[0], Tasks())
 
 
 def inner_taps(space: Space) -> tuple[str, ...]:

@@ -112,10 +112,16 @@ class Scatter(Primitive):
     """A loop over the places that terms may go to. Each term goes straight to its own: `compiler.scatter`."""
 
 
-class Atomic(Primitive):
-    """The outermost loop of a scatter, whose every term is a thread."""
+class Apart(Primitive):
+    """A loop of a scatter that runs in parallel, which TVM would refuse."""
 
-    threads: int
+
+class Atomic(Primitive):
+    """The outermost of those, if their terms may collide."""
+
+
+class Boxed(Primitive):
+    """Tasks whose tiles may have bounds tests on free sizes: `compiler.tiles`."""
 
 
 class ThreadEach(Primitive):

@@ -23,7 +23,8 @@ def finish_sums(space: Space) -> None:
             continue
         loops, sparse = [loop for _, loop in named], any(re.fullmatch(r"[mr]\d", name) for name, _ in named)
         terms = math.prod(space.extent(loop) or FREE for loop in loops)
-        long = terms > SHORT and str(block.body.buffer.dtype).startswith("float")
+        adds = isinstance(block.body.value, tirx.Add)
+        long = terms > SHORT and adds and str(block.body.buffer.dtype).startswith("float")
         if (sparse or long) and block.init is not None:
             sch.decompose_reduction(stage, loops[0])
         if long:

@@ -9,7 +9,7 @@ import numpy as np
 import oracle
 
 from tvmpatch.api.sequence import ragged_tables
-from tvmpatch.core.dtypes import DTYPES
+from tvmpatch.core.dtypes import DTYPES, real_type
 from tvmpatch.core.op import Op
 from tvmpatch.core.plan import Spec, plan
 from tvmpatch.tiling.grid import Layout
@@ -39,7 +39,7 @@ class Case:
             assert np.all(abs(result - self.expected) <= 0.501), self.description
         else:
             rounding = {"float16": 1e-3, "bfloat16": 8e-3}.get(dtype, 0)
-            summing = 1e-13 if DTYPES[dtype].storage == "float64" else 2e-6
+            summing = 1e-13 if real_type(self.op.dtype) == real_type(dtype) == "float64" else 2e-6
             expected, result = self.expected, result.astype(self.expected.dtype)
             finite = np.isfinite(expected)
             if dtype == "float16":  # a sum past its range is rightly infinite

@@ -14,6 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 import cases
+import cases_moving
 import emulator
 import harness
 
@@ -28,7 +29,11 @@ def check(seed, cuda=False, style=None):
     runnable = [level for level in targets.X86_LEVELS if set(level.features) <= set(targets.host().features)]
     levels = [targets.host(), *(level for level in runnable if level.machine == targets.host().machine)]
     target = emulator.TARGET if cuda else levels[seed % len(levels)]
-    if seed % 20 == 4:
+    if seed % 5 == 3:
+        case, rng = cases_moving.draw(seed), random.Random(seed)
+        kernel = case.op.generic if rng.random() < 0.3 else case.op.exact
+        decisions = harness.draw_decisions(seed, kernel, target, rng.random())
+    elif seed % 20 == 4:
         kernel, case = cases.draw_blend(seed)
         decisions = harness.draw_decisions(seed, kernel, target, random.Random(seed).random())
     else:

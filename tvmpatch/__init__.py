@@ -1,6 +1,10 @@
 """Operators that slide a window over an image, compiled and tuned with TVM."""
 
+from .api.attention import na1d, na2d, na3d
 from .api.correlation import correlation, correlation_grad, spatial_correlation_sample
+from .api.deformable import deform_conv2d, multi_scale_deformable_attn
+from .api.flow import CorrBlock, CorrBlock1D, local_correlation_with_flow
+from .api.moving import lookup, sample, splat
 from .api.operators import aggregate, combine, cost_volume, extract
 from .api.patches import (
     SlidingWindow,
@@ -19,12 +23,15 @@ from .tiling.mapping import map_tiles
 from .workloads import recording
 
 __all__ = [
+    "CorrBlock",
+    "CorrBlock1D",
     "SlidingWindow",
     "aggregate",
     "combine",
     "correlation",
     "correlation_grad",
     "cost_volume",
+    "deform_conv2d",
     "export",
     "extract",
     "extract_image_patches",
@@ -32,11 +39,19 @@ __all__ = [
     "im2sequence",
     "im2sequence_grad",
     "load",
+    "local_correlation_with_flow",
+    "lookup",
     "map_tiles",
+    "multi_scale_deformable_attn",
+    "na1d",
+    "na2d",
+    "na3d",
     "pack_col2patch",
+    "sample",
     "sliding_window",
     "sliding_window_transpose",
     "spatial_correlation_sample",
+    "splat",
     "unfold",
     "unpack_patch2col",
 ]

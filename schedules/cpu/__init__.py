@@ -1,6 +1,7 @@
 """CPU schedules. A vectorized loop may hold tests, strides and accumulators: see `tvmpatch.compiler.simd`."""
 
 from .. import margins
+from ..queries import MOVING
 from ..space import Rule
 from .aggregate import aggregate
 from .blend import blend
@@ -9,6 +10,7 @@ from .combine import combine
 from .cost_volume import cost_volume
 from .extract import extract
 from .general import general, plain
+from .moving import moving
 from .ragged import ragged_extract
 from .separable import separable
 
@@ -27,5 +29,6 @@ RULES = {
     ("cost_volume", "separable"): Rule(separable, margins.of_separable),
     ("aggregate", "direct"): Rule(aggregate, margins.of_aggregate),
     ("aggregate", "separable"): Rule(aggregate, margins.of_aggregate),
+    **{(name, each): Rule(moving, margins.none) for name in MOVING for each in ("rows", "direct")},
 }
 GENERAL, PLAIN = Rule(general, margins.none), Rule(plain, margins.none)

@@ -1,6 +1,7 @@
 """CUDA schedules. Their parallel loops become the grid: see `tvmpatch.compiler.cuda.grid`."""
 
 from .. import margins
+from ..queries import MOVING
 from ..space import Rule
 from . import boxes
 from .aggregate import aggregate
@@ -9,6 +10,7 @@ from .combine import combine
 from .cost_volume import cost_volume
 from .extract import extract
 from .general import general, plain
+from .moving import has_rows, moving
 
 # By operator and algorithm.
 RULES = {
@@ -22,5 +24,7 @@ RULES = {
     ("cost_volume", "separable"): Rule(boxes.separable, margins.of_separable, boxes.applies),
     ("aggregate", "direct"): Rule(aggregate, margins.of_spreading),
     ("aggregate", "separable"): Rule(aggregate, margins.of_spreading, boxes.applies),
+    **{(name, "rows"): Rule(moving, margins.none, has_rows) for name in MOVING},
+    **{(name, "direct"): Rule(moving, margins.none) for name in MOVING},
 }
 GENERAL, PLAIN = Rule(general, margins.none), Rule(plain, margins.none)

@@ -2,20 +2,20 @@
 
 from collections.abc import Sequence
 
-from ..graph import arrange
-from ..primitives import Atomic
-from ..space import Space
+from ..graph import apart, arrange
+from ..primitives import Atomic, ThreadEach
+from ..space import Loop, Space
 from .common import thread_each
 
 
 def plain(space: Space, threads: int = 256, unroll: Sequence[str] = (), most: int = 1) -> None:
-    arrange(
-        space,
-        lambda loops: thread_each(space, [*loops.values()], threads),
-        lambda loop: space.mark(loop, Atomic(threads)),
-        unroll,
-        most,
-    )
+    def scatter(tasks: list[Loop], terms: list[Loop]) -> None:
+        space.mark(tasks[0], ThreadEach(threads))
+        if not getattr(space.op, "ordered", False):
+            apart(space, terms, outermost=False)
+            space.mark(tasks[0], Atomic())
+
+    arrange(space, lambda loops: thread_each(space, [*loops.values()], threads), scatter, unroll, most)
 
 
 def general(space: Space) -> None:

@@ -32,6 +32,13 @@ def integer(name: str, value: Any, least: int = 1) -> int:
     return number
 
 
+def fixed(name: str, size: Dim) -> int:
+    """One of an array's sizes that is part of a kernel."""
+    if isinstance(size, Formula):
+        raise ValueError(f"shape may leave only a batch or a spatial axis free, not {name}")
+    return integer(name, size)
+
+
 def is_sequence(value: Any) -> bool:
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
@@ -126,9 +133,9 @@ def image(name: str, x: Spec, channels_last: bool = False) -> tuple[Dim, Dim, tu
     return (x.shape[0], x.shape[-1], x.shape[1:-1]) if channels_last else (x.shape[0], x.shape[1], x.shape[2:])
 
 
-def shaped(name: str, x: Spec, shape: Sequence[Dim]) -> None:
+def shaped(name: str, x: Spec, shape: Sequence[Dim], why: str = "for these windows") -> None:
     if x.shape != tuple(shape):
-        raise ValueError(f"{name} must have the shape {tuple(shape)} for these windows, got {x.shape}")
+        raise ValueError(f"{name} must have the shape {tuple(shape)} {why}, got {x.shape}")
 
 
 def axes(name: str, x: Spec, *counts: int) -> None:
@@ -182,6 +189,15 @@ def shifted(laid: Sequence[Axis], shifts: Any) -> tuple[Axis, ...]:
         axis._replace(shifts=len(each), first=each.start, step=each.step if len(each) > 1 else 1)
         for axis, each in zip(laid, ranges)
     )
+
+
+def floats(**arrays: Spec) -> None:
+    """Of one type."""
+    (first, a), *others = arrays.items()
+    for name, other in others:
+        real_pair(first, a, name, other)
+    if DTYPES[a.dtype].kind != "float":
+        raise TypeError(f"{first} must be float16, bfloat16, float32 or float64, got {a.dtype}")
 
 
 def real_pair(first: str, a: Spec, second: str, b: Spec) -> None:

@@ -18,7 +18,12 @@ SORTERS: dict[str, Callable[..., Any]] = {}  # from a call's arguments to its ar
 
 
 def public(
-    *names: str, tables: tuple[str, ...] = (), label: str | None = None, form: Form | None = None, listed: bool = True
+    *names: str,
+    tables: tuple[str, ...] = (),
+    positions: tuple[str, ...] = (),
+    label: str | None = None,
+    form: Form | None = None,
+    listed: bool = True,
 ) -> Callable[[Callable[..., Plan]], Callable[..., Array]]:
     """`names` are the arguments that are arrays. The function also takes `out=`. Several results come as a tuple.
     Workload files name it if it is `listed`."""
@@ -26,7 +31,7 @@ def public(
     def decorate(planner: Callable[..., Plan]) -> Callable[..., Array]:
         name, signature, count = planner.__name__, inspect.signature(planner), len(names)
         positional = tuple(p.name for p in signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD)
-        PLANNERS[name] = Planner(planner, label or name, tables, form or Form(), listed)
+        PLANNERS[name] = Planner(planner, label or name, tables, form or Form(), listed, positions)
 
         def checked(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Array], dict[str, Any]]:
             """The arrays, and the other arguments."""
@@ -43,6 +48,8 @@ def public(
         def function(*args: Any, out: Array | None = None, **kwargs: Any) -> Array:
             while len(args) < count and names[len(args)] in kwargs:
                 args += (kwargs.pop(names[len(args)]),)
+            if tables and len(args) == len(positional) and positional[-1] in tables and positional[-1] not in kwargs:
+                args, kwargs = args[:-1], kwargs | {positional[-1]: args[-1]}
             key, arrays, rest = None, args[:count], kwargs
             for table in tables:
                 if hasattr(kwargs.get(table), "shape"):

@@ -7,9 +7,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tvmpatch.schedules.primitives import (
-    Rolls,
-)
+from tvmpatch.schedules.primitives import Boxed, Rolls
 
 from ..core.op import Op
 from ..core.targets import Target
@@ -59,7 +57,8 @@ def listing(kernel: Op, target: Target, decisions: Mapping[str, Any]) -> str:
 def generate(function: tirx.PrimFunc, target: Target, symbol: str) -> tvm.runtime.Module:
     """An LLVM module with `int symbol(pointers..., free sizes...)`, which assumes no alignment beyond an element's."""
     llvm = tvm.target.Target(target.tvm)
-    function = flatten(function, skip_overshoot, wrap_rows, skew, transpose)
+    boxed = find_loop(function.body, Boxed) is not None
+    function = flatten(function, skip_overshoot, wrap_rows, skew, transpose, boxed=boxed)
     body = sequence(*(streaming.decided(node) for node in map(_tasks, function.body.seq)))
     body = vectorize(body, target, function.params)
     for key, value in (("device_id", 0), ("device_type", 1)):  # where scratch memory comes from

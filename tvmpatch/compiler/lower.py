@@ -5,6 +5,7 @@ from collections.abc import Callable
 import tvm
 from tvm import s_tir, tirx
 
+from . import tiles
 from .cascade import cascade
 from .in_place import in_place
 from .scatter import scatter
@@ -15,14 +16,12 @@ def run(function: tirx.PrimFunc, *passes: tvm.transform.Pass) -> tirx.PrimFunc:
     return tvm.transform.Sequential(list(passes))(tvm.IRModule({"main": function}))["main"]
 
 
-def flatten(
-    function: tirx.PrimFunc, *rewrites: Callable[[tirx.Stmt], tirx.Stmt], compact: bool = True
-) -> tirx.PrimFunc:
+def flatten(function: tirx.PrimFunc, *rewrites: Callable[[tirx.Stmt], tirx.Stmt], boxed: bool = False) -> tirx.PrimFunc:
     """The part of TVM's pipeline that both targets share. Its packed calling convention is left out: callers
     have checked their arguments, and a library that takes plain pointers needs nothing of TVM to run.
 
-    The `rewrites` see plain loops, and buffers that still have their axes. Without `compact`, a stage that is
-    computed a tile at a time keeps its whole shape too.
+    The `rewrites` see plain loops, and buffers that still have their axes. If `boxed`, the tiles are
+    sized by `tiles.sized`, not by TVM.
     """
     passes = s_tir.transform
     function = run(
@@ -32,12 +31,12 @@ def flatten(
         passes.PlanAndUpdateBufferAllocationLocation(),
         passes.ConvertBlocksToOpaque(),
         passes.LiftThreadBinding(),
-        *([passes.CompactBufferAllocation()] if compact else []),
+        *([] if boxed else [passes.CompactBufferAllocation()]),
         passes.UnifyThreadBinding(),
         passes.LowerOpaqueBlock(),
     )
     function = in_place(function)
-    for rewrite in (scatter, skip_missing_terms, cascade, *rewrites):
+    for rewrite in (*[tiles.sized] * boxed, scatter, skip_missing_terms, cascade, *rewrites):
         function = function.with_body(rewrite(function.body))
     function = run(function, tirx.transform.ConvertSSA(), tirx.transform.FlattenBuffer(), tirx.transform.StmtSimplify())
     pointers = {

@@ -104,7 +104,7 @@ class Op:
 
     def portable(self, *inputs: Any) -> list[Any]:
         """The same results in ONNX's operators, from and to the `Value`s of `ops.portable`, in any type."""
-        raise ValueError(f"{self.name} has no form in ONNX")
+        raise ValueError(f"this use of {self.name} has no form in ONNX")
 
     @property
     def flops(self) -> Dim:
@@ -117,6 +117,11 @@ class Op:
     def layouts(self) -> Iterable[Self]:
         """The same operator on buffers whose axes lie in other orders, for arrays that are permuted views."""
         return ()
+
+    @property
+    def repeatable(self) -> Self:
+        """The same operator, such that a GPU gives the same bits on every run."""
+        return self
 
     @property
     def products(self) -> Dim:

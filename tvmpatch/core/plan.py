@@ -77,6 +77,7 @@ class Planner(NamedTuple):
     tables: tuple[str, ...]  # small arguments that may be a word, a list, or an array of any library and type
     form: Form
     listed: bool
+    positions: tuple[str, ...]  # the arguments whose type is their own, whatever the others'
 
 
 PLANNERS: dict[str, Planner] = {}

@@ -36,7 +36,7 @@ class Repeating(Frontend):
         """What gave this result, for inputs of the same signature."""
         if len(op.results) > 1 or 0 in result.shape:
             return None
-        op, permuted = self.fit(op, [*inputs, result])
+        op, permuted = self.fit(self.as_asked(op, result), [*inputs, result])
         kernel, scalars, dtypes = jit.prepared(op, self.gpu(result))
         allocate, context = self.allocator(result), self.context_of(result)
         address, observers = self.address, jit.observers

@@ -5,7 +5,21 @@ from .combine import Combine
 from .cost_volume import CostVolume
 from .extract import Extract
 from .l1_slope import L1Slope
+from .moving import Attention, Lookup, Sample
 from .ragged import RaggedCombine, RaggedExtract
 from .tiles import Blend, Cut
 
-__all__ = ["Aggregate", "Blend", "Combine", "CostVolume", "Cut", "Extract", "L1Slope", "RaggedCombine", "RaggedExtract"]
+__all__ = [
+    "Aggregate",
+    "Attention",
+    "Blend",
+    "Combine",
+    "CostVolume",
+    "Cut",
+    "Extract",
+    "L1Slope",
+    "Lookup",
+    "RaggedCombine",
+    "RaggedExtract",
+    "Sample",
+]

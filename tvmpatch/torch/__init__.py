@@ -3,6 +3,7 @@
 from ..frontends.torch import dispatch  # noqa: F401
 from .modules import (
     Correlation,
+    DeformConv2d,
     FlowNet2Correlation,
     Fold,
     Im2Sequence,
@@ -14,6 +15,7 @@ from .modules import (
 
 __all__ = [
     "Correlation",
+    "DeformConv2d",
     "FlowNet2Correlation",
     "Fold",
     "Im2Sequence",

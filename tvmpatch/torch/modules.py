@@ -1,10 +1,12 @@
 """The functions as `nn.Module`s, with their originals' constructor arguments."""
 
+import math
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ..api import correlation, operators, patches, sequence
+from ..api import checks, correlation, deformable, operators, patches, sequence
 from ..api.checks import Ints, Padding
 
 
@@ -166,3 +168,41 @@ class SpatialCorrelationSampler(_Layer):
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
         window = self.kernel_size, self.patch_size, self.stride, self.padding, self.dilation, self.dilation_patch
         return correlation.spatial_correlation_sample(input1, input2, *window)
+
+
+class DeformConv2d(_Layer):
+    """torchvision's, with the same state dict."""
+
+    _shown = "in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups"
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Ints,
+        stride: Ints = 1,
+        padding: Ints = 0,
+        dilation: Ints = 1,
+        groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        super().__init__()
+        if in_channels % checks.integer("groups", groups) or out_channels % groups:
+            raise ValueError(f"groups must divide {in_channels} and {out_channels} channels, got {groups}")
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.kernel_size = tuple(checks.integers("kernel_size", kernel_size, 2))
+        self.stride = tuple(checks.integers("stride", stride, 2))
+        self.padding = tuple(checks.integers("padding", padding, 2, 0))
+        self.dilation = tuple(checks.integers("dilation", dilation, 2))
+        self.weight = nn.Parameter(torch.empty(out_channels, in_channels // groups, *self.kernel_size))
+        self.bias = nn.Parameter(torch.empty(out_channels)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = math.prod(self.weight.shape[1:]) ** -0.5
+        for parameter in self.parameters(recurse=False):
+            nn.init.uniform_(parameter, -bound, bound)
+
+    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+        window = self.stride, self.padding, self.dilation
+        return deformable.deform_conv2d(input, offset, self.weight, self.bias, *window, mask)

@@ -10,7 +10,7 @@ from ..api import checks
 from ..core.dtypes import DTYPES
 from ..core.formula import Formula, refusals
 from ..core.op import Op
-from ..core.plan import Plan, Spec, plan
+from ..core.plan import PLANNERS, Plan, Spec, plan
 from . import arguments
 
 KERNEL = "kernel"  # the op of an entry that gives an operator's own fields, for a call that no function describes
@@ -121,7 +121,7 @@ def _call(fields: dict[str, Any]) -> Entry:
     if not isinstance(described, Mapping) or not all(isinstance(each, Mapping) for each in described.values()):
         raise TypeError(f"inputs must hold a shape and a dtype under each name, got {described!r}")
     others = {
-        checks.word("an input", key, arguments.arrays_of(planner)): spec(each, f"{key}_")
+        checks.word("an input", key, [*arguments.arrays_of(planner), *PLANNERS[planner].tables]): spec(each, f"{key}_")
         for key, each in described.items()
     }
     with refusals() as refused:

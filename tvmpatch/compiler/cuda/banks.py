@@ -10,13 +10,16 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import tvm
 from tvm import tirx
 
-from tvmpatch.schedules.primitives import Tasks
+from tvmpatch.schedules.primitives import GatherLanes, Tasks, WideReads
 
 from ..nests import accesses, found_in, loops_in, nest
+from ..tiles import reshaped
+from .wide import is_shared
 
-BANKS = 32
+BANKS, LIMIT = 32, 48 * 1024  # the bytes that every GPU gives a block unasked
 WARPS = 32  # that are looked at, for each access
 OPERATIONS: dict[type, Callable[..., Any]] = {
     tirx.Add: operator.add,
@@ -46,24 +49,34 @@ class Layout(NamedTuple):
             strides.insert(0, strides[0] * extent)
         return strides
 
-    def place(self, indices: Any) -> Any:
+    def flat(self, indices: Any) -> list[Any]:
         index = indices[self.axis]
         split = [*indices[: self.axis], index % self.phases, index // self.phases, *indices[self.axis + 1 :]]
-        return sum(each * stride for each, stride in zip(split, self.strides[1:]))
+        return [sum(each * stride for each, stride in zip(split, self.strides[1:]))]
 
 
 def dense(shape: tuple[int, ...]) -> Layout:
     return Layout(shape, 0, 1, (0,) * (len(shape) + 1))
 
 
-def for_vectors(tile: Any, shape: tuple[int, ...]) -> Layout:
+def lay_out(body: tirx.Stmt) -> tirx.Stmt:
+    tiles = [each.buffer for each in found_in(body, tirx.AllocBuffer) if is_shared(each.buffer)]
+    shapes = [tuple(map(int, tile.shape)) for tile in tiles]
+    room = LIMIT - sum(math.prod(shape) * tile.dtype.bits // 8 + 64 for tile, shape in zip(tiles, shapes))
+    for tile, shape in zip(tiles, shapes):
+        layout = _for_vectors(tile, shape) if _has_vectors(body, tile) else best(body, tile, shape, room // len(tiles))
+        body = reshaped(body, tile, layout.strides[:1], layout.flat)
+    return body
+
+
+def _has_vectors(body: tirx.Stmt, tile: Any) -> bool:
+    marks = {tirx.BufferStore: GatherLanes, tvm.ir.TensorLoad: WideReads}
+    return any(marks[type(each)].marks(loop) for loop in loops_in(body) for each in accesses(loop, tile))
+
+
+def _for_vectors(tile: Any, shape: tuple[int, ...]) -> Layout:
     """Each row starts at a multiple of 16 bytes. Neighbouring vectors then fill the banks evenly."""
     return Layout(shape, 0, 1, (*(0 for _ in shape[1:]), -shape[-1] % (128 // tile.dtype.bits), 0))
-
-
-def thread_loops(body: tirx.Stmt) -> dict[tirx.Var, Any]:
-    """The counters that are bound to threads, with their extents."""
-    return {each.node.var: each.value for each in found_in(body, tirx.AttrStmt)}
 
 
 def _warps(body: tirx.Stmt, tile: Any) -> Iterator[np.ndarray]:
@@ -97,7 +110,7 @@ def best(body: tirx.Stmt, tile: Any, shape: tuple[int, ...], room: int) -> Layou
     most = nbytes + min(nbytes // 2 + 256, max(room, 0))
 
     def cost(layout: Layout) -> float:
-        return _conflicts(layout.place(indices) * size, size) if layout.strides[0] * size <= most else math.inf
+        return _conflicts(layout.flat(indices)[0] * size, size) if layout.strides[0] * size <= most else math.inf
 
     def with_gaps(layout: Layout) -> Layout:
         axes = [i for i, (a, b) in enumerate(zip(layout.strides, layout.strides[1:-1])) if a > b]

@@ -22,10 +22,10 @@ from ..defining import schedule
 from ..lower import flatten, run
 from ..nests import found_in
 from . import wide
+from .banks import lay_out
 from .constants import exactly
 from .flight import without_branches
 from .grid import Launch, into_passes, on_grid
-from .tiles import lay_out
 
 NARROW = 2**30  # indices below this fit 32 bits, with room for a tile to overshoot
 
@@ -40,7 +40,7 @@ class Variant(NamedTuple):
 
 def variants(kernel: Op, target: Target, decisions: Mapping[str, Any] | None) -> list[Variant]:
     scheduled = schedule(kernel, target, decisions).sch.mod["main"]
-    flat = flatten(scheduled, lay_out, compact=False)
+    flat = flatten(scheduled, lay_out, boxed=True)
     general = _lowered(f"{kernel.name}_general", flat, target, False)
     smallest = kernel.with_dims(1 if dim is None else dim for dim in kernel.dims)
     if smallest.reach is None or general.scratch or largest_index(smallest) >= NARROW:
@@ -49,7 +49,7 @@ def variants(kernel: Op, target: Target, decisions: Mapping[str, Any] | None) ->
     smaller = schedule(kernel, target, decisions, least_tasks=MULTIPROCESSORS).sch.mod["main"]
     if tvm_ffi.structural_equal(smaller, scheduled):
         return [fast, general]
-    small = _lowered(f"{kernel.name}_small", flatten(smaller, lay_out, compact=False), target, True)
+    small = _lowered(f"{kernel.name}_small", flatten(smaller, lay_out, boxed=True), target, True)
     return [small._replace(spare=MULTIPROCESSORS - fast.launches[0].blocks), fast, general]
 
 

@@ -182,7 +182,11 @@ class Chunk:
             # Divided by a variable, no two lanes would be near.
             apart = isinstance(node, tirx.FloorDiv | tirx.FloorMod) and len(a) > 1 and b[0][0]
             return None if apart else self.algebra.apply(type(node), a, b)
-        if isinstance(node, tvm.ir.TensorLoad) and node.ty.dtype == "int64" and node.source.scope() == "global":
+        if (
+            isinstance(node, tvm.ir.TensorLoad)
+            and node.ty.dtype == "int64"
+            and node.source.__chandle__() not in self.private
+        ):
             address = self.index(node.indices[0])
             return self.algebra.entry(node.source, address[0]) if address and len(address) == 1 else None
         return None

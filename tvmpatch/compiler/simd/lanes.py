@@ -70,7 +70,8 @@ class Algebra:
     def entry(self, table: Expr, address: Lane) -> Lanes:
         """One that all the lanes read. They may all be off, so the address is kept inside the table."""
         inside = tirx.max(tirx.min(self.scalar(address), table.ty.shape[0].astype("int64") - 1), integer(0))
-        return ((self._number((table.__chandle__(), address), lambda: tirx.BufferLoad(table, [inside])), 0),)
+        index = inside if table.scope() == "global" else self.scalar(address)  # a tile is whole
+        return ((self._number((table.__chandle__(), address), lambda: tirx.BufferLoad(table, [index])), 0),)
 
     def scalar(self, lane: Lane) -> Expr:
         base, offset = lane

@@ -60,7 +60,8 @@ def vectorize(body: tirx.Stmt, target: Target, parameters: Sequence[tirx.Var]) -
             return node
         if node.kind == tirx.ForKind.VECTORIZED:
             return vectors(node)
-        return tirx.For(node.loop_var, node.min, node.extent, node.kind, rewritten(node.body))
+        kind = tirx.ForKind.SERIAL if node.kind == tirx.ForKind.UNROLLED else node.kind  # LLVM decides
+        return tirx.For(node.loop_var, node.min, node.extent, kind, rewritten(node.body))
 
     return rewritten(body)
 

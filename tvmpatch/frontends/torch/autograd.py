@@ -58,8 +58,8 @@ def _direct(op: Op, wanted: Sequence[Spec], inputs: Sequence[Tensor]) -> list[Te
     if not all(map(TORCH.is_dense, inputs)):  # a result takes their format, as that of PyTorch's own operators would
         for x, own, theirs in zip(results, op.results, TORCH.fit(op, inputs).op.results):
             if [*own.axes] != [*theirs.axes]:
-                strides = x.view(theirs.shape).permute([[*theirs.axes].index(name) for name in own.axes]).stride()
-                x.as_strided_(own.shape, strides)
+                permuted = x.view(theirs.shape).permute([[*theirs.axes].index(name) for name in own.axes])
+                x.as_strided_(x.shape, permuted.view(x.shape).stride())
     TORCH.run(op, inputs, results)
     return results
 

@@ -46,11 +46,14 @@ def call(name: str, given: dict[str, Any], options: dict[str, Any], out: Any) ->
 
 
 def _tensors(name: str, given: dict[str, Any]) -> dict[str, Tensor]:
-    """The array arguments, checked to be on one device. Under autocast, the floats take the widest type."""
+    """The array arguments, checked to be on one device. Under autocast, the floats take the widest type,
+    and positions at least float32."""
     given = with_tables(name, given)
     _check_dense(tensors := arrays.adopt_all(given)[1])
     if len(tensors) > 1 and not tensors[0].is_meta and torch.is_autocast_enabled(tensors[0].device.type):
         mixed = {key: x for key, x in given.items() if key not in PLANNERS[name].tables and x.is_floating_point()}
+        own = {key: mixed.pop(key) for key in PLANNERS[name].positions if key in mixed}
+        given = given | {key: TORCH.intact(x).float() for key, x in own.items() if x.itemsize < 4}
         widest = functools.reduce(torch.promote_types, (x.dtype for x in mixed.values()), torch.bool)
         return given | {key: TORCH.intact(x).to(widest) for key, x in mixed.items()}
     return given

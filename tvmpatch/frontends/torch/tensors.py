@@ -79,6 +79,9 @@ class Torch(Repeating):
     def _is_readable(self, x: Array) -> bool:
         return not (x.is_conj() or x.is_neg() or x._is_zerotensor() or x.data_ptr() % x.element_size())
 
+    def as_asked(self, op: Op, like: Array) -> Op:
+        return op.repeatable if like.is_cuda and sys.modules["torch"].are_deterministic_algorithms_enabled() else op
+
     def memory(self, x: Array, dtype: str) -> layouts.Memory:
         self.check_storage(x)
         return (tuple(x.shape), x.stride()) if x.is_cpu and self.dtype(x) == dtype and self._is_readable(x) else None
@@ -90,6 +93,7 @@ class Torch(Repeating):
         if (autograd := torch.autograd).profiler._is_profiler_enabled:
             return None
         found: tuple[Any, ...] = torch.is_grad_enabled(), autograd.forward_ad._current_level
+        found += (torch._C._get_deterministic_algorithms(),)
         for x in arrays:
             if type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter:
                 return None

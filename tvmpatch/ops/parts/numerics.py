@@ -1,5 +1,7 @@
 """Conversions between the types that arrays hold and the types that kernels compute in."""
 
+import math
+
 import numpy as np
 
 from ...core.dtypes import DTYPES
@@ -37,9 +39,27 @@ def rounded_quotient(whole: Expr, rest: Expr, count: Expr) -> Expr:
     return floor + tirx.Select(twice_left + (floor & 1) > count, floor * 0 + 1, floor * 0)
 
 
+def decay(x: Expr) -> Expr:
+    """`exp(x)` for `x <= 0`. In float32 it is a power of 2 times a series, as the C library's has no vectors."""
+    if str(x.ty.dtype) != "float32":
+        return tirx.exp(x)
+    power = tirx.nearbyint(x * _f32(1 / math.log(2)))
+    short = 355 / 512  # a part of log(2) whose multiples are exact
+    rest, series = x - power * _f32(short) - power * _f32(math.log(2) - short), _f32(1 / math.factorial(7))
+    for order in reversed(range(7)):
+        series = series * rest + _f32(1 / math.factorial(order))
+    # Adding 2**23 puts a whole number in the last bits, from where it moves into the exponent.
+    scale = tirx.reinterpret("float32", tirx.reinterpret("uint32", power + _f32(2**23 + 127)) << _u32(23))
+    return tirx.Select(x < _f32(-87), _f32(0), series * scale)
+
+
 def bits_type(dtype: str) -> str:
     info = DTYPES[dtype]
     return f"uint{8 * info.size // info.parts}"
+
+
+def _f32(value: float) -> Expr:
+    return tirx.const(value, "float32")
 
 
 def _u32(value: int) -> Expr:

@@ -63,9 +63,17 @@ def stage(name: str, axes: dict[str, Dim], element: Term, **attributes: Any) -> 
 
 def summed(name: str, axes: dict[str, Dim], over: dict[str, Dim], term: Term, **attributes: Any) -> Array:
     """A stage whose elements each sum `term` over the axes `over`."""
+    return _reduced(te.sum, name, axes, over, term, **attributes)
+
+
+def greatest(name: str, axes: dict[str, Dim], over: dict[str, Dim], term: Term) -> Array:
+    return _reduced(te.max, name, axes, over, term)
+
+
+def _reduced(by: Any, name: str, axes: dict[str, Dim], over: dict[str, Dim], term: Term, **attributes: Any) -> Array:
     reduction = {key: te.reduce_axis((long(0), long(extent)), key) for key, extent in over.items()}
     variables = {key: axis.var for key, axis in reduction.items()}
-    return stage(name, axes, lambda index: te.sum(term(index | variables), list(reduction.values())), **attributes)
+    return stage(name, axes, lambda index: by(term(index | variables), list(reduction.values())), **attributes)
 
 
 def held(name: str, sums: Array) -> Array:
@@ -73,12 +81,20 @@ def held(name: str, sums: Array) -> Array:
     return stage(name, sums.axes, sums.__getitem__)
 
 
-def scattered(name: str, axes: dict[str, Dim], over: dict[str, Dim], places: dict[str, Term], term: Term) -> Array:
+def scattered(
+    name: str,
+    axes: dict[str, Dim],
+    over: dict[str, Dim],
+    places: Mapping[str, Term],
+    term: Term,
+    needs: Callable[[Index], list[Expr]] = lambda _: [],
+) -> Array:
     """A stage to which each point of `over` adds its `term`, at the place that it names along some of the axes.
-    A place outside is dropped. As written, each element looks through all the points; a schedule turns that round."""
+    A term is dropped if its place is outside, or if a condition that it `needs` fails. As written, each element looks
+    through all the points; a schedule turns that round."""
 
     def element(index: Index) -> Expr:
-        return when([tirx.EQ(index[key], place(index)) for key, place in places.items()], term(index))
+        return when([*(tirx.EQ(index[key], place(index)) for key, place in places.items()), *needs(index)], term(index))
 
     return summed(name, axes, over, element, scattered=" ".join(places))
 

@@ -144,6 +144,9 @@ class Value:
         axes = {key: extent for key, extent in self.axes.items() if key != name}
         return self._node("ReduceSum", axes, [self._number(name)], keepdims=0)
 
+    def softmax(self, name: str) -> "Value":
+        return self._node("Softmax", self.axes, axis=self._number(name))
+
     def take(self, name: str, places: "Value") -> "Value":
         """The axes of `places` replace that one."""
         axes = [*self.axes.items()]
@@ -152,7 +155,7 @@ class Value:
 
     def add_at(self, name: str, places: "Value", terms: "Value") -> "Value":
         """`places` runs along that axis of `terms`."""
-        needs(self.graph, 16, "padding that repeats, and real_sizes,")
+        needs(self.graph, 16, "splat, real_sizes and padding that repeats")
         spread = places.expand(terms.axes)
         return self._node("ScatterElements", self.axes, spread, terms, axis=self._number(name), reduction="add")
 

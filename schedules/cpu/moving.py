@@ -1,0 +1,126 @@
+"""A task takes a few queries through every stage, in the first-level cache. Dot products and mixes run in vectors along
+the channels, and all else in vectors along the queries. A scatter's tasks own some channels each, and take all the
+queries in order."""
+
+import math
+
+from ..graph import apart
+from ..primitives import Boxed, Prefetch
+from ..queries import held, last_of_queries, per_query, turned
+from ..space import Loop, Loops, Space
+from .common import evenly, lane_loops, real_lanes, tile, transpose, vectorize
+
+STACK = 2**14  # elements; a larger tile goes on the heap
+SUMS = 12  # in registers at a time
+
+
+def moving(space: Space) -> None:
+    w, last, stages = space.op, last_of_queries(space), space.stages()
+    rows = space.algorithm == "rows"
+    queries = space.choose("queries", 16 if rows and w.terms > 16 else 64, [16, 32, 64, 128])
+    scopes = {stage: "local" if queries * per_query(space, stage) <= STACK else None for stage in stages}
+    passes = [stage for stage in stages if "q" not in space.loops(stage)]
+    for stage in passes:
+        _pass(space, space.loops(stage), _source(space, stage, space.loops(stage)))
+    task = _scatter(space, last, queries) if w.scatters else _tasks(space, queries)
+
+    lines: dict[str, Loop] = {}  # for each stage of dot products, the loop over its lines of taps
+    for stage in reversed([each for each in stages if each not in (*passes, last)]):
+        name, _, lanes = stage.partition("_lanes")
+        loops = held(space, stage, lines[name] if lanes else task, "local" if lanes else scopes[stage])
+        if lanes:
+            _partial_sums(space, stage, loops)
+            continue
+        if any(each.startswith(f"{stage}_lanes") for each in stages):
+            lines[stage] = _lines(space, loops)
+        over = space.summed(stage)
+        vector = _fill(space, loops, _source(space, stage, loops), alone=bool(over))
+        if over:
+            space.accumulate(stage, vector, [name for name in over if name[0] in "ut"], 8)
+
+
+def _tasks(space: Space, queries: int) -> Loop:
+    loops = space.loops("out")
+    blocks, loops["q"] = tile(space, loops["q"], queries, exact=True)
+    tasks = [*(loops.pop(name) for name in "ngk" if name in loops and (name != "k" or "c" in loops)), blocks]
+    space.sch.reorder(*tasks, *loops.values())
+    space.parallel(*tasks)
+    space.mark(tasks[0], Boxed())
+    vector = _fill(space, loops, _source(space, "out", loops))
+    space.mark(vector, Prefetch(space.choose("prefetch", 0, [64, 256])))
+    return blocks
+
+
+def _scatter(space: Space, stage: str, queries: int) -> Loop:
+    w, sch, rows = space.op, space.sch, space.algorithm == "rows"
+    cleared, loops = turned(space, stage)
+    _pass(space, cleared)
+    # Each task works out the weights anew, which for attention is most of the work.
+    share = w.channels if w.name == "attention" else max(w.channels * w.groups // space.choose("parts", 4, [2, 8]), 1)
+    share = min(-(-share // real_lanes(space)) * real_lanes(space) if rows else share, w.channels)
+    parts, channels = sch.split(loops.pop("c"), [None, share])
+    blocks, loops["q"] = tile(space, loops["q"], queries, exact=True)
+    tasks, places = [loops.pop("n"), loops.pop("g"), parts], [loops.pop(name) for name in w.pixels]
+    sch.reorder(*tasks, blocks, *loops.values(), *places, channels)
+    apart(space, tasks)
+    space.mark(tasks[0], Boxed())
+    if rows:
+        vectorize(space, [channels], _widest(space, share))
+    return blocks
+
+
+def _pass(space: Space, loops: Loops, source: str | None = None) -> None:
+    """Over a whole image."""
+    *outer, columns = (name for name in loops if name[0] == "x")
+    blocks, loops[columns] = tile(space, loops[columns], 64, exact=True)
+    tasks = [*(loops.pop(name) for name in ("n", "g", *outer)), blocks]
+    space.sch.reorder(*tasks, *loops.values())
+    space.parallel(*tasks)
+    _fill(space, loops, source)
+
+
+def _source(space: Space, stage: str, loops: Loops) -> str | None:
+    """The axis along which a stage's source is dense, if the stage moves the channels to the other side."""
+    if stage.endswith("_rows"):
+        return [name for name in loops if name[0] in "qx"][-1]
+    return "c" if stage == "out" and space.algorithm == "rows" and "c" in [*loops][:-1] else None
+
+
+def _fill(space: Space, loops: Loops, source: str | None = None, alone: bool = False) -> Loop:
+    """Vectorize a tile along its last axis, `alone` or with those before it; or transpose squares of it."""
+    lanes, (*_, last) = real_lanes(space), loops
+    if source:
+        (across, read), (down, stored) = (tile(space, loops.pop(name), lanes, exact=True) for name in (source, last))
+        space.sch.reorder(*loops.values(), across, down, read, stored)
+        transpose(space, [read], [stored], lanes)
+        return read
+    if last == "c" and space.algorithm == "rows":
+        lanes, alone = _widest(space, space.extent(loops["c"]) or 1), True
+    names = [last] if alone or last == "q" else lane_loops(space, loops, lanes // 2, lanes)
+    vectorize(space, vectors := [loops[name] for name in names], lanes)
+    return vectors[0]
+
+
+def _lines(space: Space, loops: Loops) -> Loop:
+    """The partial sums of a line of taps fit the registers. Gives the loop over such lines."""
+    *leading, last = (name for name in loops if name[0] in "tu")
+    if last[0] == "u":
+        return loops["k"]
+    outer, loops[last] = evenly(space, loops[last], space.choose("sums", SUMS, [4, 8]))
+    return outer
+
+
+def _partial_sums(space: Space, stage: str, loops: Loops) -> None:
+    """A query's own channels serve a whole line of taps."""
+    if not space.summed(stage):
+        return vectorize(space, [loops["q"], loops["l"]], real_lanes(space))
+    taps = [loop for name, loop in loops.items() if name[0] in "tu"]
+    space.sch.reorder(loops["q"], loops["l"], *taps)
+    vectorize(space, [loops["l"]], real_lanes(space))
+    space.unroll(*taps)
+    space.accumulate(stage, loops["l"], ["c"], 4)
+
+
+def _widest(space: Space, channels: int) -> int:
+    """Several of the processor's vectors at a time, as they share an address and a weight."""
+    return min(1 << math.ceil(math.log2(max(channels, 2))), real_lanes(space) * space.choose("vectors", 4, [2, 8]))

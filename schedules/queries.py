@@ -1,0 +1,41 @@
+"""What both targets' schedules know of the operators whose windows move. A task takes a tile of queries through all
+the stages that have the axis q."""
+
+import math
+
+from .primitives import Scatter
+from .space import Loop, Loops, Space
+
+MOVING = "lookup", "sample", "attention"
+
+
+def last_of_queries(space: Space) -> str:
+    """The scatter, or else the result."""
+    return next((stage for stage in space.stages() if space.scattered(stage)), "out")
+
+
+def per_query(space: Space, stage: str) -> int:
+    """The elements that one query has of a stage, before it is placed. Only a sum over the groups holds them all."""
+    whole = {"n", "q", "g"} if "g" in space.op.output.axes else {"n", "q"}
+    own = (loop for name, loop in space.loops(stage).items() if name not in whole and name not in space.summed(stage))
+    return math.prod(space.extent(loop) or 1 for loop in own)
+
+
+def held(space: Space, stage: str, loop: Loop, scope: str | None) -> Loops:
+    """Place a tile of a stage. That of a reduction is a copy, so that the sums can be in registers."""
+    names = [name for name in space.loops(stage) if name not in space.summed(stage)]
+    if space.summed(stage):
+        stage = space.sch.get(space.sch.cache_write(stage, 0, "local")).name_hint
+    return dict(zip(names, space.place(stage, loop, scope).values()))
+
+
+def turned(space: Space, stage: str) -> tuple[Loops, Loops]:
+    """Give the clearing of a scatter a pass of its own, and send each term to its place. Gives the loops of that pass,
+    and the scatter's others. Its places must stay inside all of those but a vector's."""
+    sch, loops = space.sch, space.loops(stage)
+    names = [name for name in loops if name not in space.summed(stage)]
+    places = space.scattered(stage)
+    cleared = sch.get(sch.decompose_reduction(stage, loops[names[0]])).name_hint
+    for name in places:
+        space.mark(loops[name], Scatter())
+    return dict(zip(names, sch.get_loops(cleared))), loops

@@ -1,0 +1,80 @@
+"""The operators whose windows move, straight from their definitions: in float64, on tensors, with PyTorch's gradients."""
+
+import itertools
+
+import torch
+
+
+def read(image, positions, pad_mode):
+    """`(N, G, C, *size)` at `(N, G, rank, Q)`, as `(N, G, C, Q)`."""
+    size, total = image.shape[3:], 0
+    flat, lost = image.flatten(3), positions.isnan().any(2, keepdim=True)
+    positions = torch.where(lost, 0, positions.clamp(-1e12, 1e12))
+    for steps in itertools.product((0, 1), repeat=len(size)):
+        place, share, inside = 0, 1, True
+        for position, step, extent in zip(positions.unbind(2), steps, size):
+            fraction = position - position.floor().detach()
+            pixel = position.floor().long() + step
+            place = place * extent + pixel.clamp(0, extent - 1)
+            share = share * (fraction if step else 1 - fraction)
+            inside = inside & (((pixel >= 0) & (pixel < extent)) | (pad_mode == "replicate"))
+        values = flat.gather(3, place[:, :, None].expand(*flat.shape[:3], -1))
+        total = total + torch.where(inside[:, :, None], values, 0) * share[:, :, None]
+    return total * torch.where(lost, torch.nan, 1)
+
+
+def lookup(a, b, centres, shifts, groups=1, normalize=False, pad_mode="zeros"):
+    own, other = a.unflatten(1, (groups, -1)).flatten(3), b.unflatten(1, (groups, -1))
+    around = centres.flatten(2)[:, None].expand(-1, groups, -1, -1)
+    costs = [
+        (own * read(other, around + torch.tensor(s)[:, None], pad_mode)).sum(2) for s in itertools.product(*shifts)
+    ]
+    shape = len(a), groups, *map(len, shifts), *a.shape[2:]
+    return torch.stack(costs, 2).reshape(shape) / (own.shape[2] if normalize else 1)
+
+
+def sample(image, positions, weights=None, reduce=None, pad_mode="zeros", channels_last=False):
+    image = image.movedim(-1, 1) if channels_last else image
+    batch, groups, taps, rank, *out = positions.shape
+    flat = positions.reshape(batch, groups, taps, rank, -1).transpose(2, 3).flatten(3)
+    values = read(image.unflatten(1, (groups, -1)), flat, pad_mode).unflatten(3, (taps, *out))
+    values = (values if weights is None else values * weights[:, :, None]).flatten(1, 2)
+    values = values.sum(2) if reduce else values
+    return values.movedim(1, -1) if channels_last else values
+
+
+def splat(values, positions, size, weights=None, pad_mode="zeros", channels_last=False):
+    shape = (len(values), *size, values.shape[-1]) if channels_last else (*values.shape[:2], *size)
+    image = values.new_zeros(shape, requires_grad=True)
+    reduce = "sum" if values.ndim == positions.ndim - 2 else None
+    with torch.enable_grad():
+        read = sample(image, positions, weights, reduce, pad_mode, channels_last)
+        return torch.autograd.grad(read, image, values, create_graph=True)[0]
+
+
+def seen(size, kernel, stride, dilation, causal):
+    """Along one axis, which keys each query sees."""
+    mask = torch.zeros(size, size, dtype=torch.bool)
+    for phase in range(dilation):
+        line = range(phase, size, dilation)
+        for j, query in enumerate(line):
+            if causal:
+                end = min(j // stride * stride + stride - 1, len(line) - 1)
+                keys = [i for i in range(end - kernel + 1, end + 1) if 0 <= i <= j]
+            else:
+                centre = min(j // stride * stride + stride // 2, len(line) - 1)
+                keys = range(start := min(max(centre - kernel // 2, 0), len(line) - kernel), start + kernel)
+            mask[query, [line[i] for i in keys]] = True
+    return mask
+
+
+def attention(query, key, value, kernel_size, stride, dilation, is_causal, scale=None):
+    mask = torch.ones(1, 1)
+    for along in zip(query.shape[1:-2], kernel_size, stride, dilation, is_causal):
+        mask = torch.kron(mask, seen(*along).float())
+    q, k, v = (x.flatten(1, -3).transpose(1, 2) for x in (query, key, value))
+    scores = q @ k.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    return (scores.masked_fill(mask == 0, -torch.inf).softmax(-1) @ v).transpose(1, 2).reshape(query.shape)
+
+
+na1d = na2d = na3d = attention

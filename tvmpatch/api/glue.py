@@ -1,0 +1,63 @@
+"""The array library's own functions, for what goes around an operator. They are those that NumPy, PyTorch, JAX and
+CuPy spell alike."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..frontends import arrays, calls
+from ..frontends.base import Array
+
+
+def library(x: Array) -> Any:
+    if arrays.is_tensor(x):
+        return sys.modules["torch"]
+    return (
+        sys.modules["jax"].numpy if calls.is_jax(x) else np if isinstance(x, np.ndarray) else arrays.ON_GPU.library(x)
+    )
+
+
+def adopted(name: str, x: Any, *ranks: int) -> Array:
+    x = x if calls.is_jax(x) else arrays.adopt(name, x)[1]
+    if x.ndim not in ranks:
+        raise ValueError(f"{name} must have {' or '.join(map(str, ranks))} axes, got the shape {tuple(x.shape)}")
+    return x
+
+
+def shaped(name: str, x: Any, *shape: Any) -> Array:
+    if tuple((x := adopted(name, x, len(shape))).shape) != shape:
+        raise ValueError(f"{name} must have the shape {shape}, got {tuple(x.shape)}")
+    return x
+
+
+def typed(x: Array, dtype: Any) -> Array:
+    return x.to(dtype) if arrays.is_tensor(x) else x.astype(dtype, copy=False)
+
+
+def precise(x: Array) -> Array:
+    """As positions need it."""
+    return typed(x, library(x).promote_types(x.dtype, library(x).float32))
+
+
+def permuted(x: Array, *order: int) -> Array:
+    return x.permute(order) if arrays.is_tensor(x) else x.transpose(order)
+
+
+def dense(x: Array) -> Array:
+    return x.contiguous() if arrays.is_tensor(x) else x if calls.is_jax(x) else library(x).ascontiguousarray(x)
+
+
+def joined(parts: Sequence[Array], axis: int) -> Array:
+    return (
+        sys.modules["torch"].cat(parts, axis)
+        if arrays.is_tensor(parts[0])
+        else library(parts[0]).concatenate(parts, axis)
+    )
+
+
+def counting(count: Any, like: Array) -> Array:
+    """From 0, in the type and on the device of `like`."""
+    where = {"device": like.device} if arrays.is_tensor(like) else {}
+    return library(like).arange(count, dtype=like.dtype, **where)

@@ -1,0 +1,55 @@
+"""Giving each tile of a stage a fixed size.
+
+TVM sizes a tile by all its accesses, and gives up where a bounds test has a free size. The one loop nest that fills a
+tile tells both its corner and its size.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import sym, tirx
+
+from .nests import accesses, found_in, integer, loops_in, substitute
+
+
+def sized(body: tirx.Stmt) -> tirx.Stmt:
+    """The buffers outside every loop are whole stages, and stay as they are."""
+    for scope in (each for loop in tirx.stmt_list(body) for each in found_in(loop, tirx.SeqStmt)):
+        for tile in (each.buffer for each in scope.seq if isinstance(each, tirx.AllocBuffer)):
+            corner, shape = _box(tile, scope)
+            body = reshaped(body, tile, shape, functools.partial(_from, corner))
+    return body
+
+
+def _box(tile: Any, scope: tirx.Stmt) -> tuple[list[Any], list[int]]:
+    counters = {each.loop_var: each.extent for each in loops_in(scope)}
+    counters |= {each.node.var: each.value for each in found_in(scope, tirx.AttrStmt)}  # a GPU's threads
+    analyzer, indices = sym.Analyzer(), [*accesses(scope, tile)[0].indices]
+    for counter, extent in counters.items():
+        analyzer.update(counter, sym.ConstIntBound(0, max(analyzer.const_int_bound(extent).max_value, 1) - 1), True)
+    corner = [analyzer.simplify(substitute(index, dict.fromkeys(counters, integer(0)))) for index in indices]
+    return corner, [analyzer.const_int_bound(index).max_value + 1 for index in _from(corner, indices)]
+
+
+def _from(corner: Sequence[Any], indices: Sequence[Any]) -> list[Any]:
+    return [sym.Analyzer().simplify(index - start) for index, start in zip(indices, corner)]
+
+
+def reshaped(body: tirx.Stmt, tile: Any, shape: Sequence[int], place: Callable[[list[Any]], list[Any]]) -> tirx.Stmt:
+    """With a buffer of that shape for the tile, in which each element has a new `place`."""
+    new = tirx.decl_buffer([*map(integer, shape)], tile.dtype, tile.name, scope=tile.scope())
+
+    def load(old: Any) -> Any:
+        return tirx.BufferLoad(new, place([*old.indices])) if old.source.same_as(tile) else old
+
+    def store(old: Any) -> Any:
+        return tirx.BufferStore(new, old.value, place([*old.indices])) if old.buffer.same_as(tile) else old
+
+    def allocate(old: Any) -> Any:
+        return tirx.AllocBuffer(new) if old.buffer.same_as(tile) else old
+
+    changes = [(tvm.ir.TensorLoad, load), (tirx.BufferStore, store), (tirx.AllocBuffer, allocate)]
+    return tvm_ffi.structural_map(body, changes)

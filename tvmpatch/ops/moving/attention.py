@@ -1,0 +1,141 @@
+"""`attention`: each query attends to the keys in its neighbourhood."""
+
+import functools
+import math
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from ...core.dtypes import real_type
+from ...core.geometry import Dim
+from ...core.op import Buffer
+from ..parts.late import tirx
+from ..parts.numerics import bits_type, decay
+from ..parts.stages import Array, Expr, Index, greatest, long, stage, summed, when
+from ..portable import moving
+from .form import Multilinear
+from .rows import Rows, Window
+
+
+class Neighbours(NamedTuple):
+    """Along one axis."""
+
+    kernel: int
+    stride: int
+    dilation: int
+    causal: bool
+
+    def first(self, x: Any, size: Any, least: Any = min, most: Any = max) -> Any:
+        """The position of the first key that query `x` sees. A causal window may start before the image."""
+        phase, number = x % self.dilation, x // self.dilation
+        last = (size - 1 - phase) // self.dilation
+        leader = number // self.stride * self.stride + (self.stride - 1 if self.causal else self.stride // 2)
+        if self.causal:
+            return (least(leader, last) - (self.kernel - 1)) * self.dilation + phase
+        return most(least(leader - self.kernel // 2, last - (self.kernel - 1)), x * 0) * self.dilation + phase
+
+
+class Attention(Multilinear, name="attention"):
+    """The sum of `mixed[q] * softmax(query[q] . key[t]) * value[t]`. Its groups are the heads. If it is `moving` the
+    query or the key, the softmax gives way to its derivative along the slot `direction`."""
+
+    options: ClassVar = {"moving": (None, "query", "key")}
+
+    neighbours: tuple[tuple[int, int, int, bool], ...] = ()
+    scale: str = "0"
+    moving: str | None = None
+
+    @property
+    def along(self) -> list[Neighbours]:
+        return [Neighbours(*each) for each in self.neighbours]
+
+    @property
+    def slots(self) -> list[Buffer]:
+        query, key = self.places
+        moved = [place._replace(name="direction") for place in self.places if place.name == self.moving]
+        return [query._replace(name="mixed"), key._replace(name="value"), *moved]
+
+    @property
+    def places(self) -> list[Buffer]:
+        return [
+            Buffer("query", self.dtype, self.channels_at({"q": self.points}, True)),
+            Buffer("key", self.dtype, self.channels_at(self.pixels, True)),
+        ]
+
+    def moved(self, place: str) -> tuple[Self, str] | None:
+        return None if self.moving else (self.replace(moving=place), "direction")
+
+    def why_no_gradient(self, name: str) -> str:
+        return "neighbourhood attention has no second derivative for its queries and keys"
+
+    @property
+    def constants(self) -> dict[str, str]:
+        return {"scale": real_type(self.dtype)}
+
+    @property
+    def taps(self) -> dict[str, Dim]:
+        return {f"t{i}": axis.kernel for i, axis in enumerate(self.along)}
+
+    @property
+    def terms(self) -> int:
+        return math.prod(self.taps.values()) * (3 if self.moving else 2)
+
+    def check_fields(self) -> None:
+        super().check_fields()
+        whole = all(len(each) == 4 and all(type(n) is int for n in each[:3]) for each in self.neighbours)
+        if not (whole and len(self.neighbours) == len(self.size) and self.points == math.prod(self.size)):
+            raise ValueError(f"neighbours must hold 3 integers and a flag for each axis, got {self.neighbours}")
+        if not all(1 <= a.stride <= a.kernel <= a.kernel * a.dilation <= n for a, n in zip(self.along, self.size)):
+            raise ValueError(f"the neighbours {self.neighbours} do not fit the size {self.size}")
+
+    def sample(self, buffer: Buffer, generator: np.random.Generator) -> np.ndarray:
+        """Small, as the softmax would magnify the rounding of large scores."""
+        return super().sample(buffer, generator) / 8
+
+    def portable(self, *inputs: Any) -> list[Any]:
+        return [moving.attention(self, *inputs)] if self.result == "mixed" and not self.moving else super().portable()
+
+    def stages(self, rows: Rows, *words: Any) -> Array:
+        """Stages: `cornerI`; the `scores`, their `peak`, the `odds` and their `total`; perhaps the `changes` of the
+        scores or of the softmax, and their `mean`; then the taps' `weights`."""
+        window, scale = self._window(), tirx.reinterpret(rows.real, words[0].astype(bits_type(rows.real)))
+        scores, axes, query = rows.dots("scores", "query", "key", window), rows.per_query(self.taps), rows.per_query({})
+
+        def score(index: Index) -> Expr:
+            return when(window.conditions(index), scores(index) * scale, tirx.const(-math.inf, rows.real))
+
+        peak = greatest("peak", query, self.taps, score)
+        odds = stage("odds", axes, lambda index: decay(score(index) - peak[index]))
+        total = summed("total", query, self.taps, odds.__getitem__)
+        share = stage("share", query, lambda index: tirx.const(1, rows.real) / total[index])
+        if self.moving:
+            pair = {"query": ("direction", "key"), "key": ("query", "direction")}[self.moving]
+            changes = rows.dots("changes", *(("mixed", "value") if self.result == "direction" else pair), window)
+            mean = summed("mean", query, self.taps, lambda index: odds[index] * changes(index))
+
+        def weight(index: Index) -> Expr:
+            plain = odds[index] * share[index]
+            return plain * (changes(index) - mean[index] * share[index]) * scale if self.moving else plain
+
+        other = {"mixed": "value", "value": "mixed", "direction": "key" if self.moving == "query" else "query"}
+        weights = stage("weights", axes, weight).__getitem__
+        return (rows.scatter if self.scatters else rows.mix)(weights, other[self.result], window)
+
+    def _window(self) -> Window:
+        def own(index: Index, i: int) -> Expr:
+            sizes = [tirx.max(long(size), long(1)) for size in self.size]
+            return index["q"] // math.prod(sizes[i + 1 :], start=long(1)) % sizes[i]
+
+        def first(i: int, index: Index) -> Expr:
+            return self.along[i].first(own(index, i), long(self.size[i]), tirx.min, tirx.max)
+
+        def position(index: Index, i: int) -> Expr:
+            return corners[i][index] + index[f"t{i}"] * self.along[i].dilation
+
+        def counts(index: Index, i: int) -> list[Expr]:
+            return [position(index, i) >= 0, position(index, i) <= ends[i][index]] if self.along[i].causal else []
+
+        axes, rank = {"q": self.points}, len(self.size)
+        corners = [stage(f"corner{i}", axes, functools.partial(first, i)) for i in range(rank)]
+        ends = [stage(f"end{i}", axes, functools.partial(own, i=i)) for i in range(rank)]
+        return Window(self.taps, position, counts, self.size, any(axis.causal for axis in self.along))

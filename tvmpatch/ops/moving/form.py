@@ -1,0 +1,121 @@
+"""An operator, its gradients and its tangents, as one sum.
+
+The sum is linear in each of some arrays, its slots. An operator takes all the slots but one, and gives the sum's
+derivative for that one. So each of its gradients is the same operator with another slot as the `result`.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from ...core.geometry import Dim
+from ...core.op import Buffer, Gradient, Op
+from ..parts.stages import Array
+from .rows import Rows
+
+FLOATS = "float16", "bfloat16", "float32", "float64"
+MANY_CHANNELS = 8  # from so many on, vectors run along the channels
+
+
+class Multilinear(Op):
+    """Its axes are n batch, g group, c a group's channels, q query, xi the image's, and ti a window's taps."""
+
+    sizes: ClassVar[tuple[str, ...]] = "batch", "points", "size"
+
+    points: Dim
+    size: tuple[Dim, ...]
+    groups: int
+    channels: int  # of a group
+    result: str
+    ordered: bool = dataclasses.field(default=False, kw_only=True)
+
+    @property
+    def slots(self) -> list[Buffer]:
+        raise NotImplementedError
+
+    @property
+    def places(self) -> list[Buffer]:
+        """The other inputs, which say where the windows are, or how they weigh their taps."""
+        raise NotImplementedError
+
+    def moved(self, place: str) -> tuple[Self, str] | None:
+        """The sum's derivative along a direction for that input, and the new slot that holds the direction."""
+        raise NotImplementedError
+
+    def stages(self, rows: Rows, *words: Any) -> Array:
+        raise NotImplementedError
+
+    @property
+    def terms(self) -> int:
+        """The multiply-adds for one channel of a query."""
+        raise NotImplementedError
+
+    @property
+    def inputs(self) -> list[Buffer]:
+        return [*(slot for slot in self.slots if slot.name != self.result), *self.places]
+
+    @property
+    def results(self) -> list[Buffer]:
+        return [slot._replace(name="out") for slot in self.slots if slot.name == self.result]
+
+    @property
+    def gradients(self) -> dict[str, Gradient]:
+        others = {slot.name: (self, slot.name) for slot in self.slots if slot.name != self.result}
+        others |= {place.name: moved for place in self.places if (moved := self.moved(place.name))}
+        ops = {name: op.replace(result=slot) for name, (op, slot) in others.items()}
+        return {
+            name: Gradient(op, tuple("d_out" if each.name == self.result else each.name for each in op.inputs))
+            for name, op in ops.items()
+        }
+
+    @property
+    def scatters(self) -> bool:
+        return "x0" in self.output.axes
+
+    @property
+    def repeatable(self) -> Self:
+        return self.replace(ordered=True) if self.scatters else self
+
+    @property
+    def algorithms(self) -> dict[str, Callable[..., list[Array]]]:
+        direct, rows = {"direct": self.define}, {"rows": functools.partial(self._defined, True)}
+        return rows | direct if self.channels >= MANY_CHANNELS else direct | rows
+
+    def define(self, *words: Any) -> list[Array]:
+        return self._defined(False, *words)
+
+    def _defined(self, by_rows: bool, *words: Any) -> list[Array]:
+        rows = Rows(self, by_rows)
+        return [*rows.inputs.values(), self.stages(rows, *words)]
+
+    @property
+    def products(self) -> Dim:
+        return self.batch * self.points * self.groups * self.channels * self.terms
+
+    @property
+    def pixels(self) -> dict[str, Dim]:
+        return {f"x{i}": size for i, size in enumerate(self.size)}
+
+    def channels_at(self, places: dict[str, Dim], last: bool) -> dict[str, Dim]:
+        """The axes of an array with channels at those places."""
+        channels = {"g": self.groups, "c": self.channels}
+        return {"n": self.batch} | (places | channels if last else channels | places)
+
+    def sample(self, buffer: Buffer, generator: np.random.Generator) -> np.ndarray:
+        """Positions drift from one query to the next, as a flow does, and leave the image now and then. Their quarters
+        keep sums exact."""
+        if buffer not in self.places or "i" not in buffer.axes:
+            return super().sample(buffer, generator)
+        steps = np.arange(self.points) * math.prod(self.size) // max(self.points, 1)
+        return np.stack(np.unravel_index(steps, self.size)) + generator.integers(-8, 9, buffer.shape) / 4
+
+    def check_fields(self) -> None:
+        super().check_fields()
+        if self.dtype not in FLOATS or not self.results or not 1 <= len(self.size) <= 3:
+            raise ValueError(f"{self.name} needs floats, 1 to 3 axes, and a result among its slots")
+        if not all(type(count) is int and count >= 1 for count in (self.groups, self.channels, *self.size)):
+            raise ValueError(f"groups, channels and size must be positive, got {self.groups, self.channels, self.size}")

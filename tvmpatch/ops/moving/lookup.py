@@ -1,0 +1,110 @@
+"""`lookup`: a cost volume around a given match."""
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any, Self
+
+from ...core.op import Buffer
+from ..parts.late import tirx
+from ..parts.stages import Array, Expr, Index, long, stage, summed, when, within
+from ..portable import moving
+from .between import Interpolating
+from .rows import Rows, over_image
+
+
+class Lookup(Interpolating, name="lookup"):
+    """The sum of `costs[s, q] * a[q] * b[centres[q] + s]`. A query's shifts share one fraction, so its window's taps
+    are whole pixels, and only the few costs are interpolated."""
+
+    shifts: tuple[tuple[int, int, int], ...] = ()  # for each axis: the first, the step and their number
+    normalize: bool = False
+    channels_last: bool = False
+
+    @property
+    def slots(self) -> list[Buffer]:
+        return [
+            Buffer("costs", self.dtype, {"n": self.batch, "g": self.groups, **self.counts, "q": self.points}),
+            Buffer("a", self.dtype, self.channels_at({"q": self.points}, self.channels_last)),
+            Buffer("b", self.dtype, self.channels_at(self.pixels, self.channels_last)),
+            *self.direction_slots,
+        ]
+
+    @property
+    def places(self) -> list[Buffer]:
+        return [Buffer("centres", self.precision, {"n": self.batch, "i": len(self.size), "q": self.points})]
+
+    @property
+    def layouts(self) -> Iterable[Self]:
+        return [self.replace(channels_last=not self.channels_last)]
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {f"s{i}": count for i, (_, _, count) in enumerate(self.shifts)}
+
+    @property
+    def hops(self) -> list[int]:
+        """The taps from one shift to the next. Neighbouring shifts share a tap, and others have two of their own."""
+        return [1 if step == 1 else 2 for _, step, _ in self.shifts]
+
+    @property
+    def taps(self) -> dict[str, int]:
+        return {f"t{i}": (count - 1) * hop + 2 for i, (count, hop) in enumerate(zip(self.counts.values(), self.hops))}
+
+    def offset(self, i: int, tap: Any) -> Any:
+        """From a query's corner."""
+        first, step, _ = self.shifts[i]
+        return first + (tap if step == 1 else tap // 2 * step + tap % 2)
+
+    @property
+    def terms(self) -> int:
+        return math.prod(self.taps.values())
+
+    def check_fields(self) -> None:
+        whole = all(len(each) == 3 and all(type(n) is int and abs(n) < 2**31 for n in each) for each in self.shifts)
+        if not (whole and len(self.shifts) == len(self.size) and all(count >= 1 for count in self.counts.values())):
+            raise ValueError(f"shifts must hold a first, a step and a count for each axis, got {self.shifts}")
+        super().check_fields()
+
+    def portable(self, *inputs: Any) -> list[Any]:
+        return [moving.lookup(self, *inputs)] if (self.result, self.directions) == ("costs", 0) else super().portable()
+
+    def stages(self, rows: Rows, *words: Any) -> Array:
+        """Stages: those of `between`; then `dots` at the taps, or for an image's gradient the taps' `weights`."""
+        corners, shares = self.between(rows)
+        window = over_image(self, {**self.taps}, lambda index, i: corners[i][index] + self.offset(i, index[f"t{i}"]))
+
+        def total(terms: Iterable[Expr]) -> Expr:
+            found = functools.reduce(tirx.Add, terms)
+            return found * tirx.const(1 / self.channels, rows.real) if self.normalize else found
+
+        if self.result in ("a", "b"):
+            costs = rows.read("costs")
+
+            def reaching(index: Index) -> Expr:
+                """The cost of which this tap is that corner."""
+                gaps = [index[f"t{i}"] - index[f"u{i}"] for i in range(len(self.size))]
+                at = {name: gap // hop for name, gap, hop in zip(self.counts, gaps, self.hops)}
+                exists = [*map(within, at.values(), self.counts.values())]
+                exists += [gap % hop <= 0 for gap, hop in zip(gaps, self.hops) if hop > 1]
+                return when(exists, shares[index] * costs(index | at))
+
+            weights = stage(
+                "weights", rows.per_query(window.taps), lambda at: total(reaching(at | u) for u in self.corners)
+            )
+            weight = weights.__getitem__
+            return rows.mix(weight, "b", window) if self.result == "a" else rows.scatter(weight, "a", window)
+
+        dots = rows.dots("dots", "a", "b", window)
+
+        def at_corner(index: Index) -> Expr:
+            taps = {f"t{i}": index[f"s{i}"] * long(hop) + index[f"u{i}"] for i, hop in enumerate(self.hops)}
+            return shares[index] * dots(index | taps)
+
+        def cost(index: Index) -> Expr:
+            return total(at_corner(index | corner) for corner in self.corners)
+
+        if self.result == "costs":
+            return rows.out(cost)
+        given, over = rows.read("costs"), {"g": self.groups, **self.counts}
+        return rows.out(summed("sums", self.output.axes, over, lambda index: given(index) * cost(index)).__getitem__)

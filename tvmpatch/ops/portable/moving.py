@@ -1,0 +1,116 @@
+"""The operators whose windows move. An image's pixels become rows of channels, which `Gather` reads."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...core.dtypes import real_type
+from .values import Value, stack, total
+
+FAR = 2**30  # beyond every image that a graph can hold
+
+
+def lookup(w: Any, a: Value, b: Value, centres: Value) -> Value:
+    """A line of taps at a time, as the channels under all the windows may be vast."""
+    corners, fractions = _between(w, centres)
+    own, rows, (first, *others) = a.cast(real_type(w.dtype)), _rows(w, b), w.taps
+    offsets = [corners[0].constant(w.offset(i, np.arange(n)), [name]) for i, (name, n) in enumerate(w.taps.items())]
+
+    def line(tap: int) -> Value:
+        positions = [corners[0] + w.offset(0, tap), *(x + offset for x, offset in zip(corners[1:], offsets[1:]))]
+        return (rows.take("p", _places(w, positions, ["n", "g", *others, "q"])) * own).sum("c")
+
+    costs = stack(map(line, range(w.taps[first])), first, 2)
+    for i, (fraction, count, hop) in enumerate(zip(fractions, w.counts.values(), w.hops)):
+        near, far = (costs.slice(f"t{i}", start, count, hop).renamed(f"t{i}", f"s{i}") for start in (0, 1))
+        costs = near * (fraction.constant(1) - fraction) + far * fraction
+    return costs * (1 / w.channels) if w.normalize else costs
+
+
+def sample(w: Any, image: Value, *others: Value) -> Value:
+    rows = _rows(w, image)
+    read = total(rows.take("p", places) * share for places, share in _corners(w, *others))
+    return read.sum("k") if w.reduced else read
+
+
+def splat(w: Any, values: Value, *others: Value) -> Value:
+    pixels, values = w.batch * w.groups * math.prod(w.size), values.cast(real_type(w.dtype))
+    sums, flat = values.zeros({"p": pixels + 1, "c": w.channels}), {"p": w.batch * w.groups * w.taps * w.points}
+    for places, share in _corners(w, *others):
+        terms = (values * share).arrange([*places.axes, "c"]).reshape(flat | {"c": w.channels})
+        sums = sums.add_at("p", places.reshape(flat), terms)
+    return sums.slice("p", 0, pixels).reshape({"n": w.batch, "g": w.groups, **w.pixels, "c": w.channels})
+
+
+def attention(w: Any, value: Value, query: Value, key: Value) -> Value:
+    positions, seen = [], []
+    for i, (axis, size) in enumerate(zip(w.along, w.size)):
+        x = _Whole(
+            (query.count("q", 0, w.points) / query.size(math.prod(w.size[i + 1 :]))).apply("Mod", query.size(size))
+        )
+        first = axis.first(x, _Whole(query.size(size)), _Whole.least, _Whole.most).value
+        positions.append(first + first.constant(np.arange(axis.kernel) * axis.dilation, [f"t{i}"]))
+        seen += [(positions[-1] > -1) & (positions[-1] < x.value + 1)] * axis.causal
+    places, taps = _places(w, positions, ["n", "g", "q", *w.taps]), math.prod(w.taps.values())
+    keys, values = (_rows(w, each).take("p", places) for each in (key, value))
+    scores = (keys * query.cast(keys.dtype)).sum("c") * float(w.scale)
+    for condition in seen:
+        scores, values = scores.where(condition, -math.inf), values.where(condition, 0)
+    flat = {name: scores.axes[name] for name in "ngq"} | {"t": taps}
+    return (values * scores.reshape(flat).softmax("t").reshape(scores.axes)).reshape(flat | {"c": w.channels}).sum("t")
+
+
+class _Whole:
+    """Integers that are not negative where they are divided, with Python's operators."""
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+
+    def _with(kind: Any) -> Any:
+        return lambda self, other: _Whole(self.value.apply(kind, getattr(other, "value", other)))
+
+    __add__, __sub__, __mul__, __floordiv__, __mod__, least, most = map(
+        _with, ("Add", "Sub", "Mul", "Div", "Mod", "Min", "Max")
+    )
+
+
+def _rows(w: Any, image: Value) -> Value:
+    """With a row of zeros after the last."""
+    rows = image.cast(real_type(w.dtype)).arrange(["n", "g", *w.pixels, "c"])
+    return rows.reshape({"p": w.batch * w.groups * math.prod(w.size), "c": w.channels}).pad({"p": (0, 1)})
+
+
+def _places(w: Any, positions: Sequence[Value], names: list[str]) -> Value:
+    """The rows at those positions, along the axes of those names."""
+    like = positions[0]
+    place, outside = like.count("n", 0, w.batch) * w.groups + like.count("g", 0, w.groups), []
+    for position, size in zip(positions, map(like.size, w.size)):
+        nearest = position.apply("Min", size - 1).apply("Max", 0)
+        place = place * size + nearest
+        outside += [nearest.apply("Equal", position, dtype="bool")] * (getattr(w, "pad_mode", None) == "zeros")
+    for inside in outside:
+        place = place.where(inside, like.size(w.batch * w.groups * math.prod(w.size)))
+    return place.arrange(names)
+
+
+def _between(w: Any, positions: Value) -> tuple[list[Value], list[Value]]:
+    """For each axis, the whole positions and the fractions."""
+    bounded = positions.constant(FAR).where(
+        positions > FAR, positions.constant(-FAR).where(positions < -FAR, positions)
+    )
+    whole = bounded.apply("Floor")
+    parts = whole.where(whole < 2 * FAR, 0).cast("int64"), (bounded - whole).cast(real_type(w.dtype))
+    corners, fractions = ([each.take("i", each.size(i)) for i in range(len(w.size))] for each in parts)
+    return corners, fractions
+
+
+def _corners(w: Any, *inputs: Value) -> list[tuple[Value, Value]]:
+    """The places and shares of the pixels around each position. The inputs are perhaps weights, and the positions."""
+    (corners, fractions), found = _between(w, inputs[-1]), []
+    for steps in np.ndindex(*[2] * len(w.size)):
+        shares = [each if step else each.constant(1) - each for each, step in zip(fractions, steps)]
+        places = _places(w, [corner + int(step) for corner, step in zip(corners, steps)], ["n", "g", "k", "q"])
+        found.append((places, math.prod([*shares[1:], *inputs[:-1]], start=shares[0])))
+    return found
