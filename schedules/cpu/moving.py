@@ -5,7 +5,7 @@ queries in order."""
 import math
 
 from ..graph import apart
-from ..primitives import Boxed, Prefetch
+from ..primitives import Boxed, Prefetch, Sparse
 from ..queries import held, last_of_queries, per_query, turned
 from ..space import Loop, Loops, Space
 from .common import evenly, lane_loops, real_lanes, tile, transpose, vectorize
@@ -16,8 +16,9 @@ SUMS = 12  # in registers at a time
 
 def moving(space: Space) -> None:
     w, last, stages = space.op, last_of_queries(space), space.stages()
-    rows = space.algorithm == "rows"
-    queries = space.choose("queries", 16 if rows and w.terms > 16 else 64, [16, 32, 64, 128])
+    # With a plane for each channel and tap, there are too many for short runs of each.
+    planes = space.algorithm == "rows" and any({"k", "c"} <= {*[*each.axes][:-1]} for each in (*w.inputs, *w.results))
+    queries = space.choose("queries", 128 if planes else 16, [8, 16, 32, 64, 128])
     scopes = {stage: "local" if queries * per_query(space, stage) <= STACK else None for stage in stages}
     passes = [stage for stage in stages if "q" not in space.loops(stage)]
     for stage in passes:
@@ -36,7 +37,9 @@ def moving(space: Space) -> None:
         over = space.summed(stage)
         vector = _fill(space, loops, _source(space, stage, loops), alone=bool(over))
         if over:
-            space.accumulate(stage, vector, [name for name in over if name[0] in "ut"], 8)
+            sums = space.accumulate(stage, vector, [name for name in over if name[0] == "u"], 8)
+            if [*loops][-1] == "c":
+                _skip_outside(space, [sums[name] for name in over])
 
 
 def _tasks(space: Space, queries: int) -> Loop:
@@ -64,6 +67,7 @@ def _scatter(space: Space, stage: str, queries: int) -> Loop:
     sch.reorder(*tasks, blocks, *loops.values(), *places, channels)
     apart(space, tasks)
     space.mark(tasks[0], Boxed())
+    _skip_outside(space, [loop for name, loop in loops.items() if name[0] in "tu"])
     if rows:
         vectorize(space, [channels], _widest(space, share))
     return blocks
@@ -118,7 +122,13 @@ def _partial_sums(space: Space, stage: str, loops: Loops) -> None:
     space.sch.reorder(loops["q"], loops["l"], *taps)
     vectorize(space, [loops["l"]], real_lanes(space))
     space.unroll(*taps)
-    space.accumulate(stage, loops["l"], ["c"], 4)
+    _skip_outside(space, [space.accumulate(stage, loops["l"], ["c"], 4)["c"]])
+
+
+def _skip_outside(space: Space, loops: list[Loop]) -> None:
+    """Leave out the taps that do not count, rather than add zeros."""
+    for loop in loops:
+        space.mark(loop, Sparse(loop is loops[0]))
 
 
 def _widest(space: Space, channels: int) -> int:

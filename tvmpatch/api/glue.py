@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.plan import Spec
 from ..frontends import arrays, calls
 from ..frontends.base import Array
 
@@ -30,6 +31,10 @@ def shaped(name: str, x: Any, *shape: Any) -> Array:
     if tuple((x := adopted(name, x, len(shape))).shape) != shape:
         raise ValueError(f"{name} must have the shape {shape}, got {tuple(x.shape)}")
     return x
+
+
+def spec(x: Array) -> Spec:
+    return Spec(tuple(x.shape), str(x.dtype).rpartition(".")[2])
 
 
 def typed(x: Array, dtype: Any) -> Array:
@@ -57,7 +62,22 @@ def joined(parts: Sequence[Array], axis: int) -> Array:
     )
 
 
+def halved(x: Array, axis: int) -> Array:
+    """The means of pairs along an axis. An odd one out is dropped."""
+    pairs, before = x.shape[axis] // 2, (slice(None),) * axis
+    x = x[(*before, slice(2 * pairs))].reshape(*x.shape[:axis], pairs, 2, *x.shape[axis + 1 :])
+    first, second = x.unbind(axis + 1) if arrays.is_tensor(x) else library(x).moveaxis(x, axis + 1, 0)
+    return (first + second) * 0.5
+
+
 def counting(count: Any, like: Array) -> Array:
-    """From 0, in the type and on the device of `like`."""
-    where = {"device": like.device} if arrays.is_tensor(like) else {}
-    return library(like).arange(count, dtype=like.dtype, **where)
+    """From 0."""
+    return library(like).arange(count, **_as(like))
+
+
+def filled(shape: tuple[Any, ...], value: float, like: Array) -> Array:
+    return library(like).full(shape, value, **_as(like))
+
+
+def _as(like: Array) -> dict[str, Any]:
+    return {"dtype": like.dtype} | ({"device": like.device} if arrays.is_tensor(like) else {})

@@ -21,7 +21,7 @@ from ..nests import integer, last_store, nest, sequence, serial, substitute
 from . import streaming
 from .chunk import Chunk
 from .lanes import Algebra, Expr, constant
-from .memory import on_stack
+from .memory import in_lines
 
 ALWAYS = integer(1, "bool")
 MOST_VECTORS = 12  # in one step of a loop; more would only lengthen the compilation
@@ -55,7 +55,7 @@ def vectorize(body: tirx.Stmt, target: Target, parameters: Sequence[tirx.Var]) -
                 node.condition, rewritten(node.then_case), node.else_case and rewritten(node.else_case)
             )
         if isinstance(node, tirx.AllocBuffer) and node.buffer.scope() == "local":
-            return on_stack(node.buffer)
+            return in_lines(node.buffer)
         if not isinstance(node, tirx.For):
             return node
         if node.kind == tirx.ForKind.VECTORIZED:

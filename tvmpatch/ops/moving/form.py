@@ -18,7 +18,7 @@ from ..parts.stages import Array
 from .rows import Rows
 
 FLOATS = "float16", "bfloat16", "float32", "float64"
-MANY_CHANNELS = 8  # from so many on, vectors run along the channels
+MANY_CHANNELS = 4  # from so many on, vectors run along the channels
 
 
 class Multilinear(Op):
