@@ -1,4 +1,4 @@
-"""The operators whose windows move, straight from their definitions: in float64, on tensors, with PyTorch's gradients."""
+"""The operators whose windows move, from their definitions: on float64 tensors, with PyTorch's gradients."""
 
 import itertools
 

@@ -10,6 +10,7 @@ import sys
 from importlib import metadata
 
 import cases
+import cases_moving
 import emulator
 import numpy as np
 import pytest
@@ -142,6 +143,7 @@ def test_nvrtc_builds_every_operator_with_no_toolkit(major, arch, tmp_path, monk
     ops = [cases.draw(seed, kind, dtype, style="small").op for kind, dtype in zip(cases.KINDS, types)]
     ragged, blend = cases.draw_ragged(seed).op, cases.draw_blend(seed)[0]
     ops += [ragged, *(each.op for each in ragged.gradients.values()), ops[2].replace(metric="l1").become("l1_slope")]
+    ops += [cases_moving.draw(seed, kind).op for kind in cases_moving.KINDS]
     kernels = [
         *(op.generic if major == 12 else op.exact for op in ops),
         blend,

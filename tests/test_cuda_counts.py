@@ -35,6 +35,20 @@ OTHERS = {
 }
 ROWS = suites.with_gradients(suites.shipped()["model layers"])
 UNSEEN = suites.with_gradients([entries.parse({"name": name, **fields}) for name, fields in OTHERS.items()])
+PLACED = {  # with few channels, as every access is traced
+    "lookup": {"op": "lookup", "shape": [1, 8, 56, 128], "shifts": [-2, 3]},
+    "attention": {"op": "na2d", "shape": [4, 56, 56, 2, 32], "kernel_size": 7},
+    "deformable": {"op": "sample", "shape": [1, 8, 96, 96], "taps": 9, "weighted": True},
+    "heads": {
+        "op": "sample",
+        "shape": [1, 64, 64, 256],
+        "groups": 8,
+        "taps": 4,
+        "reduce": "sum",
+        "channels_last": True,
+    },
+}
+MOVING = suites.with_gradients([entries.parse({"name": name, **fields}) for name, fields in PLACED.items()])
 
 
 def counted(entry, folder):
@@ -43,6 +57,8 @@ def counted(entry, folder):
     code = variants[trace.name]
     found = {"blocks": trace.blocks, "bank conflicts": trace.bank_conflicts, "sectors": trace.sectors}
     found["spills"] = sum(each.count(r"\b(STL|LDL)") for each in variants.values())
+    if entry in MOVING:  # they read their images where they lie
+        return found
     if code.count(r"\bSTS"):
         found["in flight"] = code.in_flight
     if entry.op.products:
@@ -53,7 +69,7 @@ def counted(entry, folder):
     return found
 
 
-@pytest.mark.parametrize("entry", [*ROWS, *UNSEEN], ids=lambda entry: entry.name)
+@pytest.mark.parametrize("entry", [*ROWS, *UNSEEN, *MOVING], ids=lambda entry: entry.name)
 def test_counts(entry, tmp_path, needs):
     needs("g++")
     found = counted(entry, tmp_path)
@@ -78,7 +94,7 @@ def test_the_counts_show_a_poor_schedule(tmp_path, needs):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        for entry in (*ROWS, *UNSEEN):
+        for entry in (*ROWS, *UNSEEN, *MOVING):
             print(
                 entry.name,
                 *(f"{name} {round(value, 2)}" for name, value in counted(entry, Path(scratch)).items()),

@@ -127,7 +127,11 @@ class Direct:
 def test_seeded_draws(seed):
     kinds = "extract", "combine", "combine", "cost_volume", "gradient", "aggregate"
     case = cases.draw_ragged(seed) if seed % 13 == 0 else cases.draw(seed, kinds[seed % 6], style="small")
-    w, graph = case.op, Direct(16 if seed % 4 == 3 else 18)
+    direct(case, 16 if seed % 4 == 3 else 18)
+
+
+def direct(case, opset=18):
+    w, graph = case.op, Direct(opset)
     names = [(buffer.name, buffer.dtype) for buffer in w.inputs]
     mean = getattr(w, "reduce", "") == "mean" and w.dtype.endswith("int64") and not w.weights
     if w.dtype.startswith("complex") or mean or (w.name == "aggregate" and w.fill):

@@ -120,6 +120,7 @@ def test_links_between_pages_lead_somewhere():
     ("example", "arguments", "expected"),
     [
         ("stereo.py", ["--trials", "2"], r"default ms.*Median error 0\.\d+ px.*Saved disparity.png"),
+        ("refine_stereo.py", [], r"Before: median error 0\.[34].*After: median error 0\.[12]"),
         ("train_flow.py", [], "The error fell"),
         ("filter_tiles.py", [], "blended"),
         ("local_attention.py", [], "the same as"),
@@ -127,6 +128,7 @@ def test_links_between_pages_lead_somewhere():
 )
 def test_an_example_runs(example, arguments, expected, fresh, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setattr(sys, "argv", [example, *arguments])
     runpy.run_path(str(ROOT / "examples" / example), run_name="__main__")
     assert re.search(expected, capfd.readouterr().out, re.DOTALL)

@@ -8,7 +8,7 @@ from typing import Any
 from . import compiler  # noqa: F401  # it imports TVM with care
 
 # isort: split
-from tvm import te, tirx
+from tvm import sym, te, tirx
 
 from .api.function import FUNCTIONS, SORTERS
 from .core import symbol
@@ -51,7 +51,7 @@ def _on_tensors(name: str) -> Callable[..., te.Tensor]:
         finally:
             GIVEN.reset(token)
         shape = [long(symbol.value(dim)) for dim in wanted.shape]
-        if len(shape) == len(result.tensor.shape) and str(result.tensor.dtype) == wanted.dtype:
+        if _are_equal(shape, result.tensor.shape) and str(result.tensor.dtype) == wanted.dtype:
             return result.tensor
         return te.compute(
             shape,
@@ -63,9 +63,14 @@ def _on_tensors(name: str) -> Callable[..., te.Tensor]:
     return function
 
 
+def _are_equal(shape: Sequence[Expr], other: Sequence[Expr]) -> bool:
+    pairs = ([long(size).astype("int64") for size in pair] for pair in zip(shape, other))
+    return len(shape) == len(other) and all(sym.Analyzer().can_prove_equal(*pair) for pair in pairs)
+
+
 def _moved(index: Sequence[Expr], shape: Sequence[Expr], other: Sequence[Expr]) -> Sequence[Expr]:
     """The same element of a reshape."""
-    if len(shape) == len(other):
+    if _are_equal(shape, other):
         return index
     flat = functools.reduce(lambda flat, axis: flat * axis[1] + axis[0], zip(index, shape), long(0))
     return [flat // math.prod(other[i + 1 :], start=long(1)) % extent for i, extent in enumerate(other)]

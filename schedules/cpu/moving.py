@@ -107,7 +107,7 @@ def _fill(space: Space, loops: Loops, source: str | None = None, alone: bool = F
 
 def _lines(space: Space, loops: Loops) -> Loop:
     """The partial sums of a line of taps fit the registers. Gives the loop over such lines."""
-    *leading, last = (name for name in loops if name[0] in "tu")
+    *_, last = (name for name in loops if name[0] in "tu")
     if last[0] == "u":
         return loops["k"]
     outer, loops[last] = evenly(space, loops[last], space.choose("sums", SUMS, [4, 8]))

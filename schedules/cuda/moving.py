@@ -1,6 +1,6 @@
 """A block takes a few queries through every stage, in shared memory. Its threads run along the channels where those lie
-side by side, and otherwise along the queries. A scatter adds atomically; if it is `ordered`, a thread owns a channel and
-takes all the queries in turn."""
+side by side, and otherwise along the queries. A scatter adds atomically; if it is `ordered`, a thread owns a channel
+and takes all the queries in turn."""
 
 from typing import Any
 
@@ -23,6 +23,9 @@ def has_rows(w: Any) -> bool:
 
 def moving(space: Space) -> None:
     w, last, threads = space.op, last_of_queries(space), space.choose("threads", 256, [64, 128])
+    for stage in space.stages():
+        if "_lanes" in stage and not space.summed(stage):  # one thread adds up a dot product's partial sums
+            space.sch.compute_inline(stage)
     stages = [stage for stage in space.stages() if stage not in (last, "out")]
     own = [] if w.scatters else space.stages("sums")  # these stay in the registers of the result's threads
     sizes = (8 if stage.startswith(("corner", "end")) else DTYPES[real_type(w.dtype)].size for stage in stages)
@@ -30,6 +33,7 @@ def moving(space: Space) -> None:
     if nbytes > SHARED_BYTES:
         return general(space)
     queries = min(space.choose("queries", WARP, [8, 64, 128]), 1 << (SHARED_BYTES // nbytes).bit_length() - 1)
+    queries = min(queries, w.points or queries)
     if w.scatters:
         block = _scatter(space, last, queries, threads)
     else:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import math
 import re
 from typing import NamedTuple
 
@@ -61,10 +62,16 @@ class Trace(NamedTuple):
 
 
 def trace(op, folder, decisions=None):
+    """Of the last launch. Positions follow the queries, as a smooth flow's do; no other data bears on an address."""
     with_trips = functools.partial(re.sub, r"for \(\w+ (\w+) = .*\{", r"\g<0> Trip trip(\1);")
     library, file = build(op.exact, decisions or {}, folder, HOOKS, with_trips), folder / "trace.bin"
     sizes = [buffer.nbytes for buffer in (*op.inputs, *op.results)]
-    name, blocks, threads = call("tracing", library, 0, sizes, op.scalars(op.exact), EMULATOR_TRACE=str(file)).split()
+    if "i" in (last := op.inputs[-1]).axes:
+        pixels = np.unravel_index(np.arange(op.points) % math.prod(op.size), op.size)
+        sizes[len(op.inputs) - 1] = folder / "positions.bin"
+        np.broadcast_to(np.stack(pixels) + 0.25, last.shape).astype(last.dtype).tofile(folder / "positions.bin")
+    launches = call("tracing", library, 0, sizes, op.scalars(op.exact), EMULATOR_TRACE=str(file))
+    name, blocks, threads = launches.split()[-3:]
     accesses = np.fromfile(file, ACCESS)
     file.unlink()
     keys = np.stack([accesses["block"], accesses["trip"], accesses["site"], accesses["thread"] // 32])

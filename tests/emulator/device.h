@@ -40,4 +40,4 @@ VECTORS(double, double)
 
 template <typename A, typename B> std::common_type_t<A, B> min(A a, B b) { return b < a ? b : a; }
 template <typename A, typename B> std::common_type_t<A, B> max(A a, B b) { return a < b ? b : a; }
-template <typename T> T atomicAdd(T* at, T value) { return *at += value, *at - value; }  // fibers switch only at barriers
+#define atomicAdd(at, value) (*(at) += (value))  // fibers switch only at barriers

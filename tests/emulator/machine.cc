@@ -2,8 +2,8 @@
 //
 //   machine LIBRARY OFFSET ARRAYS FILE... SCALAR...
 //
-// The files are written back, with the results. Each array starts OFFSET bytes into its allocation. For a trace, there
-// are sizes in place of the files.
+// The files are written back, with the results. Each array starts OFFSET bytes into its allocation. For a trace, nothing
+// is written, and a size may stand for a file.
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,7 +21,7 @@ int main(int argc, char** argv) {
   size_t bytes[MOST_WORDS];
   for (int i = 0; 4 + i < argc; i++) w[i] = strtoull(argv[4 + i], nullptr, 10);
   for (int i = 0; i < arrays; i++) {
-    FILE* file = files ? fopen(argv[4 + i], "rb") : nullptr;
+    FILE* file = w[i] ? nullptr : fopen(argv[4 + i], "rb");
     bytes[i] = file ? (fseek(file, 0, SEEK_END), ftell(file)) : w[i];
     char* memory;
     cuMemAlloc_v2(&memory, offset + bytes[i]);

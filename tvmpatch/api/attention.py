@@ -43,10 +43,11 @@ def _of_rank(rank: int) -> Callable[..., Array]:
         for extent, (kernel, step, gap, _) in zip(size, neighbours):
             if step > kernel:
                 raise ValueError(f"stride must be at most kernel_size, got {stride!r} and {kernel_size!r}")
-            given = f", got {kernel_size!r} and {dilation!r} for "
             refuse(
-                extent < kernel * gap, "kernel_size times dilation must be at most the size", lambda: f"{given}{size}"
-            )  # noqa: B023
+                extent < kernel * gap,
+                "kernel_size times dilation must be at most the size",
+                lambda: f", got {kernel_size!r} and {dilation!r} for {size}",
+            )
         factor = checks.number("scale", channels**-0.5 if scale is None else scale, real_type(query.dtype))
         w = Attention(query.dtype, batch, math.prod(size), tuple(size), heads, channels, "mixed", neighbours, factor)
         return Plan.of(w, ("value", "query", "key"), query.shape)

@@ -9,7 +9,6 @@ from ..frontends.base import Array
 from . import checks, glue
 from .moving import lookup
 
-
 ALL_PAIRS = 2**28  # the most bytes that a volume of all pairs may take
 
 

@@ -141,7 +141,7 @@ def splat(
     checks.floats(values=values)
     _check_axes(positions)
     rank, last = positions.shape[3], checks.flag("channels_last", channels_last)
-    if not 1 <= rank <= 3:
+    if rank < 1 or rank > 3:
         raise ValueError(f"positions must hold 1 to 3 coordinates along axis 3, got the shape {positions.shape}")
     checks.axes("values", values, len(positions.shape) - 2, len(positions.shape) - 1)
     reduced, size = len(values.shape) == len(positions.shape) - 2, tuple(checks.sizes("size", size, int(rank)))

@@ -15,8 +15,8 @@ def public(entry: Entry, *inputs: Array) -> Call:
     """The entry's call, on the kernel's inputs."""
     if "grad" not in entry.fields and entry.fields["op"] != KERNEL:
         function = FUNCTIONS[arguments.planner_of(entry.fields["op"])]
-        named = dict(zip(entry.inputs, shaped(entry, inputs)))
-        return functools.partial(function, named.pop(next(iter(named))), **named, **entry.options)
+        named = dict(zip(entry.plan.operands, shaped(entry, inputs)))
+        return functools.partial(function, named.pop(next(iter(entry.inputs))), **named, **entry.options)
 
     def kernel() -> Array:
         library, _ = arrays.adopt("the input", inputs[0])
@@ -27,7 +27,8 @@ def public(entry: Entry, *inputs: Array) -> Call:
 
 
 def shaped(entry: Entry, inputs: Sequence[Array]) -> list[Array]:
-    return [x if x.shape == spec.shape else x.reshape(spec.shape) for spec, x in zip(entry.inputs.values(), inputs)]
+    shapes = (entry.inputs[name].shape for name in entry.plan.operands)
+    return [x if x.shape == shape else x.reshape(shape) for shape, x in zip(shapes, inputs)]
 
 
 def training(

@@ -13,6 +13,7 @@ def shipped() -> dict[str, list[Entry]]:
         "model layers": "workloads.json",
         "gradients of correlation": "gradients.json",
         "other types, ranks and orders": "variety.json",
+        "moving windows": "moving.json",
     }
     return {title: entries.read(Path(__file__).with_name(file)) for title, file in files.items()}
 

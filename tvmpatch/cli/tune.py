@@ -129,12 +129,13 @@ def kit(
 ) -> None:
     """Build candidates for a machine that has no compiler. There, `python KIT` checks and times them.
 
-    With no workloads, it takes the benchmark's model layers and their gradients.
+    With no workloads, it takes the benchmark's model layers and moving windows, and their gradients.
     """
     if source or shape:
         listed = options.workloads(source, shape, only)
     else:
-        listed = options.selected(suites.with_gradients(suites.shipped()["model layers"]), only)
+        shipped = suites.shipped()
+        listed = options.selected(suites.with_gradients(shipped["model layers"] + shipped["moving windows"]), only)
     _check_installed()
     from ..tuning.kit import build
 

@@ -1,8 +1,8 @@
 """Turning a scatter round.
 
 As defined, each element looks for the terms that name it. A `Scatter` loop goes, and the term's own place stands for
-its counter. The loops around it that are `Apart` own separate elements and take their terms in order, so results repeat.
-On a GPU the terms may be `Apart` too, and are then added atomically.
+its counter. The loops around it that are `Apart` own separate elements and take their terms in order, so results
+repeat. On a GPU the terms may be `Apart` too, and are then added atomically.
 """
 
 import tvm_ffi

@@ -62,9 +62,10 @@ def dense(shape: tuple[int, ...]) -> Layout:
 def lay_out(body: tirx.Stmt) -> tirx.Stmt:
     tiles = [each.buffer for each in found_in(body, tirx.AllocBuffer) if is_shared(each.buffer)]
     shapes = [tuple(map(int, tile.shape)) for tile in tiles]
-    room = LIMIT - sum(math.prod(shape) * tile.dtype.bits // 8 + 64 for tile, shape in zip(tiles, shapes))
-    for tile, shape in zip(tiles, shapes):
-        layout = _for_vectors(tile, shape) if _has_vectors(body, tile) else best(body, tile, shape, room // len(tiles))
+    sizes = [math.prod(shape) * tile.dtype.bits // 8 + 64 for tile, shape in zip(tiles, shapes)]
+    for tile, shape, size in zip(tiles, shapes, sizes):
+        room = (LIMIT - sum(sizes)) * size // sum(sizes)
+        layout = _for_vectors(tile, shape) if _has_vectors(body, tile) else best(body, tile, shape, room)
         body = reshaped(body, tile, layout.strides[:1], layout.flat)
     return body
 

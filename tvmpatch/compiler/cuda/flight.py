@@ -14,7 +14,8 @@ def without_branches(body: tirx.Stmt) -> tirx.Stmt:
     """A test becomes one predicate, unless its later parts need the earlier ones to hold."""
 
     def eager(both: tirx.And) -> Any:
-        return both if found_in(both.b, tvm.ir.TensorLoad) else tirx.bitwise_and(both.a, both.b)
+        guards = any(load.source.scope() == "global" for load in _loads(both.b))
+        return both if guards else tirx.bitwise_and(both.a, both.b)
 
     return tvm_ffi.structural_map(body, (tirx.And, eager))
 

@@ -48,8 +48,10 @@ def call(name: str, tensors: dict[str, Tensor], options: dict[str, Any]) -> list
 
 
 def _shaped(x: Tensor, shape: Sequence[Dim]) -> Tensor:
-    """With as many axes, it has that shape already; a reshape would only hide a wrong one in a later run."""
-    return x if x.dim() == len(shape) else x.reshape([*map(symbol.value, shape)])
+    """If it has that shape already, a reshape would only hide a wrong one in a later run."""
+    with ops.untraced():
+        has_it = [*x.shape] == [*map(symbol.hint, shape)]
+    return x if has_it else x.reshape([*map(symbol.value, shape)])
 
 
 def _run(inputs: list[Tensor], family: str, dims: Sequence[Any]) -> list[Tensor]:

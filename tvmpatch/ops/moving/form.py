@@ -73,6 +73,11 @@ class Multilinear(Op):
         }
 
     @property
+    def exact(self) -> Self:
+        """TVM cannot schedule a loop that is known to be empty."""
+        return super().exact.replace(points=self.points or None)
+
+    @property
     def scatters(self) -> bool:
         return "x0" in self.output.axes
 

@@ -100,7 +100,7 @@ def _between(w: Any, positions: Value) -> tuple[list[Value], list[Value]]:
     bounded = positions.constant(FAR).where(
         positions > FAR, positions.constant(-FAR).where(positions < -FAR, positions)
     )
-    whole = bounded.apply("Floor")
+    whole = (bounded := bounded.cast(max(w.precision, real_type(w.dtype)))).apply("Floor")
     parts = whole.where(whole < 2 * FAR, 0).cast("int64"), (bounded - whole).cast(real_type(w.dtype))
     corners, fractions = ([each.take("i", each.size(i)) for i in range(len(w.size))] for each in parts)
     return corners, fractions
