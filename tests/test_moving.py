@@ -122,6 +122,26 @@ def test_autocast_keeps_the_image_narrow_and_the_positions_wide():
     assert [*layer.state_dict()] == ["weight", "bias"] and layer.weight.grad.dtype == torch.float32
 
 
+@pytest.mark.parametrize(
+    ("call", "shapes"),
+    [
+        (lambda m, q, k, v: m.na1d(q, k, v, [260], [2], [1], [True]), [(1, 262, 1, 4)] * 3),
+        (lambda m, a, b, c: m.lookup(a, b, 9 * c, [range(-9, 9)] * 2), [(1, 4, 3, 5), (1, 4, 20, 9), (1, 2, 3, 5)]),
+        (lambda m, a, b, c: m.lookup(a, b, c, [range(2)], normalize=True), [(1, 5000, 3), (1, 5000, 4), (1, 1, 3)]),
+        (lambda m, x, p: m.sample(x, 3 * p, reduce="sum"), [(1, 4, 3), (1, 1, 700, 1, 5)]),
+    ],
+)
+def test_long_sums(call, shapes, tmp_path, monkeypatch, needs):
+    needs("g++")
+    tensors = [torch.rand(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    wanted, runs, run = with_gradients(lambda *xs: call(oracle_moving, *xs), tensors), [], arrays.TORCH.run
+    monkeypatch.setattr(arrays.TORCH, "run", lambda *arguments: runs.append(arguments) or run(*arguments))
+    torch.testing.assert_close(with_gradients(lambda *xs: call(tvmpatch, *xs), tensors), wanted)
+    for op, given, (result,) in runs:
+        emulated = emulator.run(emulator.build(op.exact, {}, tmp_path), op, op.exact, [*map(arrays.as_numpy, given)])
+        torch.testing.assert_close(torch.from_numpy(emulated).view_as(result), result)
+
+
 def test_wild_positions():
     image = np.float32([[[1, 2, np.nan, 4]]])
     positions = np.float32([-np.inf, np.inf, -1e30, 2**31, np.nan, -0.5, 3.5, 0]).reshape(1, 1, 1, 1, -1)

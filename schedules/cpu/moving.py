@@ -10,8 +10,7 @@ from ..queries import held, last_of_queries, per_query, turned
 from ..space import Loop, Loops, Space
 from .common import evenly, lane_loops, real_lanes, tile, transpose, vectorize
 
-STACK = 2**14  # elements; a larger tile goes on the heap
-SUMS = 12  # in registers at a time
+STACK = 2**12  # elements; a larger tile goes on the heap
 
 
 def moving(space: Space) -> None:
@@ -106,11 +105,11 @@ def _fill(space: Space, loops: Loops, source: str | None = None, alone: bool = F
 
 
 def _lines(space: Space, loops: Loops) -> Loop:
-    """The partial sums of a line of taps fit the registers. Gives the loop over such lines."""
+    """The partial sums of a line of taps fit the registers, and so do their addresses. Gives the loop over such lines."""
     *_, last = (name for name in loops if name[0] in "tu")
     if last[0] == "u":
         return loops["k"]
-    outer, loops[last] = evenly(space, loops[last], space.choose("sums", SUMS, [4, 8]))
+    outer, loops[last] = evenly(space, loops[last], space.choose("sums", 8, [4, 12]))
     return outer
 
 

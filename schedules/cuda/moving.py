@@ -5,7 +5,6 @@ and takes all the queries in turn."""
 from typing import Any
 
 from tvmpatch.core.dtypes import DTYPES, real_type
-from tvmpatch.ops.moving.form import MANY_CHANNELS
 
 from ..graph import apart
 from ..primitives import Atomic, BlockEach
@@ -14,11 +13,13 @@ from ..space import Loop, Space
 from .common import SHARED_BYTES, WARP, block_each, spread, thread_each
 from .general import general
 
+SECTOR = 8  # channels; a warp would waste most of what it reads of fewer
+
 
 def has_rows(w: Any) -> bool:
     """Whether no array needs transposing, which would take a pass and scratch memory."""
     arrays = [each for each in (*w.inputs, *w.results) if "c" in each.axes]
-    return w.channels >= MANY_CHANNELS and all([*each.axes][-1] == "c" for each in arrays)
+    return w.channels >= SECTOR and all([*each.axes][-1] == "c" for each in arrays)
 
 
 def moving(space: Space) -> None:

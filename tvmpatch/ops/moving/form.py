@@ -18,7 +18,7 @@ from ..parts.stages import Array
 from .rows import Rows
 
 FLOATS = "float16", "bfloat16", "float32", "float64"
-MANY_CHANNELS = 4  # from so many on, vectors run along the channels
+MANY_CHANNELS = 3  # from so many on, vectors along the channels beat gathers; a scatter needs one more
 
 
 class Multilinear(Op):
@@ -88,7 +88,7 @@ class Multilinear(Op):
     @property
     def algorithms(self) -> dict[str, Callable[..., list[Array]]]:
         direct, rows = {"direct": self.define}, {"rows": functools.partial(self._defined, True)}
-        return rows | direct if self.channels >= MANY_CHANNELS else direct | rows
+        return rows | direct if self.channels >= MANY_CHANNELS + self.scatters else direct | rows
 
     def define(self, *words: Any) -> list[Array]:
         return self._defined(False, *words)
@@ -98,8 +98,12 @@ class Multilinear(Op):
         return [*rows.inputs.values(), self.stages(rows, *words)]
 
     @property
+    def flops(self) -> Dim:
+        return 2 * self.batch * self.points * self.groups * self.channels * self.terms
+
+    @property
     def products(self) -> Dim:
-        return self.batch * self.points * self.groups * self.channels * self.terms
+        return self.flops // 2
 
     @property
     def pixels(self) -> dict[str, Dim]:

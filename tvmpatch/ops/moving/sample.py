@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from ...core.dtypes import real_type
+from ...core.geometry import Dim
 from ...core.op import Buffer
 from ..parts.late import tirx
 from ..parts.stages import Array, Expr, Index, stage
@@ -48,6 +49,10 @@ class Sample(Interpolating, name="sample"):
     @property
     def terms(self) -> int:
         return self.taps * 2 ** len(self.size)
+
+    @property
+    def products(self) -> Dim:
+        return super().products if self.reduced and self.taps > 1 else 0
 
     def check_fields(self) -> None:
         if type(self.taps) is not int or self.taps < 1:
