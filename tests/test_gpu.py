@@ -1,6 +1,7 @@
 """Real launches. Run them with `pytest -m gpu`."""
 
 import cases
+import cases_moving
 import harness
 import pytest
 import torch
@@ -16,9 +17,10 @@ def step(x):
     return tvmpatch.fold(tvmpatch.unfold(tvmpatch.correlation(x, x, padding=1), 3), x.shape[2:], 3)
 
 
+@pytest.mark.parametrize("draw", [cases.draw, cases_moving.draw])
 @pytest.mark.parametrize("seed", range(60))
-def test_random_calls(seed):
-    case = cases.draw(seed)
+def test_random_calls(draw, seed):
+    case = draw(seed)
     *inputs, out = (data.to_tensor(x.copy(), True) for x in (*case.inputs, harness.poisoned(case.op.output)))
     arrays.TORCH.run(case.op, inputs, [out])
     case.check(arrays.as_numpy(out))
@@ -61,6 +63,25 @@ def test_a_graph():
     x.uniform_()
     graph.replay()
     torch.testing.assert_close(result.cpu(), step(x.cpu()))
+
+
+def test_a_graph_with_weights_from_the_host():
+    patches, graph = torch.zeros(1, 2, 2, 2, 3, 3, device="cuda"), torch.cuda.CUDAGraph()
+    tvmpatch.combine(patches, 4, weights=[[1, 2], [3, 4]])
+    with torch.cuda.graph(graph):
+        result = tvmpatch.combine(patches, 4, weights=[[1, 2], [3, 4]])
+    patches.uniform_()
+    graph.replay()
+    torch.testing.assert_close(result.cpu(), tvmpatch.combine(patches.cpu(), 4, weights=[[1, 2], [3, 4]]))
+
+
+def test_a_scatter_repeats_when_asked():
+    values, positions = torch.randn(1, 8, 50_000, device="cuda"), torch.rand(1, 1, 1, 2, 50_000, device="cuda")
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert torch.equal(*(tvmpatch.splat(values, positions, 2) for _ in range(2)))
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is no second GPU")

@@ -105,7 +105,7 @@ def _fill(space: Space, loops: Loops, source: str | None = None, alone: bool = F
 
 
 def _lines(space: Space, loops: Loops) -> Loop:
-    """The partial sums of a line of taps fit the registers, and so do their addresses. Gives the loop over such lines."""
+    """The loop over lines of taps, whose partial sums and addresses fit the registers."""
     *_, last = (name for name in loops if name[0] in "tu")
     if last[0] == "u":
         return loops["k"]

@@ -5,19 +5,9 @@ row share the values."""
 import math
 
 from ..space import Space, even_tile
-from . import boxes
+from . import boxes, tiles
 from .common import SHARED_BYTES, WARP, Tile, are_enough, share
-from .tiles import (
-    Split,
-    halved,
-    in_registers,
-    pixel_split,
-    real_size,
-    stores_directly,
-    sum_in_order,
-    threads_of,
-    tile_of,
-)
+from .tiles import Split, halved, threads_of, tile_of
 
 MOST_THREADS = 256
 
@@ -25,11 +15,11 @@ MOST_THREADS = 256
 def aggregate(space: Space) -> None:
     w, sch = space.op, space.sch
     split, chunk = _split(space)
-    _, loops, threads = in_registers(space, split)
+    _, loops, threads = tiles.in_registers(space, split)
     outer, inner = zip(*(sch.split(loops.pop(name), [None, chunk.get(name, 1)]) for name in w.along("s")))
     rolled = [*outer, *inner[:-1]] if len(inner) > 1 else [*outer, sch.add_unit_loop(inner[0])]
     wide = [*split.values()][-1][1] > 1
-    sum_in_order(space, "sums", rolled, [inner[-1], *loops.values()], wide)
+    tiles.sum_in_order(space, "sums", rolled, [inner[-1], *loops.values()], wide)
 
     for stage in space.stages("first", "second"):
         share(space, stage, outer[-1], threads)
@@ -46,7 +36,7 @@ def _split(space: Space) -> tuple[Split, Tile]:
     """With the shifts that are staged at a time."""
     w, channels = space.op, space.op.channels // space.op.groups
     extents, (*down, across) = w.layout("gx") | {"c": channels}, w.along("s")
-    pixels = pixel_split(space, "x", True)
+    pixels = tiles.pixel_split(space, "x", True)
     each = even_tile(channels, space.choose("channels", 4, [2, 8]))
     split = {"c": (even_tile(-(-channels // each), space.choose("channel_threads", 4, [2, 8])), each)} | pixels
     *rows, columns = pixels
@@ -80,6 +70,6 @@ def _nbytes(space: Space, split: Split, chunk: Tile) -> int:
     pixels = [tile.get(name, 1) for name in w.along("x")]
     halo = [n + (chunk.get(f"s{i}", 1) - 1) * abs(axis.step) for i, (n, axis) in enumerate(zip(pixels, w.axes))]
     weights = math.prod(pixels) + (boxes.elements(boxes.spreading(w), pixels) if space.algorithm == "separable" else 0)
-    own = math.prod(pixels) * ((w.metric == "l1") + (not stores_directly(space, split)))
+    own = math.prod(pixels) * ((w.metric == "l1") + (not tiles.stores_directly(space, split)))
     values = math.prod(halo[:-1]) * (halo[-1] + 3)
-    return (math.prod(chunk.values()) * weights + tile["c"] * (values + own)) * real_size(space)
+    return (math.prod(chunk.values()) * weights + tile["c"] * (values + own)) * tiles.real_size(space)

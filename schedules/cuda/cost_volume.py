@@ -5,19 +5,10 @@ splits its channels among threads."""
 import math
 
 from ..space import Space, even_tile
+from . import tiles
 from .common import SHARED_BYTES, WARP, Tile, are_enough, share
 from .general import general
-from .tiles import (
-    Split,
-    halved,
-    in_registers,
-    pixel_split,
-    real_size,
-    stores_directly,
-    sum_in_order,
-    threads_of,
-    tile_of,
-)
+from .tiles import Split, halved, threads_of, tile_of
 
 MOST_THREADS = 320
 
@@ -30,11 +21,11 @@ def cost_volume(space: Space) -> None:
     room = (SHARED_BYTES - _sums_bytes(space, split, slices)) // (_channel_bytes(space, tile_of(split)) * slices)
     chunk, wide = min(space.choose("channels", 8, [4, 16]), room), split[last][1] > 1
 
-    stage, loops, threads = in_registers(space, split, slices)
+    stage, loops, threads = tiles.in_registers(space, split, slices)
     channels, *taps = (loops.pop(name) for name in space.summed(stage))
     outer, inner = space.sch.split(channels, [None, even_tile(w.channels // w.groups // slices, chunk)])
     unrolled = [taps.pop()] if wide else []
-    sum_in_order(space, stage, [outer, inner, *taps], [*unrolled, *loops.values()], wide)
+    tiles.sum_in_order(space, stage, [outer, inner, *taps], [*unrolled, *loops.values()], wide)
     share(space, "first", outer, threads)
     share(space, "second", outer, threads)
 
@@ -44,7 +35,7 @@ def _split(space: Space) -> tuple[Split, int]:
     w, extents = space.op, space.op.layout("gso")
     channels, (*shifts, across) = w.channels // w.groups, w.along("s")
     adjacent = w.axes[-1].stride == 1 and w.axes[-1].kernel <= 4
-    pixels = pixel_split(space, "o", adjacent, 32 if shifts and extents[shifts[-1]] > 2 else 128)
+    pixels = tiles.pixel_split(space, "o", adjacent, 32 if shifts and extents[shifts[-1]] > 2 else 128)
     *rows, columns = pixels
     count = even_tile(extents[across], min(space.choose("sums", 64, [32, 96]) // pixels[columns][1], 32))
     down = {name: (even_tile(extents[name], space.choose("shifts_down", 9, [1, 3, 5])), 1) for name in shifts[-1:]}
@@ -73,12 +64,12 @@ def _channel_bytes(space: Space, tile: Tile) -> int:
     axes = [(axis, tile.get(f"o{i}", 1), tile.get(f"s{i}", 1)) for i, axis in enumerate(space.op.axes)]
     first = [(windows - 1) * axis.stride + axis.extent for axis, windows, _ in axes]
     second = [size + (shifts - 1) * abs(axis.step) for size, (axis, _, shifts) in zip(first, axes)]
-    return sum(math.prod(sizes[:-1]) * (sizes[-1] + 3) for sizes in (first, second)) * real_size(space)
+    return sum(math.prod(sizes[:-1]) * (sizes[-1] + 3) for sizes in (first, second)) * tiles.real_size(space)
 
 
 def _sums_bytes(space: Space, split: Split, slices: int) -> int:
     return (
         0
-        if slices == 1 and stores_directly(space, split)
-        else math.prod(tile_of(split).values()) * slices * real_size(space)
+        if slices == 1 and tiles.stores_directly(space, split)
+        else math.prod(tile_of(split).values()) * slices * tiles.real_size(space)
     )

@@ -91,9 +91,10 @@ class Frontend(abc.ABC):
         """Fill `results`, which are as large as the operator's, and dense in the layout that fits the inputs."""
         if 0 in results[0].shape:
             return
-        op, permuted = self.as_asked(op, results[0]), [False] * len(inputs)
+        op = self.as_asked(op, results[0])
+        permuted: Sequence[bool] = [False] * len(inputs)
         if not all(map(self.is_dense, inputs)):
-            op, (*permuted,) = self.fit(op, [*inputs, *results])
+            op, permuted = self.fit(op, [*inputs, *results])
         kernel, scalars, dtypes = jit.prepared(op, self.gpu(results[0]))
         read = self.readable(inputs, dtypes, permuted)
         kernel(*map(self.address, read), *map(self.address, results), *scalars, self.context(results[0]))
