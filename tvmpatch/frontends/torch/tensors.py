@@ -172,6 +172,7 @@ class Torch(Repeating):
         return (sum((n - 1) * step for n, step in zip(x.shape, x.stride())) + 1) * x.element_size()
 
     def span(self, x: Array) -> pages.Span:
+        self.check_storage(x)  # or it would reach into other memory
         return x.data_ptr(), x.data_ptr() + self._length(x)
 
     def overlap(self, out: Array, inputs: Sequence[Array]) -> bool:
