@@ -61,6 +61,19 @@ assert [os.waitpid(child, 0)[1] for child in children] == [0] * 4
     python(START + WRAPS[library] + script)
 
 
+def test_a_fork_while_another_thread_takes_its_kernel(python):
+    script = """
+from tvmpatch.runtime import jit
+check()
+(loading,) = jit._kernels.values()
+(thread := threading.Thread(target=loading._condition.acquire)).start()
+thread.join()
+x = x[:1]
+assert os.waitpid(forked(lambda: (signal.alarm(20), check())), 0)[1] == 0
+"""
+    python(START + script)
+
+
 def test_a_forked_child_may_use_openmp_itself(python):
     script = """
 check()

@@ -31,17 +31,20 @@ observers: list[Callable[[Op], None]] = []  # told of every kernel that runs
 waited = 0.0  # seconds that calls have spent waiting for kernels
 _calls: dict[tuple[int, int | None], tuple[Op, Call]] = {}  # by identity, as plans are remembered and hashing is slow
 _kernels: dict[tuple[Op, Target], Future[Kernel]] = {}
+_functions: dict[tuple[Op, Target], Kernel] = {}  # those of them that have loaded
 _exact: dict[tuple[Op, Target], set[Op]] = {}
-dependents: list[dict[Any, Any]] = [_calls, _kernels, _exact]  # the tables that follow from the records
+dependents: list[dict[Any, Any]] = [_calls, _kernels, _functions, _exact]  # the tables that follow from the records
 _lock = threading.RLock()
 
 
-def _new_lock() -> None:
+def _new_locks() -> None:
+    """A thread that held one is gone. A future has one too, which its waiter may hold at that moment."""
     global _lock
     _lock = threading.RLock()
+    _kernels.clear()
 
 
-os.register_at_fork(after_in_child=_new_lock)  # the thread that held it is gone
+os.register_at_fork(after_in_child=_new_locks)
 
 
 def prepared(op: Op, device: int | None) -> Call:
@@ -85,7 +88,7 @@ def _explain_the_wait() -> None:
 def provide(kernel: Op, device: int | None, function: Kernel) -> None:
     """Serve calls with a kernel that was built elsewhere."""
     _exact.setdefault((_family(kernel), _target(device)), set()).add(kernel)
-    shelter.begin(_kernels.setdefault((kernel, _target(device)), Future()), lambda: function)
+    _functions[kernel, _target(device)] = function
 
 
 def forget() -> None:
@@ -149,7 +152,10 @@ def _recipe(kernel: Op, target: Target, plain: bool) -> tuple[str, Callable[[Pat
 
 
 def _loading(kernel: Op, target: Target) -> Future[Kernel]:
-    return shelter.begin(_kernels.setdefault((kernel, target), Future()), _load, kernel, target, False)
+    def load() -> Kernel:
+        return _functions.get((kernel, target)) or _functions.setdefault((kernel, target), _load(kernel, target, False))
+
+    return shelter.begin(_kernels.setdefault((kernel, target), Future()), load)
 
 
 def _target(device: int | None) -> Target:
