@@ -33,9 +33,55 @@ for interrupts in range(1000):
     except KeyboardInterrupt:
         pass
 check(3, wrap), check(2, wrap)
-assert interrupts > 10 and not {"torch._dynamo", "sympy", "tvm"} & set(sys.modules)
+assert interrupts > 10, interrupts
+assert not {"torch._dynamo", "sympy", "tvm"} & set(sys.modules)
 """
     python(START + WRAPS[library] + script)
+
+
+def test_a_signal_that_does_not_wake_the_caller_still_ends_its_wait(python):
+    """As one that arrives just before the wait. The work here ends only after the caller has noticed."""
+    script = """
+from tvmpatch.runtime import shelter
+signal.signal(signal.SIGINT, signal.default_int_handler)
+noticed, ended = threading.Event(), []
+def work():
+    time.sleep(0.2)
+    signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+    ended.append(noticed.wait(20))
+try:
+    shelter.sheltered(work)
+except KeyboardInterrupt:
+    print(ended)
+noticed.set()
+"""
+    assert python(START + script) == "[]"
+
+
+def test_ctrl_c_at_each_step_of_sheltering_arrives_and_the_work_is_done_once(python):
+    script = """
+import itertools
+from tvmpatch.runtime import shelter
+for step in itertools.count():
+    def interrupt(frame, event, _, steps=itertools.count()):
+        if event in ("call", "c_return") and next(steps) == step:  # where Python looks for signals
+            sent.append(step)
+            raise KeyboardInterrupt
+    sent, done = [], []
+    work = shelter.Work(lambda: (time.sleep(0.002), done.append(1)))
+    try:
+        sys.setprofile(interrupt)
+        work.begin().result()
+        sys.setprofile(None)
+        assert not sent
+        break
+    except KeyboardInterrupt:
+        assert os.waitpid(forked(lambda: work.begin().result()), 0)[1] == 0
+        work.begin().result()
+        assert done == [1]
+assert step > 8
+"""
+    python(START + script)
 
 
 @pytest.mark.parametrize("library", WRAPS)
@@ -66,7 +112,7 @@ def test_a_fork_while_another_thread_takes_its_kernel(python):
 from tvmpatch.runtime import jit
 check()
 (loading,) = jit._kernels.values()
-(thread := threading.Thread(target=loading._condition.acquire)).start()
+(thread := threading.Thread(target=loading._unfinished.acquire)).start()
 thread.join()
 x = x[:1]
 assert os.waitpid(forked(lambda: (signal.alarm(20), check())), 0)[1] == 0

@@ -9,7 +9,6 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -30,21 +29,19 @@ use_records = True  # the benchmark turns this off to time the default schedules
 observers: list[Callable[[Op], None]] = []  # told of every kernel that runs
 waited = 0.0  # seconds that calls have spent waiting for kernels
 _calls: dict[tuple[int, int | None], tuple[Op, Call]] = {}  # by identity, as plans are remembered and hashing is slow
-_kernels: dict[tuple[Op, Target], Future[Kernel]] = {}
-_functions: dict[tuple[Op, Target], Kernel] = {}  # those of them that have loaded
+_kernels: dict[tuple[Op, Target], shelter.Work[Kernel]] = {}
 _exact: dict[tuple[Op, Target], set[Op]] = {}
-dependents: list[dict[Any, Any]] = [_calls, _kernels, _functions, _exact]  # the tables that follow from the records
+dependents: list[dict[Any, Any]] = [_calls, _kernels, _exact]  # the tables that follow from the records
 _lock = threading.RLock()
 
 
-def _new_locks() -> None:
-    """A thread that held one is gone. A future has one too, which its waiter may hold at that moment."""
+def _new_lock() -> None:
+    """A thread that held it is gone."""
     global _lock
     _lock = threading.RLock()
-    _kernels.clear()
 
 
-os.register_at_fork(after_in_child=_new_locks)
+os.register_at_fork(after_in_child=_new_lock)
 
 
 def prepared(op: Op, device: int | None) -> Call:
@@ -67,12 +64,11 @@ def loaded(kernel: Op, device: int | None) -> Kernel:
     """This very kernel, for the CPU or for a GPU."""
     global waited
     loading, begun = _loading(kernel, _target(device)), time.monotonic()
-    try:
-        loading.exception(PATIENCE)
-    except TimeoutError:
+    if not loading.wait(PATIENCE):
         _explain_the_wait()
-    failed, waited = loading.exception(), waited + time.monotonic() - begun
-    if failed:
+        loading.wait()
+    waited += time.monotonic() - begun
+    if loading.error:
         _kernels.pop((kernel, _target(device)), None)  # the next call may find a compiler
     function = loading.result()
     return function if device is None else lambda *words: function(*words, device)
@@ -88,7 +84,7 @@ def _explain_the_wait() -> None:
 def provide(kernel: Op, device: int | None, function: Kernel) -> None:
     """Serve calls with a kernel that was built elsewhere."""
     _exact.setdefault((_family(kernel), _target(device)), set()).add(kernel)
-    _functions[kernel, _target(device)] = function
+    _kernels[kernel, _target(device)] = shelter.Work(lambda: function)
 
 
 def forget() -> None:
@@ -151,11 +147,8 @@ def _recipe(kernel: Op, target: Target, plain: bool) -> tuple[str, Callable[[Pat
     return description, build
 
 
-def _loading(kernel: Op, target: Target) -> Future[Kernel]:
-    def load() -> Kernel:
-        return _functions.get((kernel, target)) or _functions.setdefault((kernel, target), _load(kernel, target, False))
-
-    return shelter.begin(_kernels.setdefault((kernel, target), Future()), load)
+def _loading(kernel: Op, target: Target) -> shelter.Work[Kernel]:
+    return _kernels.setdefault((kernel, target), shelter.Work(_load, kernel, target, False)).begin()
 
 
 def _target(device: int | None) -> Target:

@@ -1,61 +1,88 @@
 """Work that must never be left half done, as an import or a compilation would be by Ctrl-C or by a fork.
 
 It runs on a thread of its own. Ctrl-C reaches the caller at once while the work goes on, and a fork waits for it.
+The caller uses no `Thread`, `Event` or `Future`: a Ctrl-C in their Python code breaks their locks, or is swallowed.
 """
 
+import _thread
 import functools
 import importlib
+import math
 import os
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 Result = TypeVar("Result")
 
-_gate = threading.RLock()  # held to start a shelter, and across a fork
-_working: set["_Shelter"] = set()
+SLICE = 0.05  # seconds; a signal that arrives just before a wait begins is noticed only when it ends
+
+_gate = threading.RLock()  # held to begin work, and across a fork
+_working: set["Work[Any]"] = set()
+_this_thread = threading.local()
 
 
-class _Shelter(threading.Thread):
-    pass
+class Work(Generic[Result]):
+    """One call of a function, which any threads may wait for. After a Ctrl-C in a method, it can be called again."""
+
+    def __init__(self, function: Callable[..., Result], *arguments: Any) -> None:
+        self._untaken = [functools.partial(function, *arguments)]
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
+        self._finished = False
+        self.error: BaseException | None = None
+
+    def begin(self) -> Self:
+        with _gate:
+            if self._untaken:
+                _working.add(self)
+                _thread.start_new_thread(self._run, ())
+        return self
+
+    def wait(self, seconds: float = math.inf) -> bool:
+        """Whether it has finished by then."""
+        end = time.monotonic() + seconds
+        while not self._finished and (left := end - time.monotonic()) > 0:
+            if self._unfinished.acquire(timeout=min(left, SLICE)):
+                self._unfinished.release()
+        return self._finished
+
+    def result(self) -> Result:
+        self.wait()
+        if self.error:
+            raise self.error
+        return self._result
+
+    def _run(self) -> None:
+        try:
+            function = self._untaken.pop()
+        except IndexError:  # it was begun twice
+            return
+        _this_thread.is_shelter = True
+        try:
+            self._result = function()
+        except BaseException as error:
+            self.error = error
+        self._finished = True
+        self._unfinished.release()
+        _working.discard(self)
 
 
 def _before_fork() -> None:
     _gate.acquire()
-    for thread in [*_working]:
-        if thread.is_alive():
-            thread.join()
-    _working.clear()
+    for work in [*_working]:
+        work.begin().wait()
 
 
 os.register_at_fork(before=_before_fork, after_in_parent=_gate.release, after_in_child=_gate.release)
 
 
-def begin(outcome: Future[Result], function: Callable[..., Result], *arguments: Any) -> Future[Result]:
-    """Start to fulfil `outcome`, unless that is under way. After a Ctrl-C in here, it is safe to call again."""
-
-    def work() -> None:
-        if vars(outcome).setdefault("taken_by", thread) is thread:
-            try:
-                outcome.set_result(function(*arguments))
-            except BaseException as error:
-                outcome.set_exception(error)
-
-    if "taken_by" not in vars(outcome):
-        thread = _Shelter(target=work, name="tvmpatch", daemon=True)
-        with _gate:
-            _working.difference_update([each for each in _working if not each.is_alive()])
-            _working.add(thread)
-            thread.start()
-    return outcome
-
-
 def sheltered(function: Callable[..., Result], *arguments: Any) -> Result:
-    if isinstance(threading.current_thread(), _Shelter):
+    if hasattr(_this_thread, "is_shelter"):
         return function(*arguments)
-    return begin(Future(), function, *arguments).result()
+    return Work(function, *arguments).begin().result()
 
 
 @functools.cache
