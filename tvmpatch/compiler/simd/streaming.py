@@ -16,9 +16,12 @@ MIB = 2**20  # the unit of a schedule's threshold
 AHEAD = 4096  # bytes; how early to prefetch the end of a row, which is not streamed
 WANTED = tirx.Var("streams", "bool")
 
-# LLVM has no intrinsic for this, and TVM cannot mark a store, so it is a function to inline.
+# LLVM has no intrinsic for this, and TVM cannot mark a store, so it is a function to inline. The empty assembly hides
+# where the value came from. LLVM would merge some shuffles into ordinary stores, and a line that gets both is slow.
 INSTRUCTION = """define i32 @{name}(ptr %address, {vector} %value) {{
-  store {vector} %value, ptr %address, align {alignment}, !nontemporal !{{i32 1}}
+  %words = bitcast {vector} %value to {words}
+  %hidden = call {words} asm "", "=x,0"({words} %words) nounwind
+  store {words} %hidden, ptr %address, align {alignment}, !nontemporal !{{i32 1}}
   ret i32 0
 }}"""
 FLOATS = {"float16": "half", "float32": "float", "float64": "double"}
@@ -51,6 +54,7 @@ def store(buffer: Expr, index: Expr, value: Expr, alignment: int) -> tirx.Stmt:
     """The index is a multiple of `alignment` bytes."""
     dtype, name = value.ty.dtype, f"stream_{value.ty.dtype}_{alignment}"
     vector = f"<{dtype.lanes} x {FLOATS.get(str(buffer.dtype), f'i{dtype.bits}')}>"
+    words = f"<{dtype.lanes * dtype.bits // 32} x i32>"
     call = tirx.call_extern("int32", name, tirx.address_of(tirx.BufferLoad(buffer, [index])), value)
-    source = INSTRUCTION.format(name=name, vector=vector, alignment=alignment)
+    source = INSTRUCTION.format(name=name, vector=vector, words=words, alignment=alignment)
     return tirx.AttrStmt("default", "pragma_import_llvm", tvm.ir.StringImm(source), tirx.Evaluate(call))
