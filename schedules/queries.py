@@ -4,7 +4,7 @@ the stages that have the axis q."""
 import math
 
 from .primitives import Scatter
-from .space import Loop, Loops, Space
+from .space import Loops, Space
 
 MOVING = "lookup", "sample", "attention"
 
@@ -21,15 +21,7 @@ def per_query(space: Space, stage: str) -> int:
     return math.prod(space.extent(loop) or 1 for loop in own)
 
 
-def held(space: Space, stage: str, loop: Loop, scope: str | None) -> Loops:
-    """Place a tile of a stage. That of a reduction is a copy, so that the sums can be in registers."""
-    names = [name for name in space.loops(stage) if name not in space.summed(stage)]
-    if space.summed(stage):
-        stage = space.sch.get(space.sch.cache_write(stage, 0, "local")).name_hint
-    return dict(zip(names, space.place(stage, loop, scope).values()))
-
-
-def turned(space: Space, stage: str) -> tuple[Loops, Loops]:
+def inverted(space: Space, stage: str) -> tuple[Loops, Loops]:
     """Give the clearing of a scatter a pass of its own, and send each term to its place. Gives the loops of that pass,
     and the scatter's others. Its places must stay inside all of those but a vector's."""
     sch, loops = space.sch, space.loops(stage)

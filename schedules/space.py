@@ -93,6 +93,13 @@ class Space:
         self.sch.compute_at(stage, loop, preserve_unit_loops=True)
         return self.loops(stage)
 
+    def hold(self, stage: str, loop: Loop, scope: str | None = None) -> Loops:
+        """Likewise, but the tile of a reduction is a copy, so that the sums can be in registers."""
+        names = [name for name in self.loops(stage) if name not in self.summed(stage)]
+        if self.summed(stage):
+            stage = self.sch.get(self.sch.cache_write(stage, 0, "local")).name_hint
+        return dict(zip(names, self.place(stage, loop, scope).values()))
+
     def read_whole(self, stage: str, source: str, axes: Sequence[str]) -> None:
         """Say that an element of `stage` may read `source` anywhere along those axes, and at its own place along the
         others."""
@@ -149,6 +156,11 @@ class Space:
 def sized(dim: Dim, typical: int = 128) -> int:
     """A size to plan with when the real one is free."""
     return typical if dim is None else dim
+
+
+def divisor(extent: int, most: int) -> int:
+    """The largest that is at most `most`."""
+    return max((n for n in range(1, min(most, extent) + 1) if extent % n == 0), default=1)
 
 
 def even_tile(extent: Dim, most: int) -> int:

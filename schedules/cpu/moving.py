@@ -6,7 +6,7 @@ import math
 
 from ..graph import apart
 from ..primitives import Boxed, Prefetch, Sparse
-from ..queries import held, last_of_queries, per_query, turned
+from ..queries import inverted, last_of_queries, per_query
 from ..space import Loop, Loops, Space
 from .common import evenly, lane_loops, real_lanes, tile, transpose, vectorize
 
@@ -27,7 +27,7 @@ def moving(space: Space) -> None:
     lines: dict[str, Loop] = {}  # for each stage of dot products, the loop over its lines of taps
     for stage in reversed([each for each in stages if each not in (*passes, last)]):
         name, _, lanes = stage.partition("_lanes")
-        loops = held(space, stage, lines[name] if lanes else task, "local" if lanes else scopes[stage])
+        loops = space.hold(stage, lines[name] if lanes else task, "local" if lanes else scopes[stage])
         if lanes:
             _partial_sums(space, stage, loops)
             continue
@@ -55,7 +55,7 @@ def _tasks(space: Space, queries: int) -> Loop:
 
 def _scatter(space: Space, stage: str, queries: int) -> Loop:
     w, sch, rows = space.op, space.sch, space.algorithm == "rows"
-    cleared, loops = turned(space, stage)
+    cleared, loops = inverted(space, stage)
     _pass(space, cleared)
     # Each task works out the weights anew, which for attention is most of the work.
     share = w.channels if w.name == "attention" else max(w.channels * w.groups // space.choose("parts", 4, [2, 8]), 1)

@@ -6,7 +6,7 @@ import math
 
 from ..space import Space, even_tile
 from . import boxes, tiles
-from .common import SHARED_BYTES, WARP, Tile, are_enough, share
+from .common import SHARED_BYTES, WARP, Tile, are_enough, real_size, share
 from .tiles import Split, halved, threads_of, tile_of
 
 MOST_THREADS = 256
@@ -27,7 +27,7 @@ def aggregate(space: Space) -> None:
         boxes.in_shared(space, "spread", outer[-1], threads)
         share(space, "placed", outer[-1], threads)
     elif space.summed("spread"):
-        boxes.hold(space, sch.get(sch.cache_write("spread", 0, "local")).name_hint, "spread", outer[-1], threads)
+        boxes.hold(space, "spread", "spread", outer[-1], threads)
     else:
         share(space, "spread", outer[-1], threads)
 
@@ -72,4 +72,4 @@ def _nbytes(space: Space, split: Split, chunk: Tile) -> int:
     weights = math.prod(pixels) + (boxes.elements(boxes.spreading(w), pixels) if space.algorithm == "separable" else 0)
     own = math.prod(pixels) * ((w.metric == "l1") + (not tiles.stores_directly(space, split)))
     values = math.prod(halo[:-1]) * (halo[-1] + 3)
-    return (math.prod(chunk.values()) * weights + tile["c"] * (values + own)) * tiles.real_size(space)
+    return (math.prod(chunk.values()) * weights + tile["c"] * (values + own)) * real_size(w)

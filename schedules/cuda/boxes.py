@@ -3,13 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from tvmpatch.core.dtypes import DTYPES, real_type
 from tvmpatch.core.geometry import Axis
 from tvmpatch.ops.parts import boxes
 from tvmpatch.ops.parts.windowed import Shifts
 
 from ..space import Loop, Space, even_tile
-from .common import SHARED_BYTES, WARP, Tile, are_enough, block_each, grown, spread
+from .common import SHARED_BYTES, WARP, Tile, are_enough, block_each, grown, real_size, spread
 
 
 def separable(space: Space) -> None:
@@ -36,7 +35,7 @@ def applies(w: Shifts) -> bool:
     if w.name == "cost_volume":
         return _nbytes(w, _least_tile(w)) <= SHARED_BYTES
     pixels = [1, 4, WARP][-len(w.axes) :] if len(w.axes) > 1 else [4 * WARP]
-    return elements(spreading(w), pixels) * DTYPES[real_type(w.dtype)].size <= SHARED_BYTES // 2
+    return elements(spreading(w), pixels) * real_size(w) <= SHARED_BYTES // 2
 
 
 def spreading(w: Shifts) -> list[Axis]:
@@ -61,7 +60,7 @@ def in_shared(space: Space, stage: str, loop: Loop, threads: int) -> None:
 
 def hold(space: Space, stage: str, sums: str, loop: Loop, threads: int) -> None:
     """Place a stage in shared memory, and the reduction that it holds in registers."""
-    thread = spread(space, [*space.place(stage, loop, "shared").values()], threads, 8)
+    thread = spread(space, [*space.hold(stage, loop, "shared").values()], threads, 8)
     space.accumulate(sums, thread, space.summed(sums), 8)
 
 
@@ -82,4 +81,4 @@ def _least_tile(w: Shifts) -> Tile:
 
 def _nbytes(w: Shifts, tile: Tile) -> int:
     count = elements(w.axes, [tile[name] for name in w.along("o")]) * tile.get(f"s{len(w.axes) - 1}", 1)
-    return count * DTYPES[real_type(w.dtype)].size
+    return count * real_size(w)

@@ -3,16 +3,22 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from tvmpatch.core.dtypes import DTYPES, real_type
 from tvmpatch.core.geometry import Dim
+from tvmpatch.core.op import Op
 
 from ..primitives import BlockEach, InFlight, Primitive, ThreadEach
-from ..space import Loop, Loops, Space, even_tile, sized
+from ..space import Loop, Loops, Space, divisor, even_tile, sized
 
 SHARED_BYTES = 40 * 1024  # of the 48 KiB that every GPU gives a block unasked; the rest is for gaps between rows
 MULTIPROCESSORS = 132  # an H100's, and few GPUs have more
 WARP = 32
 
 Tile = dict[str, int]  # its size along each axis
+
+
+def real_size(w: Op) -> int:
+    return DTYPES[real_type(w.dtype)].size
 
 
 def grown(
@@ -89,7 +95,7 @@ def _spread(
     most = min(most, math.prod(map(sized, extents)) * 4 // (3 * least))
     for i, (loop, extent) in enumerate(zip(loops, extents)):
         rest = math.prod(map(sized, extents[i + 1 :]))
-        count = 1 if extent is None else _divisor(extent, min(most, extent * rest // WARP))
+        count = 1 if extent is None else divisor(extent, min(most, extent * rest // WARP))
         if count > 1 and rest >= WARP:
             loop, own = sch.split(loop, [None, count])
             near.append(own)
@@ -104,7 +110,3 @@ def _spread(
     for mark in marks:
         space.mark(tasks[0], mark)
     return [*tasks, *apart][-1]
-
-
-def _divisor(extent: int, most: int) -> int:
-    return max((n for n in range(1, min(most, extent) + 1) if extent % n == 0), default=1)

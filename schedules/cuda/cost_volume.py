@@ -6,7 +6,7 @@ import math
 
 from ..space import Space, even_tile
 from . import tiles
-from .common import SHARED_BYTES, WARP, Tile, are_enough, share
+from .common import SHARED_BYTES, WARP, Tile, are_enough, real_size, share
 from .general import general
 from .tiles import Split, halved, threads_of, tile_of
 
@@ -64,12 +64,12 @@ def _channel_bytes(space: Space, tile: Tile) -> int:
     axes = [(axis, tile.get(f"o{i}", 1), tile.get(f"s{i}", 1)) for i, axis in enumerate(space.op.axes)]
     first = [(windows - 1) * axis.stride + axis.extent for axis, windows, _ in axes]
     second = [size + (shifts - 1) * abs(axis.step) for size, (axis, _, shifts) in zip(first, axes)]
-    return sum(math.prod(sizes[:-1]) * (sizes[-1] + 3) for sizes in (first, second)) * tiles.real_size(space)
+    return sum(math.prod(sizes[:-1]) * (sizes[-1] + 3) for sizes in (first, second)) * real_size(space.op)
 
 
 def _sums_bytes(space: Space, split: Split, slices: int) -> int:
     return (
         0
         if slices == 1 and tiles.stores_directly(space, split)
-        else math.prod(tile_of(split).values()) * slices * tiles.real_size(space)
+        else math.prod(tile_of(split).values()) * slices * real_size(space.op)
     )

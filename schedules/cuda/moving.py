@@ -4,13 +4,11 @@ and takes all the queries in turn."""
 
 from typing import Any
 
-from tvmpatch.core.dtypes import DTYPES, real_type
-
 from ..graph import apart
 from ..primitives import Atomic, BlockEach
-from ..queries import held, last_of_queries, per_query, turned
+from ..queries import inverted, last_of_queries, per_query
 from ..space import Loop, Space
-from .common import SHARED_BYTES, WARP, block_each, spread, thread_each
+from .common import SHARED_BYTES, WARP, block_each, real_size, spread, thread_each
 from .general import general
 
 SECTOR = 8  # channels; a warp would waste most of what it reads of fewer
@@ -29,7 +27,7 @@ def moving(space: Space) -> None:
             space.sch.compute_inline(stage)
     stages = [stage for stage in space.stages() if stage not in (last, "out")]
     own = [] if w.scatters else space.stages("sums")  # these stay in the registers of the result's threads
-    sizes = (8 if stage.startswith(("corner", "end")) else DTYPES[real_type(w.dtype)].size for stage in stages)
+    sizes = (8 if stage.startswith(("corner", "end")) else real_size(w) for stage in stages)
     nbytes = sum(per_query(space, stage) * size for stage, size in zip(stages, sizes) if stage not in own)
     if nbytes > SHARED_BYTES:
         return general(space)
@@ -44,7 +42,7 @@ def moving(space: Space) -> None:
         thread = spread(space, [*inner.values()], threads, 8)
     for stage in reversed(stages):
         if stage not in own:
-            thread = spread(space, [*held(space, stage, block, "shared").values()], threads, 8)
+            thread = spread(space, [*space.hold(stage, block, "shared").values()], threads, 8)
         if over := space.summed(stage):
             space.accumulate(stage, thread, over, 8)
 
@@ -53,7 +51,7 @@ def _scatter(space: Space, stage: str, queries: int, threads: int) -> Loop:
     w, sch = space.op, space.sch
     if stage != "out":
         thread_each(space, [*space.loops("out").values()], threads)
-    cleared, loops = turned(space, stage)
+    cleared, loops = inverted(space, stage)
     thread_each(space, [*cleared.values()], threads)
     blocks, loops["q"] = sch.split(loops["q"], [None, queries])
     tasks, places = [loops.pop("n"), loops.pop("g")], [loops.pop(name) for name in w.pixels]

@@ -4,22 +4,16 @@ shared memory as one vector."""
 import math
 from collections.abc import Sequence
 
-from tvmpatch.core.dtypes import DTYPES, real_type
-
 from ..primitives import GatherLanes, WideReads
 from ..space import Loop, Loops, Space, even_tile, sized
-from .common import Tile, block_each, spread
+from .common import Tile, block_each, real_size, spread
 
 Split = dict[str, tuple[int, int]]  # along each axis of a block's tile: its threads, and the elements of each
 
 
-def real_size(space: Space) -> int:
-    return DTYPES[real_type(space.op.dtype)].size
-
-
 def pixel_split(space: Space, letter: str, adjacent: bool, columns: int = 32) -> Split:
     """Eight threads read a vector each along a row, which is all the banks once."""
-    extents, lanes = space.op.along(letter), 16 // real_size(space)
+    extents, lanes = space.op.along(letter), 16 // real_size(space.op)
     *leading, last = extents
     far = abs(space.op.axes[-1].step) > 2  # then fewer pixels would share nothing between shifts
     pixels = space.choose("pixels", lanes * (1 + far), [1, lanes, 2 * lanes]) if adjacent else 1
@@ -51,7 +45,7 @@ def stores_directly(space: Space, split: Split) -> bool:
     """Whether a thread's pixels are a vector of the result. Otherwise the sums go through shared memory."""
     name, (_, pixels) = [*split.items()][-1]
     last, extent = [*space.op.output.axes.items()][-1]
-    whole = extent is not None and extent % pixels == 0 and pixels * real_size(space) <= 16
+    whole = extent is not None and extent % pixels == 0 and pixels * real_size(space.op) <= 16
     return name == last and (pixels == 1 or whole)
 
 
@@ -68,13 +62,12 @@ def in_registers(space: Space, split: Split, slices: int = 1) -> tuple[str, Loop
         thread = spread(space, [*loops.values()], threads)
         if slices > 1:
             space.accumulate("sums", thread, space.summed("sums"))
-        held = sch.get(sch.cache_write(stage, 0, "local")).name_hint
-        loops = dict(zip(names, space.place(held, block, "shared").values()))
+        loops = dict(zip(names, space.hold(stage, block, "shared").values()))
         split = ({"slice": (slices, 1)} if slices > 1 else {}) | split
     outer, inner = zip(*(sch.split(loops[name], list(counts)) for name, counts in split.items()))
     sch.reorder(*(loop for name, loop in loops.items() if name not in split), *outer, *inner)
     sch.bind(thread := sch.fuse(*outer), "threadIdx.x")
-    rest, vector = sch.split(inner[-1], [None, min(space.extent(inner[-1]) or 1, 16 // real_size(space))])
+    rest, vector = sch.split(inner[-1], [None, min(space.extent(inner[-1]) or 1, 16 // real_size(space.op))])
     space.unroll(*inner[:-1], rest)
     if space.extent(vector) != 1:
         sch.vectorize(vector)

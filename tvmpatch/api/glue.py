@@ -9,7 +9,8 @@ import numpy as np
 
 from ..core.plan import Spec
 from ..frontends import arrays, calls
-from ..frontends.base import Array
+from ..frontends.base import Array, dtype_name
+from . import checks
 
 
 def library(x: Array) -> Any:
@@ -22,19 +23,17 @@ def library(x: Array) -> Any:
 
 def adopted(name: str, x: Any, *ranks: int) -> Array:
     x = x if calls.is_jax(x) else arrays.adopt(name, x)[1]
-    if x.ndim not in ranks:
-        raise ValueError(f"{name} must have {' or '.join(map(str, ranks))} axes, got the shape {tuple(x.shape)}")
+    checks.axes(name, spec(x), *ranks)
     return x
 
 
 def shaped(name: str, x: Any, *shape: Any) -> Array:
-    if tuple((x := adopted(name, x, len(shape))).shape) != shape:
-        raise ValueError(f"{name} must have the shape {shape}, got {tuple(x.shape)}")
+    checks.shaped(name, spec(x := adopted(name, x, len(shape))), shape, "for the other arguments")
     return x
 
 
 def spec(x: Array) -> Spec:
-    return Spec(tuple(x.shape), str(x.dtype).rpartition(".")[2])
+    return Spec(tuple(x.shape), dtype_name(x))
 
 
 def typed(x: Array, dtype: Any) -> Array:

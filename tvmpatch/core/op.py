@@ -124,6 +124,11 @@ class Op:
         return self
 
     @property
+    def is_ordered(self) -> bool:
+        """Whether a GPU must add the terms of a scatter in turn, and not atomically."""
+        return False
+
+    @property
     def products(self) -> Dim:
         """The multiply-adds, if they outweigh the bytes moved."""
         return 0

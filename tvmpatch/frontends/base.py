@@ -14,13 +14,18 @@ Array = Any
 Shape = tuple[int, ...]
 
 
+def dtype_name(x: Array) -> str:
+    """Less any library's prefix."""
+    return str(x.dtype).rpartition(".")[2]
+
+
 class Frontend(abc.ABC):
     @abc.abstractmethod
     def adopt(self, name: str, x: object) -> Array | None:
         """An argument as this library's array; None if it is another's."""
 
-    @abc.abstractmethod
-    def dtype(self, x: Array) -> str: ...
+    def dtype(self, x: Array) -> str:
+        return dtype_name(x)
 
     @abc.abstractmethod
     def gpu(self, x: Array) -> int | None: ...

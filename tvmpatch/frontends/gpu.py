@@ -19,9 +19,6 @@ class OnGpu(Frontend):
     def adopt(self, name: str, x: Any) -> Array | None:
         return x if hasattr(x, "__dlpack__") and x.__dlpack_device__()[0] in (CUDA, MANAGED) else None
 
-    def dtype(self, x: Array) -> str:
-        return str(x.dtype).rpartition(".")[2]
-
     def table(self, values: Any, like: Array) -> Array:
         return values if self.adopt("", values) is not None else self.uploaded(np.array(values, float), like)
 

@@ -41,9 +41,12 @@ class Repeating(Frontend):
         allocate, context = self.allocator(result), self.context_of(result)
         address, observers = self.address, jit.observers
 
-        def call(*inputs: Array) -> Array:
+        def call(first: Array, *others: Array) -> Array:
             result = allocate()
-            kernel(*map(address, inputs), address(result), *scalars, context())
+            if others:
+                kernel(address(first), *map(address, others), address(result), *scalars, context())
+            else:
+                kernel(address(first), address(result), *scalars, context())
             for observer in observers:
                 observer(op)
             return result

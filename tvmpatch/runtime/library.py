@@ -26,7 +26,7 @@ class Library:
 
         def call(*words: int) -> None:
             if function.argtypes is None:
-                function.argtypes = [ctypes.c_int64] * len(words)
+                function.argtypes = [ctypes.c_void_p] * len(words)  # as wide as int64_t, and converted twice as fast
             if status := function(*words):
                 raise ERRORS.get(status, RuntimeError)(self._error().decode())
 

@@ -58,9 +58,6 @@ class Torch(Repeating):
         torch = sys.modules["torch"]
         return torch.tensor(values, dtype=getattr(torch, dtype), device=like.device)
 
-    def dtype(self, x: Array) -> str:
-        return str(x.dtype).removeprefix("torch.")
-
     def gpu(self, x: Array) -> int | None:
         if not (x.is_cpu or x.is_cuda):
             raise ValueError(f"a tensor is on {x.device}; it must be on the CPU or a CUDA device")
@@ -93,7 +90,6 @@ class Torch(Repeating):
         if (autograd := torch.autograd).profiler._is_profiler_enabled:
             return None
         found: tuple[Any, ...] = torch.is_grad_enabled(), autograd.forward_ad._current_level
-        found += (torch._C._get_deterministic_algorithms(),)
         for x in arrays:
             if type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter:
                 return None
@@ -102,7 +98,8 @@ class Torch(Repeating):
                 offset = x.storage_offset() * size  # all of the address, if it has no memory
                 if start <= offset or start % size or x.untyped_storage().nbytes() < offset + x.nbytes:
                     return None
-                found += x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_conj(), x.is_neg()
+                where = x.is_cpu or (x.device, torch._C._get_deterministic_algorithms())
+                found += x.shape, x.stride(), x.dtype, where, x.requires_grad, x.is_conj(), x.is_neg()
             except RuntimeError:  # it is sparse or nested, or has no memory
                 return None
         return found

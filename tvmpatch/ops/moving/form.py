@@ -86,6 +86,10 @@ class Multilinear(Op):
         return self.replace(ordered=True) if self.scatters else self
 
     @property
+    def is_ordered(self) -> bool:
+        return self.ordered
+
+    @property
     def algorithms(self) -> dict[str, Callable[..., list[Array]]]:
         direct, rows = {"direct": self.define}, {"rows": functools.partial(self._defined, True)}
         return rows | direct if self.channels >= MANY_CHANNELS + self.scatters else direct | rows
