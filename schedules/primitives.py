@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from dataclasses import dataclass
-from typing import Any, Self, dataclass_transform
+from typing import Any, ClassVar, Self, dataclass_transform
 
 
 @dataclass_transform(frozen_default=True)
@@ -53,8 +53,23 @@ class Prefetch(Primitive):
     otherwise: int = 0
 
 
+class Portions(Primitive):
+    """A loop of one iteration, which becomes as many tasks as suit the call: `compiler.tasks`. There are `others` of
+    it, each of so many `elements`, and a task should have at most `room`."""
+
+    others: Distance
+    elements: Distance
+    room: int
+
+
+class Portion(Primitive):
+    """The loop of free length that they divide."""
+
+
 class Stream(Primitive):
     """A result of over `mib` MiB bypasses the cache: `compiler.simd.streaming`."""
+
+    LONG_ROW: ClassVar = 1024  # bytes; the ends of a shorter row cost more than streaming its middle saves
 
     mib: int
     peel: bool  # for a long row that may start anywhere

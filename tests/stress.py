@@ -23,11 +23,16 @@ from tvmpatch.frontends import arrays
 from tvmpatch.runtime import jit
 
 
+def runnable_levels():
+    host = targets.host()
+    levels = (each for each in targets.X86_LEVELS if each.machine == host.machine)
+    return [host, *(each for each in levels if set(each.features) <= set(host.features))]
+
+
 def check(seed, cuda=False, style=None):
     if seed % 10 == 9 and not cuda:
         return check_changing_sizes(seed, style=style)
-    runnable = [level for level in targets.X86_LEVELS if set(level.features) <= set(targets.host().features)]
-    levels = [targets.host(), *(level for level in runnable if level.machine == targets.host().machine)]
+    levels = runnable_levels()
     target = emulator.TARGET if cuda else levels[seed % len(levels)]
     if seed % 5 == 3:
         case, rng = cases_moving.draw(seed), random.Random(seed)

@@ -1,6 +1,7 @@
 """Seeded random calls against the oracle."""
 
 import random
+import re
 
 import cases
 import harness
@@ -85,9 +86,48 @@ def test_streamed_results(dtype, width, order, level, tmp_path):
     x = cases.values(random.Random(width), (2, 3, 9, width), dtype, full_range=True)
     options = {"kernel_size": 3, "padding": 1, "order": order, "pad_value": 1}
     w, target = cases.planned("extract", options, x=x), [targets.host(), targets.X86_LEVELS[-1]][level]
-    kernel, decisions = w.exact, {"stream_mib": 32}
-    assert "movnt" in compiler.listing(kernel, target, decisions)
-    harness.run_on_cpu(cases.Case(w.key, w, [x], oracle.extract(x, **options)), kernel, target, decisions, tmp_path)
+    case, decisions = cases.Case(w.key, w, [x], oracle.extract(x, **options)), {"stream_mib": 32}
+    for name, kernel in {"exact": w.exact, **({"generic": w.generic} if order[-1] == "o" else {})}.items():
+        assert "movnt" in compiler.listing(kernel, target, decisions)
+        (tmp_path / name).mkdir()
+        harness.run_on_cpu(case, kernel, target, decisions, tmp_path / name)
+
+
+def test_no_line_is_streamed_in_part():
+    """LLVM would make an ordinary store of every other piece, at a fifteenth of the speed."""
+    from tvmpatch import compiler
+
+    w = cases.planned("extract", {"kernel_size": 2, "stride": 2}, x=np.empty((1, 1, 300, 464), np.float32))
+    blocks = re.split(r"^\.LBB|^\s+j", compiler.listing(w.exact, targets.X86_LEVELS[0], {}), flags=re.MULTILINE)
+    streaming = [block for block in blocks if "movnt" in block]
+    stores = {name for block in streaming for name in re.findall(r"(v\w+)\s+%[xyz]mm\d+, \S*\(%r(?!sp)", block)}
+    assert stores and all("movnt" in name for name in stores), stores
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_wide_images(seed, tmp_path):
+    """Few random calls are large enough to have an interior, several portions, or several turned tiles."""
+    rng = random.Random(seed)
+    size = rng.choice([[rng.randint(3000, 9000)], *[[rng.randint(9, 70), rng.randint(12, 150)]] * 4])
+    kernel = [rng.choice((2, 3, 3, 4, 5, 7)) for _ in size]
+    window = {"stride": [rng.choice((1, 1, 2, 3)) for _ in size], "padding": rng.choice((0, 1, 5, "same"))}
+    options = window | {"order": rng.choice(("ncko", "ncok", "nock", "nokc"))}
+    x = cases.values(
+        rng,
+        (rng.choice((1, 2)), rng.choice((1, 3, 18)), *size),
+        rng.choice(("float32", "float32", "float64", "float16", "bfloat16")),
+    )
+    w, patches = cases.planned("extract", options | {"kernel_size": kernel}, x=x), oracle.extract(x, kernel, **options)
+    case = cases.Case(w.key, w, [x], patches)
+    if seed % 3:
+        options |= {"size": size, "reduce": rng.choice(("sum", "mean")), "weights": rng.choice((None, "hann"))}
+        patches = cases.values(rng, patches.shape, x.dtype.name)
+        w = cases.planned("combine", options, patches=patches)
+        case = cases.Case(w.key, w, [patches], oracle.combine(patches, **options))
+    target = rng.choice(stress.runnable_levels())
+    kernel, decisions = harness.draw_schedule(seed, w, target)
+    kernel = kernel if seed % 2 else w.generic
+    harness.run_on_cpu(case, kernel, target, decisions or {}, tmp_path, threads=rng.choice((1, 2, 3, 7)))
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -3,6 +3,7 @@
 from .. import margins
 from ..queries import MOVING
 from ..space import Rule
+from . import turned
 from .aggregate import aggregate
 from .blend import blend
 from .bordered import bordered
@@ -20,6 +21,7 @@ RULES = {
     ("cut", "direct"): Rule(extract, margins.of_extract),
     ("combine", "direct"): Rule(combine, margins.of_combine),
     ("combine", "by_window"): Rule(combine, margins.of_combine),
+    ("combine", "turned"): Rule(turned.turned, margins.of_combine, turned.applies),
     ("combine", "bordered"): Rule(bordered, margins.of_combine),
     ("ragged_extract", "direct"): Rule(ragged_extract, margins.none),
     ("ragged_combine", "direct"): Rule(combine, margins.of_combine),

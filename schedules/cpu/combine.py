@@ -6,7 +6,7 @@ from ..graph import inner_taps
 from ..margins import MEAN
 from ..primitives import Prefetch
 from ..space import Loop, Loops, Space
-from .common import real_lanes, shares, tile, transpose, vectorize, volume
+from .common import portions, real_lanes, tile, transpose, vectorize, volume
 from .phases import loads_per_tap, nest_of, period_of, tries_copies
 
 MOST_LOADS = 64  # in unrolled code; more would only lengthen the compilation
@@ -31,19 +31,23 @@ def gather(space: Space, loops: Loops, parallel: bool) -> None:
         stride = period_of(w.axes[0])
         period = block_of(w.axes[0]) * 4 if w.axes[0].stride < lanes else stride * (lanes if w.fastest[0] == "o" else 1)
         room = space.choose("task_kib", 16, [4, 64]) * 256 // volume(space, [*tail.values()])
-        blocks, columns = tile(space, columns, period * max(room // period, 1), exact=True)
-        tasks.append(blocks)
+        free = space.extent(columns) is None
+        if free:
+            blocks, columns = portions(space, columns, tasks, [*tail.values()], 2**16)
+            tasks.append(blocks)
+        blocks, columns = tile(space, columns, period * max((128 if free else room) // period, 1), exact=True)
+        (rows if free else tasks).append(blocks)
     elif w.fastest[0] == "o" and period_of(w.axes[-2]) >= 8:  # a phase of the rows reads its own planes
         *rows, tasks[-1] = sch.split(tasks[-1], [None, w.axes[-2].stride])
     elif space.extent(tasks[-1]) is None:
-        tasks[-1], *rows = shares(space, tasks[-1], 1 if together else w.channels)
+        tasks[-1], *rows = portions(space, tasks[-1], tasks[:-1], [columns, *tail.values()], 2**16)
     else:
         room = space.choose("task_kib", 64, [4, 16]) * 256 // volume(space, [columns, *tail.values()])
         tasks[-1], *rows = tile(space, tasks[-1], max(room, 4 * (together and not w.channels_last)))
 
-    nest = nest_of(space, columns, tail, lanes)
+    nest = nest_of(space, columns, tail, lanes, w)
     # Going down the rows innermost, a vector reads the windows that the row above has brought into the cache.
-    inside = rows and not nest.stored and nest.vector != [*tail.values()]
+    inside = last and rows and not nest.stored and nest.vector != [*tail.values()]
     if inside and space.choose("rows_inside", int(together and not w.channels_last), [0, 1]):
         sch.reorder(*tasks, *nest.outer, *nest.vector, *rows, *nest.phases)
         element = rows[0]
@@ -57,7 +61,7 @@ def gather(space: Space, loops: Loops, parallel: bool) -> None:
     else:
         vectorize(space, [*nest.vector, *nest.phases], lanes)
     space.mark(nest.vector[0], _prefetch(space, together, lanes))
-    _sums(space, element, MOST_LOADS // loads_per_tap(space, nest, lanes))
+    sums(space, element, MOST_LOADS // loads_per_tap(space, nest, lanes, w))
 
 
 def _prefetch(space: Space, together: bool, lanes: int) -> Prefetch:
@@ -71,7 +75,7 @@ def _prefetch(space: Space, together: bool, lanes: int) -> Prefetch:
     return Prefetch(stores, loads)
 
 
-def _sums(space: Space, element: Loop, room: int) -> None:
+def sums(space: Space, element: Loop, room: int) -> None:
     w, last = space.op, len(space.op.axes) - 1
     copies = tries_copies(space)
     most = space.choose("unroll", 27, [1, 4, 9]) if not copies and w.axes[-1].stride <= 4 else 9
@@ -79,7 +83,7 @@ def _sums(space: Space, element: Loop, room: int) -> None:
     for stage in space.stages("scale"):
         space.sch.compute_inline(stage)
     for stage in space.stages("sums", "high", *MEAN):
-        by_window = w.goes_by_window and space.algorithm != "direct" and stage in ("sums", "high")
-        sums = space.accumulate(stage, element, taps, max(most, 32) if by_window else min(most, room))
-        if f"r{last}" in sums:  # so that the lanes are known to read forwards or backwards
-            space.unroll(sums[f"r{last}"])
+        by_window = w.goes_by_window and space.algorithm in ("by_window", "bordered") and stage in ("sums", "high")
+        loops = space.accumulate(stage, element, taps, max(most, 32) if by_window else min(most, room))
+        if f"r{last}" in loops:  # so that the lanes are known to read forwards or backwards
+            space.unroll(loops[f"r{last}"])

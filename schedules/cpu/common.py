@@ -5,11 +5,9 @@ from collections.abc import Sequence
 
 from tvmpatch.core.dtypes import DTYPES, real_type
 
-from ..primitives import Distance, Prefetch, Stream, Transposed, Vectors
-from ..space import Loop, Loops, Space, even_tile, sized
+from ..primitives import Distance, Portion, Portions, Prefetch, Stream, Transposed, Vectors
+from ..space import Loop, Loops, Space, divisor, even_tile, sized
 
-ENOUGH_TASKS = 16
-LONG_ROW = 1024  # bytes; the ends of a shorter row cost more than streaming its middle saves
 TILE_BYTES = 768 * 1024  # a thread's padded tiles should stay in its L2 cache
 
 
@@ -43,7 +41,7 @@ def stream(space: Space, loops: Sequence[Loop]) -> None:
     """Let a large result bypass the cache. The vectorized `loops` write runs of it, each after the one before."""
     w, dtype = space.op, DTYPES[space.op.dtype]
     run = math.prod(space.extent(loop) or 1 for loop in loops) * dtype.size // dtype.parts
-    peel = len(loops) == 1 and run >= LONG_ROW and run % 64 != 0
+    peel = len(loops) == 1 and (space.extent(loops[0]) is None or (run >= Stream.LONG_ROW and run % 64 != 0))
     if space.target.machine != "x86_64" or not (peel or run % 16 == 0):
         return
     mib = math.prod(sized(extent) for name, extent in w.output.axes.items() if name != "n") * dtype.size / 2**20
@@ -69,21 +67,34 @@ def lane_loops(space: Space, loops: Loops, enough: int, most: int) -> list[str]:
 
 
 def tile(space: Space, loop: Loop, size: int, exact: bool = False) -> tuple[Loop, Loop]:
-    """Split `loop` into tiles of at most `size`, as equal as possible unless `exact`."""
-    extent = space.extent(loop)
-    return space.sch.split(loop, [None, min(size, extent or size) if exact else even_tile(extent, size)])
+    """Split `loop` into tiles of at most `size`, as equal as possible unless `exact`. Portions are then of tiles."""
+    extent, portioned = space.extent(loop), Portion.marks(space.sch.get(loop))
+    if portioned:
+        space.sch.unannotate(loop, Portion.__name__)
+    outer, inner = space.sch.split(loop, [None, min(size, extent or size) if exact else even_tile(extent, size)])
+    if portioned:
+        space.mark(outer, Portion())
+    return outer, inner
 
 
 def evenly(space: Space, loop: Loop, most: int) -> tuple[Loop, Loop]:
     """Split a tile's loop with nothing left over. Otherwise TVM could not bound what is computed inside it."""
-    return space.sch.split(loop, [None, max(n for n in range(1, most + 1) if (space.extent(loop) or 1) % n == 0)])
+    return space.sch.split(loop, [None, divisor(space.extent(loop) or 1, most)])
 
 
-def shares(space: Space, loop: Loop, others: int) -> tuple[Loop, Loop]:
-    """Split a loop of free length in just enough parts to occupy the cores, given that many `others` tasks.
-    Tiles of a fixed size would mostly be empty on a small image."""
-    tasks = ENOUGH_TASKS // 4 if space.op.usual else ENOUGH_TASKS
-    return space.sch.split(loop, [-(-tasks // others), None])
+def portions(space: Space, loop: Loop, others: Sequence[Loop], inner: Sequence[Loop], room: int) -> tuple[Loop, Loop]:
+    """Split a loop of free length as each call suits, given the `others` loops over tasks and those within a task.
+    Tiles of a fixed size would mostly be empty on a small image. No stage may be placed between the two parts."""
+    asked = Portions(_iterations(space, others), _iterations(space, [loop, *inner]), room)
+    outer, loop = space.sch.split(loop, [1, None])
+    space.mark(outer, asked)
+    space.mark(loop, Portion())
+    return outer, loop
+
+
+def _iterations(space: Space, loops: Sequence[Loop]) -> Distance:
+    extents = (space.sch.get(loop).extent for loop in loops)
+    return [getattr(extent, "name", getattr(extent, "value", 128)) for extent in extents]
 
 
 def volume(space: Space, loops: Sequence[Loop]) -> int:

@@ -8,7 +8,7 @@ from ..margins import MEAN
 from ..primitives import Prefetch
 from ..space import Loop, Loops, Space, sized
 from .across import square_of, squares
-from .common import TILE_BYTES, lane_loops, lanes_of, pack, real_lanes, shares, stream, tile, vectorize
+from .common import TILE_BYTES, lane_loops, lanes_of, pack, portions, real_lanes, stream, tile, vectorize
 
 
 def extract(space: Space) -> None:
@@ -35,7 +35,8 @@ def _padding(space: Space, count: dict[str, int], task: Loop, element: Loop, lan
     spans = ((count[f"o{i}"] - 1) * a.stride + (count[f"k{i}"] - 1) * a.dilation + 1 for i, a in enumerate(w.axes))
     pixels, reads = math.prod(spans), math.prod(count[name] for name in w.layout("ko"))
     fits = pixels * count["c"] * count["n"] * DTYPES[w.dtype].size <= 4 * TILE_BYTES
-    costly = w.pad_mode not in ("zeros", "none") or w.reduce == "mean"
+    costly = _has_costly_padding(space)
+    fits &= costly or w.axes[0].windows is not None
     packed = fits and space.choose("pack", int(costly and pixels <= 1.5 * reads and not by_taps), [0, 1])
     for stage, sums in (("padded", MEAN[:3]), ("scale", ["raw"])):
         if not space.stages(stage):
@@ -48,6 +49,10 @@ def _padding(space: Space, count: dict[str, int], task: Loop, element: Loop, lan
             space.place(each, around if packed else element, "local")
 
 
+def _has_costly_padding(space: Space) -> bool:
+    return space.op.pad_mode not in ("zeros", "none") or space.op.reduce == "mean"
+
+
 def _rows(space: Space, tasks: list[Loop], loops: Loops, merged: list[str], lanes: int) -> Loop:
     """Vectors follow the result along the `merged` loops. Returns the loop over their elements."""
     w, last = space.op, len(space.op.axes) - 1
@@ -56,12 +61,11 @@ def _rows(space: Space, tasks: list[Loop], loops: Loops, merged: list[str], lane
     if across_planes and (block := space.choose("planes", 8, [0, 4, 16, 32])):  # few enough that their rows stay in L1
         *outer, loops[merged[0]] = tile(space, loops[merged[0]], block, exact=True)
     vector = [loops.pop(name) for name in merged]
-    free_rows = merged == [f"o{last}"] and w.axes[-1].windows is None
     space.sch.reorder(*tasks, *outer, *loops.values(), *vector)
     vectorize(space, vector, lanes)
     stores = space.choose("prefetch", 2048, [0, 4096, 8192]) // DTYPES[w.dtype].size
     space.mark(vector[0], Prefetch(stores, lanes * space.choose("loads_ahead", 16 * (not last), [0, 16, 64])))
-    if not (outer or free_rows):  # those write short pieces, far apart
+    if not outer:  # those write short pieces, far apart
         stream(space, vector)
     return vector[-1]
 
@@ -77,14 +81,20 @@ def _tasks(space: Space, loops: Loops, merged: list[str], lanes: int, whole_chan
     if "k0" not in (*names, *merged) and w.order.index("o") < w.order.index("k") and w.volume("ck") > 2 * room:
         names[1:1] = ["c"] * (whole_channels and w.order[-1] == "k") + ["k0"]  # there may be few such large windows
     names = [name for name in dict.fromkeys(names) if name not in merged[1:] or square]
-    room //= math.prod(extent for name, extent in extents.items() if name not in names)
-    room = max(room, 1024 * (w.order[-1] == "o"))
-    tasks, free = [], w.axes[0].windows is None
+    each = math.prod(extent for name, extent in extents.items() if name not in names)
+    room = max(room // each, 1024 * (w.order[-1] == "o"), 1)
+    tasks, free, elements = [], w.axes[0].windows is None, room * each
     for name in reversed(names):
         if name[0] != "o" and name not in merged:
             tasks.append(loops.pop(name))
         elif name == "o0" and free:
-            outer, loops[name] = shares(space, loops[name], 1 if whole_channels else w.channels)
+            if _has_costly_padding(space):  # TVM must know a task's rows to copy them
+                parts = -(-(4 if w.usual else 16) // (1 if whole_channels else w.channels))
+                outer, loops[name] = space.sch.split(loops[name], [parts, None])
+            else:
+                others = {key: loops[key] for key in names[: names.index(name)]}
+                inner = [loop for key, loop in loops.items() if key not in (name, *others)]
+                outer, loops[name] = portions(space, loops[name], [*others.values()], inner, elements)
             tasks.append(outer)
         elif name[0] != "o" or (extents[name] > room and not free):
             size = max(room // lanes, 1) * lanes if name in merged else room

@@ -6,7 +6,7 @@ the vectors are too.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tvmpatch.core.geometry import Axis
 from tvmpatch.ops.parts.windows import block_of
@@ -29,8 +29,9 @@ def period_of(axis: Axis) -> int:
     return axis.stride if axis.stride <= max(axis.size or 2**16, 32) else 1
 
 
-def nest_of(space: Space, columns: Loop, tail: Loops, lanes: int) -> Nest:
-    w, sch = space.op, space.sch
+def nest_of(space: Space, columns: Loop, tail: Loops, lanes: int, w: Any) -> Nest:
+    """`w` is the operator, with its patches in the order in which the sums find them."""
+    sch = space.sch
     stride, channels = period_of(w.axes[-1]), tail.get("c")
     wide = channels is not None and w.channels >= lanes // 2
     if wide and w.channels_last and (w.fastest == "c" or "z" in tail or not space.choose("transpose", 1, [0])):
@@ -73,9 +74,9 @@ def tries_copies(space: Space) -> bool:
     return space.op.pad_mode != "zeros" and space.op.reduce == "sum" and space.algorithm == "direct"
 
 
-def loads_per_tap(space: Space, nest: Nest, lanes: int) -> int:
+def loads_per_tap(space: Space, nest: Nest, lanes: int, w: Any) -> int:
     """About how many one tap takes, in one step of the vectors."""
-    w, (_, *others) = space.op, nest.vector
+    _, *others = nest.vector
     if nest.phases:
         return volume(space, nest.phases) * (1 if w.fastest[0] == "o" and w.axes[-1].stride <= lanes else 4)
     dense = w.fastest == "c" and w.channels >= lanes // 2 and "z" not in space.loops("out")

@@ -19,7 +19,7 @@ from .overshoot import skip_overshoot
 from .rolling import in_runs, wrap_rows
 from .simd import streaming, vectorize
 from .skewing import skew
-from .tasks import as_one
+from .tasks import as_one, portioned
 from .transposing import transpose
 
 SMALL = 128 * 1024  # bytes moved; below this, waking other threads costs more than it saves
@@ -59,7 +59,8 @@ def generate(function: tirx.PrimFunc, target: Target, symbol: str) -> tvm.runtim
     llvm = tvm.target.Target(target.tvm)
     boxed = find_loop(function.body, Boxed) is not None
     function = flatten(function, skip_overshoot, wrap_rows, skew, transpose, boxed=boxed)
-    body = sequence(*(streaming.decided(node) for node in map(_tasks, function.body.seq)))
+    nodes = (each for node in function.body.seq for each in portioned(node, function.params))
+    body = sequence(*(streaming.decided(_tasks(node)) for node in nodes))
     body = vectorize(body, target, function.params)
     for key, value in (("device_id", 0), ("device_type", 1)):  # where scratch memory comes from
         body = tirx.AttrStmt("default", key, value, body)

@@ -9,12 +9,17 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tvmpatch.schedules.primitives import Primitive
+from tvmpatch.schedules.primitives import Distance, Primitive
 
 
 @functools.lru_cache(4096)
 def integer(value: int, dtype: str = "int64") -> Any:
     return tirx.IntImm(dtype, value)
+
+
+def product(factors: Distance, parameters: Sequence[tirx.Var]) -> Any:
+    sizes: dict[int | str, Any] = {parameter.name: parameter for parameter in parameters}
+    return math.prod((sizes.get(each, each) for each in factors), start=integer(1))
 
 
 def substitute(node: Any, values: dict[tirx.Var, Any]) -> Any:

@@ -1,16 +1,46 @@
 """Sharing a nest of parallel loops among the threads."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tvm import tirx
 
-from .nests import integer, merge, sequence
+from tvmpatch.schedules.primitives import Portion, Portions
+
+from .nests import changed, find_loop, integer, merge, product, rewrite_loops, sequence, substitute
 
 SLOTS = 8  # for each thread, as in launcher.c
+LEAST = 4096  # elements that are worth a task
 
 
 def threads() -> Any:
     return tirx.call_extern("int64", "tvmpatch_team")
+
+
+def portioned(node: tirx.Stmt, parameters: Sequence[tirx.Var]) -> list[tirx.Stmt]:
+    """Enough portions to fill the threads' slots, and for each to fit its room. Their length is bound before the
+    pass, as only the calling thread knows the number of threads."""
+    if (loop := find_loop(node, Portions)) is None:
+        return [node]
+    asked, extent = Portions.of(loop), find_loop(loop, Portion).extent
+    elements, others = product(asked.elements, parameters), product(asked.others, parameters)
+    for_threads = tirx.min(_ceiling(threads() * SLOTS, others), tirx.truncdiv(elements, LEAST))
+    wanted = tirx.max(for_threads, _ceiling(elements, integer(asked.room)))
+    task, length, count = (tirx.Var(name, "int64") for name in ("portion", "length", "portions"))
+
+    def part(whole: tirx.For) -> tirx.Stmt:
+        body = substitute(whole.body, {whole.loop_var: task * length + whole.loop_var})
+        return changed(whole, extent=tirx.min(length, extent - task * length), body=body)
+
+    def divided(one: tirx.For) -> tirx.Stmt:
+        return changed(one, loop_var=task, extent=count, body=rewrite_loops(one.body, Portion, part))
+
+    bindings = tirx.Bind(length, _ceiling(extent, wanted)), tirx.Bind(count, _ceiling(extent, length))
+    return [*bindings, rewrite_loops(node, Portions, divided)]
+
+
+def _ceiling(a: Any, b: Any) -> Any:
+    return tirx.truncdiv(a + tirx.max(b, 1) - 1, tirx.max(b, 1))
 
 
 def as_one(loop: tirx.For) -> tirx.Stmt:

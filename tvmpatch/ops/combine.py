@@ -46,7 +46,10 @@ class Combine(Patches, name="combine"):
             found["bordered"] = functools.partial(_stages, self, self.goes_by_window, "bordered")
         if repeats:
             found["rim"] = functools.partial(_stages, self, False, "rim")
+        if self.order in ("ncok", "nock", "nokc") and DTYPES[self.dtype].kind == "float" and not repeats:
+            found["turned"] = functools.partial(_stages, self, turned=True)
         if self.goes_by_window and not repeats:
+            found |= {"direct": self.define} if self.axes[-1].kernel == 2 else {}  # pairs are easy to pick apart
             found["by_window"] = functools.partial(_stages, self, True)
         return found | {"direct": self.define}
 
@@ -83,11 +86,12 @@ class Combine(Patches, name="combine"):
         return _stages(self)
 
 
-def _stages(w: Combine, by_window: bool = False, copies: str = "direct") -> list[Array]:
+def _stages(w: Combine, by_window: bool = False, copies: str = "direct", turned: bool = False) -> list[Array]:
     """Stages: the reduction `sums`; for a mean also those of `of_a_mean`, and perhaps `high`; then `out`.
 
     The `copies` of an element in the padding may be terms of `sums`. If "bordered", `sums` is over the padded image,
     `whole` holds it, and `padding.unpadded` takes the padding off. Or they have a reduction of their own, the `rim`.
+    The patches may first be `turned` into a plane for each tap.
     """
     patches = placeholder(w.inputs[0])
     axes, mean = with_parts(w.image, w.dtype), w.reduce == "mean"
@@ -109,9 +113,10 @@ def _stages(w: Combine, by_window: bool = False, copies: str = "direct") -> list
             sums = padding.unpadded(sums, i, axis, w.pad_mode)
         return sums
 
-    def value(index: Index) -> Expr:
+    def widened(index: Index) -> Expr:
         return widen(patches[index], w.dtype, total_type)
 
+    value = stage("turned", w.layout("ncko"), widened).__getitem__ if turned else widened
     if exact and overlap:
         return [patches, stage("out", axes, _integer_mean(w.dtype, value, gather, overlap))]
     sums = gather("sums", lambda index: value(index) * weight(index) if w.weights else value(index))

@@ -12,9 +12,10 @@ from tvm import tirx
 
 from tvmpatch.schedules.primitives import Transposed
 
-from ..nests import integer, nest, sequence
+from ..nests import found_in, integer, nest, sequence
 from . import masks, memory, streaming
 from .columns import Columns
+from .interior import Interior
 from .lanes import OPERATIONS, Algebra, Expr, Lanes, constant, stretch
 from .masks import Mask
 
@@ -43,6 +44,7 @@ class Chunk:
     load_ahead: Expr  # likewise for the loads of the value that is stored
     stream: bool = False  # whether stores bypass the cache where they can
     on_line: bool = False  # whether the lanes were chosen so that their stores are aligned
+    interior: Interior | None = None  # if the conditions for reading and storing are taken to hold
     count: int = 1  # the lanes in use; the rest of the vector repeats the last one
     variables: dict[int, Lanes] = field(default_factory=dict)  # loop variables, by handle
     private: dict[int, Private] = field(default_factory=dict)  # by the handle of one lane's buffer
@@ -98,7 +100,7 @@ class Chunk:
         return self._store(node)
 
     def guarded(self, condition: Expr, body: tirx.Stmt) -> tirx.Stmt:
-        mask = self.mask(condition)
+        mask = self.mask(condition, usually=True)
         if mask.some is False:
             return sequence()
         inner = self if mask.vector is None else replace(self._only(mask), guards=(*self.guards, condition))
@@ -132,7 +134,7 @@ class Chunk:
         starts, stops = self.index(node.min), self.index(end)
         start, stop = self.algebra.extreme(tirx.min, starts), self.algebra.extreme(tirx.max, stops)
         own = [node.min <= node.loop_var] * (len(starts) > 1) + [node.loop_var < end] * (len(stops) > 1)
-        body = at(self.algebra.symbol(counter)).guarded(tirx.all(integer(1, "bool"), *own), node.body)
+        body = at(self.algebra.counter(counter)).guarded(tirx.all(integer(1, "bool"), *own), node.body)
         return tirx.For(counter, start, stop - start, tirx.ForKind.SERIAL, body)
 
     def _store(self, node: tirx.BufferStore) -> tirx.Stmt:
@@ -191,15 +193,16 @@ class Chunk:
             return self.algebra.entry(node.source, address[0]) if address and len(address) == 1 else None
         return None
 
-    def mask(self, node: Expr) -> Mask:
+    def mask(self, node: Expr, usually: bool | None = None) -> Mask:
+        """In the `interior`, the condition is taken to be as it `usually` is."""
         if isinstance(node, tirx.IntImm):
             return Mask(bool(node.value), bool(node.value))
         if isinstance(node, tirx.And):
-            return masks.intersection(self.mask(node.a), self.mask(node.b))
+            return masks.intersection(self.mask(node.a, usually or None), self.mask(node.b, usually or None))
         if isinstance(node, tirx.Not):
-            return masks.complement(self.mask(node.a), self.width)
+            return masks.complement(self.mask(node.a, None if usually is None else not usually), self.width)
         if isinstance(node, tirx.Or):
-            return self.mask(tirx.Not(tirx.And(tirx.Not(node.a), tirx.Not(node.b))))
+            return self.mask(tirx.Not(tirx.And(tirx.Not(node.a), tirx.Not(node.b))), usually)
         a, b = self.index(node.a), self.index(node.b)
         if not (a and b):
             return Mask(True, False, type(node)(self.value(node.a), self.value(node.b)))
@@ -209,6 +212,8 @@ class Chunk:
         gap = self.algebra.apply(tirx.Sub, *((a, b) if isinstance(node, tirx.LT | tirx.LE) else (b, a)))
         if isinstance(node, tirx.LE | tirx.GE):
             gap = self.algebra.apply(tirx.Sub, gap, constant(1))
+        if self.interior and usually is not None and self.interior.assume(gap, negative=usually):
+            return Mask(usually, usually)
         return masks.negative(self.algebra, gap, self.vector_bits)
 
     def value(self, node: Expr) -> Expr:
@@ -226,7 +231,8 @@ class Chunk:
                 return column
             if private:
                 return memory.load(self.algebra, buffer, addresses, valid=True, aligned=True)
-            return memory.load(self.algebra, buffer, addresses, self.valid, self.aligned, self._maskable(buffer))
+            reading = self._maskable(buffer)
+            return memory.load(self.algebra, buffer, addresses, self.valid, self.aligned, reading, self.interior)
         if isinstance(node, tirx.Cast):
             return tirx.Cast(dtype, self.value(node.value))
         if isinstance(node, tirx.Select):
@@ -239,7 +245,8 @@ class Chunk:
 
     def _choose(self, condition: Expr, yes: Expr, no: Expr, lazy: bool) -> Expr:
         """A `lazy` choice must not fault on the side that it does not take."""
-        mask = self.mask(condition)
+        # It either guards a read, or puts an exception before one.
+        mask = self.mask(condition, not found_in(no, tvm.ir.TensorLoad) if lazy else None)
         if mask.some is False or mask.every is True:
             return self.value(yes if mask.some else no)
         masked = lazy and mask.vector is not None

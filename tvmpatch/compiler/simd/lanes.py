@@ -63,15 +63,22 @@ class Algebra:
         self._bases: list[Expr] = [integer(0)]
         self._numbers: dict[Any, int] = {}
         self.divisors: dict[int, int] = {0: 0}  # of the bases that are known to be multiples of something
+        self.late: set[int] = set()  # the bases that may have no value until a step of the vectors is under way
 
     def symbol(self, expr: Expr) -> Lanes:
         return ((self._number(expr.__chandle__(), lambda: expr), 0),)
+
+    def counter(self, variable: Expr) -> Lanes:
+        """Of a loop inside the vectors."""
+        self.late.add(self.symbol(variable)[0][0])
+        return self.symbol(variable)
 
     def entry(self, table: Expr, address: Lane) -> Lanes:
         """One that all the lanes read. They may all be off, so the address is kept inside the table."""
         inside = tirx.max(tirx.min(self.scalar(address), table.ty.shape[0].astype("int64") - 1), integer(0))
         index = inside if table.scope() == "global" else self.scalar(address)  # a tile is whole
-        return ((self._number((table.__chandle__(), address), lambda: tirx.BufferLoad(table, [index])), 0),)
+        self.late.add(base := self._number((table.__chandle__(), address), lambda: tirx.BufferLoad(table, [index])))
+        return ((base, 0),)
 
     def scalar(self, lane: Lane) -> Expr:
         base, offset = lane
@@ -111,6 +118,8 @@ class Algebra:
 
     def _opaque(self, node: type, a: Lane, b: Lane) -> int:
         number = self._number((node, a, b), lambda: node(self.scalar(a), self.scalar(b)))
+        if a[0] in self.late or b[0] in self.late or (b[0] and node in (tirx.FloorDiv, tirx.FloorMod)):
+            self.late.add(number)
         left, right = (math.gcd(self.divisors.get(base, 1), offset) for base, offset in (a, b))
         if node in (tirx.Add, tirx.Sub, tirx.Mul):
             self.divisors[number] = left * right if node is tirx.Mul else math.gcd(left, right)

@@ -1,5 +1,6 @@
 """Cutting the outermost vectorized loops into vectors."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -17,9 +18,10 @@ from tvmpatch.schedules.primitives import (
 )
 
 from ...core.targets import Target
-from ..nests import integer, last_store, nest, sequence, serial, substitute
+from ..nests import integer, last_store, nest, product, sequence, serial, substitute
 from . import streaming
 from .chunk import Chunk
+from .interior import Interior
 from .lanes import Algebra, Expr, constant
 from .memory import in_lines
 
@@ -29,12 +31,10 @@ MOST_VECTORS = 12  # in one step of a loop; more would only lengthen the compila
 
 def vectorize(body: tirx.Stmt, target: Target, parameters: Sequence[tirx.Var]) -> tirx.Stmt:
     """Rewrite a flattened statement."""
-    sizes = {parameter.name: parameter for parameter in parameters}
     machine = 8 * target.vector_bytes, 8 if target.has_masks else 32 if "avx2" in target.features else 128
 
     def distance(factors: int | Distance) -> Expr | None:
-        listed: list[Any] = [factors] if isinstance(factors, int) else factors
-        return math.prod((sizes.get(each, each) for each in listed), start=integer(1)) if factors else None
+        return product([factors] if isinstance(factors, int) else factors, parameters) if factors else None
 
     def vectors(loop: tirx.For) -> tirx.Stmt:
         ahead = Prefetch.of(loop)
@@ -44,8 +44,10 @@ def vectorize(body: tirx.Stmt, target: Target, parameters: Sequence[tirx.Var]) -
         chunk = Chunk(Algebra(), *machine, Vectors.of(loop).count, Aligned.marks(loop), distance(ahead.stores), loads)
         if not Stream.marks(loop):
             return _strips(loop, chunk)
-        streamed = _lines(loop, chunk) if Stream.of(loop).peel else _strips(loop, replace(chunk, stream=True))
-        return tirx.IfThenElse(streaming.WANTED, streamed, _strips(loop, chunk))
+        if not Stream.of(loop).peel:
+            return tirx.IfThenElse(streaming.WANTED, _strips(loop, replace(chunk, stream=True)), _strips(loop, chunk))
+        is_long = loop.extent * last_store(loop).buffer.dtype.bits >= 8 * Stream.LONG_ROW
+        return tirx.IfThenElse(tirx.all(streaming.WANTED, is_long), _lines(loop, chunk), _strips(loop, chunk))
 
     def rewritten(node: Any) -> tirx.Stmt:
         if isinstance(node, tirx.SeqStmt):
@@ -66,16 +68,25 @@ def vectorize(body: tirx.Stmt, target: Target, parameters: Sequence[tirx.Var]) -
     return rewritten(body)
 
 
-def _strips(loop: tirx.For, whole: Chunk) -> tirx.Stmt:
-    loops, body = nest(loop)
+def _strip(loop: tirx.For, whole: Chunk, first: Expr, count: int, condition: Expr = ALWAYS) -> tirx.Stmt:
+    """`count` iterations of a nest, from `first` on."""
+    (loops, body), ((base, offset),) = nest(loop), whole.index(first)
     inner = list(itertools.product(*(range(int(each.extent)) for each in loops[1:])))
-    step, extent = _step(len(inner), whole.limit), loop.extent
+    points = [((base, offset + i), *constant(*point)) for i in range(count) for point in inner]
 
-    def strip(first: Expr, count: int, condition: Expr = ALWAYS) -> tirx.Stmt:
-        ((base, offset),) = whole.index(first)
-        points = [((base, offset + i), *constant(*point)) for i in range(count) for point in inner]
-        chunks = whole.spread([each.loop_var for each in loops], points)
+    def translated(interior: Interior | None) -> tirx.Stmt:
+        chunks = replace(whole, interior=interior).spread([each.loop_var for each in loops], points)
         return sequence(*(chunk.guarded(condition, body) for chunk in chunks))
+
+    if condition is not ALWAYS:
+        return translated(None)
+    inside = translated(interior := Interior(whole.algebra))
+    return inside if interior.holds is None else tirx.IfThenElse(interior.holds, inside, translated(None))
+
+
+def _strips(loop: tirx.For, whole: Chunk) -> tirx.Stmt:
+    step, extent = _step(math.prod(int(each.extent) for each in nest(loop)[0][1:]), whole.limit), loop.extent
+    strip = functools.partial(_strip, loop, whole)
 
     def repeated(times: Expr, count: int, first: Callable[[Expr], Expr]) -> tirx.Stmt:
         counter = tirx.Var("step", "int64")
@@ -108,19 +119,14 @@ def _lines(loop: tirx.For, whole: Chunk) -> tirx.Stmt:
     """Stream the cache lines that lie wholly within a row, and store its two ends as usual."""
     store, head = last_store(loop), tirx.Var("head", "int64")
     line = streaming.LINE * 8 // store.buffer.dtype.bits
-    next_end = -(-streaming.AHEAD // streaming.LINE * line // int(loop.extent)) * int(loop.extent)
+    next_end = tirx.truncdiv(streaming.AHEAD // streaming.LINE * line + loop.extent - 1, loop.extent) * loop.extent
     lines, counter = (loop.extent - head) // line, tirx.Var("step", "int64")
-
-    def strip(chunk: Chunk, first: Expr, condition: Expr) -> tirx.Stmt:
-        ((base, offset),) = chunk.index(first)
-        chunks = chunk.spread([loop.loop_var], [((base, offset + i),) for i in range(line)])
-        return sequence(*(each.guarded(condition, loop.body) for each in chunks))
 
     return sequence(
         tirx.Bind(head, -substitute(store.indices[0], {loop.loop_var: integer(0)}) % line),
-        strip(replace(whole, store_ahead=next_end), integer(0), loop.loop_var < head),
-        serial(counter, lines, strip(replace(whole, stream=True, on_line=True), head + counter * line, integer(1))),
-        strip(replace(whole, store_ahead=None), head + lines * line, loop.loop_var < loop.extent),
+        _strip(loop, replace(whole, store_ahead=next_end), integer(0), line, loop.loop_var < head),
+        serial(counter, lines, _strip(loop, replace(whole, stream=True, on_line=True), head + counter * line, line)),
+        _strip(loop, replace(whole, store_ahead=None), head + lines * line, line, loop.loop_var < loop.extent),
     )
 
 

@@ -6,6 +6,7 @@ from tvm import tirx
 
 from ..nests import integer, sequence
 from . import streaming
+from .interior import Interior
 from .lanes import Algebra, Expr, Lane, Lanes, by_base, is_dense, shuffle
 from .masks import Mask
 
@@ -26,7 +27,13 @@ def in_lines(buffer: Expr) -> tirx.Stmt:
 
 
 def load(
-    algebra: Algebra, buffer: Expr, addresses: Lanes, valid: bool, aligned: bool, reading: Expr | None = None
+    algebra: Algebra,
+    buffer: Expr,
+    addresses: Lanes,
+    valid: bool,
+    aligned: bool,
+    reading: Expr | None = None,
+    interior: Interior | None = None,
 ) -> Expr:
     """Unless all addresses are `valid`, lanes outside the buffer are left unread and hold anything. Those
     that are not `reading` may be too.
@@ -48,7 +55,8 @@ def load(
         picks = [loaded.index(offset) for offset in offsets]
         indices = [(algebra.scalar((base, start)), length) for start, length in runs]
         part = _picked([tirx.BufferLoad(buffer, [_ramp(index, length)]) for index, length in indices], picks)
-        if not whole and not (valid and loaded[-1] <= offsets[-1]):
+        safe = whole or (valid and loaded[-1] <= offsets[-1])
+        if not (safe or (interior and interior.assume_within(((base, loaded[0]), (base, loaded[-1])), buffer, valid))):
             # Reading past a row's end is harmless; only the buffer's own ends need care.
             starts = tirx.max(_length(buffer) - integer(loaded[-1] - loaded[0]), integer(0))
             inside = (indices[0][0] & integer(2**63 - 1)) < starts  # a negative index becomes huge
