@@ -65,7 +65,7 @@ def expected(function, arrays, options):
 
 
 def draw(seed, kind=None, dtype=None):
-    """One kernel: the function's own, or one of its gradients or tangents."""
+    """One kernel: the function's own, or one of its gradients or tangents, or all its gradients."""
     rng, (function, arrays, options) = random.Random(f"kernel {seed}"), draw_call(seed, kind, dtype)
     op, operands, _ = plan(function, {name: Spec(x.shape, x.dtype.name) for name, x in arrays.items()}, options)
     role, index = rng.choice(("forward", "gradient", "gradient", "tangent")), rng.randrange(len(operands))
@@ -74,7 +74,12 @@ def draw(seed, kind=None, dtype=None):
     (leaves, result), name = expected(function, arrays, options), op.inputs[index].name
     known = {buffer.name: arrays[operand] for buffer, operand in zip(op.inputs, operands)}
     inputs, generator = [*known.values()], np.random.default_rng(seed)
-    if role != "forward":
+    if role == "gradient" and op.all_gradients and rng.random() < 0.5:
+        known["d_out"] = generator.uniform(-1, 1, result.shape).astype(numpy_type(op.dtype))
+        d_out, (op, names, _) = torch.tensor(known["d_out"].astype(float)), op.all_gradients
+        result = torch.stack(torch.autograd.grad(result, [leaves[each] for each in operands], d_out))
+        inputs = [known[each] for each in names]
+    elif role != "forward":
         known["d_out"] = generator.uniform(-1, 1, result.shape).astype(numpy_type(op.dtype))
         known[f"t_{name}"] = generator.uniform(-1, 1, known[name].shape).astype(known[name].dtype)
         d_out, tangent = (torch.tensor(known[key].astype(float), requires_grad=True) for key in ("d_out", f"t_{name}"))

@@ -143,7 +143,11 @@ def test_nvrtc_builds_every_operator_with_no_toolkit(major, arch, tmp_path, monk
     ops = [cases.draw(seed, kind, dtype, style="small").op for kind, dtype in zip(cases.KINDS, types)]
     ragged, blend = cases.draw_ragged(seed).op, cases.draw_blend(seed)[0]
     ops += [ragged, *(each.op for each in ragged.gradients.values()), ops[2].replace(metric="l1").become("l1_slope")]
-    ops += [cases_moving.draw(seed, kind).op for kind in cases_moving.KINDS]
+    ops += [cases_moving.draw(seed, kind).op for kind in cases_moving.KINDS[:3]]
+    attention = cases.planned(
+        "na1d", {"kernel_size": 3}, **dict.fromkeys(("query", "key", "value"), np.ones((1, 9, 2, 8)))
+    )
+    ops += [attention, attention.all_gradients.op]
     kernels = [
         *(op.generic if major == 12 else op.exact for op in ops),
         blend,

@@ -4,8 +4,10 @@ import ctypes
 import json
 import math
 
+import cases
 import cases_moving
 import emulator
+import harness
 import numpy as np
 import oracle_moving
 import pytest
@@ -15,9 +17,11 @@ import torch
 import tvmpatch
 import tvmpatch.torch
 from tvmpatch import compiler
+from tvmpatch.core import targets
 from tvmpatch.frontends import arrays
 from tvmpatch.frontends.torch import ops
 from tvmpatch.ops.moving.form import FLOATS
+from tvmpatch.runtime import jit
 from tvmpatch.workloads import entries
 
 SHIFTS = [range(-1, 2), range(2, -1, -2)]
@@ -82,6 +86,33 @@ def test_derivatives(name):
         assert torch.autograd.gradgradcheck(ours(name), inputs(name), fast_mode=True)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_attentions_gradients_are_one_kernel_unless_they_are_watched(seed):
+    function, arrays, options = cases_moving.draw_call(seed, "attention", "float64")
+    leaves, expected = cases_moving.expected(function, arrays, options)
+    result, d_out, ran = getattr(tvmpatch, function)(**leaves, **options), torch.rand_like(expected), []
+    jit.observers.append(ran.append)
+    try:
+        for wanted, twice in [(3, False), (3, False), (3, True), (2, False)]:
+            inputs = [*leaves.values()][:wanted]
+            own = torch.autograd.grad(result, inputs, d_out, retain_graph=True, create_graph=twice)
+            torch.testing.assert_close(own, torch.autograd.grad(expected, inputs, d_out, retain_graph=True))
+            assert all(each.is_contiguous() for each in own)
+    finally:
+        jit.observers.pop()
+    assert [op.name for op in ran[:5]] == ["attention_gradients"] * 2 + ["attention"] * 3
+
+
+@pytest.mark.parametrize("kernel", [5, 11])
+def test_attention_on_planes_in_several_portions(kernel, tmp_path):
+    named = dict(zip(("value", "query", "key"), np.random.default_rng(0).random((3, 1, 19, 23, 2, 24), np.float32)))
+    options = {"kernel_size": (kernel, kernel), "stride": (1, 1), "dilation": (1, 1), "is_causal": (False, False)}
+    op = cases.planned("na2d", options, **named)
+    expected = cases_moving.expected("na2d", named, options)[1].detach().numpy()
+    assert compiler.decide(op.exact, targets.host(), {})["algorithm"] == "planes"
+    harness.run_on_cpu(cases.Case(op.key, op, [*named.values()], expected), op.exact, targets.host(), {}, tmp_path, 3)
+
+
 def test_attention_has_no_second_derivative():
     with pytest.raises(NotImplementedError, match="no second derivative"):
         torch.autograd.gradgradcheck(ours("na2d"), inputs("na2d"), fast_mode=True)
@@ -102,7 +133,7 @@ def test_compiled_traced_and_mapped(name):
 @pytest.mark.parametrize("kind", cases_moving.KINDS)
 def test_opcheck(kind):
     case = cases_moving.draw(3, kind, "float32")
-    op = case.op if case.op.name != "attention" else case.op.replace(moving=None, result="mixed")
+    op = case.op if kind != "attention" else case.op.become("attention", moving=None, result="mixed")
     tensors = [torch.rand(buffer.shape, dtype=getattr(torch, buffer.dtype), requires_grad=True) for buffer in op.inputs]
     torch.library.opcheck(getattr(torch.ops.tvmpatch, op.name).default, (tensors, *ops.pack(op)))
 

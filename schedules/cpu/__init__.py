@@ -11,7 +11,7 @@ from .combine import combine
 from .cost_volume import cost_volume
 from .extract import extract
 from .general import general, plain
-from .moving import moving
+from .moving import has_planes, moving
 from .ragged import ragged_extract
 from .separable import separable
 
@@ -32,5 +32,7 @@ RULES = {
     ("aggregate", "direct"): Rule(aggregate, margins.of_aggregate),
     ("aggregate", "separable"): Rule(aggregate, margins.of_aggregate),
     **{(name, each): Rule(moving, margins.none) for name in MOVING for each in ("rows", "direct")},
+    **{(name, "planes"): Rule(moving, margins.none, has_planes) for name in ("attention", "attention_gradients")},
+    ("attention_gradients", "rows"): Rule(moving, margins.none),
 }
 GENERAL, PLAIN = Rule(general, margins.none), Rule(plain, margins.none)

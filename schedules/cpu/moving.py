@@ -1,16 +1,26 @@
 """A task takes a few queries through every stage, in the first-level cache. Dot products and mixes run in vectors along
 the channels, and all else in vectors along the queries. A scatter's tasks own some channels each, and take all the
-queries in order."""
+queries in order.
+
+The pixels of one head of many are so far apart that they would share a few sets of the cache. So a task of attention
+may first copy its head's planes, and scatter into one."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 from ..graph import apart
 from ..primitives import Boxed, Prefetch, Sparse
 from ..queries import inverted, last_of_queries, per_query
-from ..space import Loop, Loops, Space
-from .common import evenly, lane_loops, real_lanes, tile, transpose, vectorize
+from ..space import Loop, Loops, Space, divisor
+from .common import TILE_BYTES, evenly, lane_loops, portions, real_lanes, tile, transpose, vectorize
 
 STACK = 2**12  # elements; a larger tile goes on the heap
+
+
+def has_planes(w: Any) -> bool:
+    modest = None not in w.size and 8 * math.prod(w.size) * w.channels <= 2 * TILE_BYTES
+    return modest and w.groups > 1 and w.channels >= 8
 
 
 def moving(space: Space) -> None:
@@ -20,9 +30,16 @@ def moving(space: Space) -> None:
     queries = space.choose("queries", 128 if planes else 16, [8, 16, 32, 64, 128])
     scopes = {stage: "local" if queries * per_query(space, stage) <= STACK else None for stage in stages}
     passes = [stage for stage in stages if "q" not in space.loops(stage)]
-    for stage in passes:
-        _pass(space, space.loops(stage), _source(space, stage, space.loops(stage)))
-    task = _scatter(space, last, queries) if w.scatters else _tasks(space, queries)
+    copies = [stage for stage in passes if stage.endswith("_plane")]
+    if space.algorithm == "planes":
+        for plane in copies:
+            for reader in space.sch.get_consumers(plane):
+                space.reads(space.sch.get(reader).name_hint, plane, _own_head)
+        head, task = _scatter_into_plane(space, last, queries) if w.scatters else _tasks(space, queries)
+    else:
+        for stage in passes:
+            _pass(space, space.loops(stage), _source(space, stage, space.loops(stage)))
+        task = _scatter(space, last, queries) if w.scatters else _tasks(space, queries)[1]
 
     lines: dict[str, Loop] = {}  # for each stage of dot products, the loop over its lines of taps
     for stage in reversed([each for each in stages if each not in (*passes, last)]):
@@ -39,18 +56,40 @@ def moving(space: Space) -> None:
             sums = space.accumulate(stage, vector, [name for name in over if name[0] == "u"], 8)
             if [*loops][-1] == "c":
                 _skip_outside(space, [sums[name] for name in over])
+    for plane in copies:
+        _fill(space, space.place(plane, head))
 
 
-def _tasks(space: Space, queries: int) -> Loop:
+def _own_head(index: Loops, shape: Sequence[Any]) -> list[tuple[Any, Any]]:
+    return [*((index[name], index[name] + 1) for name in "ng"), *((n * 0, n) for n in shape[2:])]
+
+
+def _tasks(space: Space, queries: int) -> tuple[Loop, Loop]:
+    """Gives the last loop over tasks, and that over tiles of queries."""
     loops = space.loops("out")
     blocks, loops["q"] = tile(space, loops["q"], queries, exact=True)
     tasks = [*(loops.pop(name) for name in "ngk" if name in loops and (name != "k" or "c" in loops)), blocks]
     space.sch.reorder(*tasks, *loops.values())
+    if space.algorithm == "planes":
+        tasks[-1], blocks = portions(space, blocks, tasks[:-1], [*loops.values()], 2**30)
     space.parallel(*tasks)
     space.mark(tasks[0], Boxed())
     vector = _fill(space, loops, _source(space, "out", loops))
     space.mark(vector, Prefetch(space.choose("prefetch", 0, [64, 256])))
-    return blocks
+    return tasks[-1], blocks
+
+
+def _scatter_into_plane(space: Space, stage: str, queries: int) -> tuple[Loop, Loop]:
+    loops = space.loops("out")
+    tasks = [loops.pop("n"), loops.pop("g")]
+    space.sch.reorder(*tasks, *loops.values())
+    space.parallel(*tasks)
+    space.mark(tasks[0], Boxed())
+    _fill(space, loops)
+    space.place(stage, tasks[-1])
+    cleared, loops = inverted(space, stage)
+    _fill(space, cleared)
+    return tasks[-1], _terms(space, {name: loop for name, loop in loops.items() if name not in "ng"}, [], queries)
 
 
 def _scatter(space: Space, stage: str, queries: int) -> Loop:
@@ -58,17 +97,29 @@ def _scatter(space: Space, stage: str, queries: int) -> Loop:
     cleared, loops = inverted(space, stage)
     _pass(space, cleared)
     # Each task works out the weights anew, which for attention is most of the work.
-    share = w.channels if w.name == "attention" else max(w.channels * w.groups // space.choose("parts", 4, [2, 8]), 1)
+    share = (
+        w.channels
+        if w.name.startswith("attention")
+        else max(w.channels * w.groups // space.choose("parts", 4, [2, 8]), 1)
+    )
     share = min(-(-share // real_lanes(space)) * real_lanes(space) if rows else share, w.channels)
-    parts, channels = sch.split(loops.pop("c"), [None, share])
-    blocks, loops["q"] = tile(space, loops["q"], queries, exact=True)
-    tasks, places = [loops.pop("n"), loops.pop("g"), parts], [loops.pop(name) for name in w.pixels]
-    sch.reorder(*tasks, blocks, *loops.values(), *places, channels)
+    parts, loops["c"] = sch.split(loops["c"], [None, share])
+    tasks = [loops.pop("n"), loops.pop("g"), parts]
+    blocks = _terms(space, loops, tasks, queries)
     apart(space, tasks)
     space.mark(tasks[0], Boxed())
+    return blocks
+
+
+def _terms(space: Space, loops: Loops, tasks: list[Loop], queries: int) -> Loop:
+    """Each tap of a query adds a row of channels. Gives the loop over tiles of queries."""
+    blocks, loops["q"] = tile(space, loops["q"], queries, exact=True)
+    channels, places = loops.pop("c"), [loops.pop(name) for name in space.op.pixels]
+    space.sch.reorder(*tasks, blocks, *loops.values(), *places, channels)
     _skip_outside(space, [loop for name, loop in loops.items() if name[0] in "tu"])
-    if rows:
-        vectorize(space, [channels], _widest(space, share))
+    if space.algorithm != "direct":
+        whole = 1 << (space.extent(channels) or 1).bit_length() - 1  # a masked store would stall the next load
+        vectorize(space, [channels], _widest(space, whole))
     return blocks
 
 
@@ -97,7 +148,7 @@ def _fill(space: Space, loops: Loops, source: str | None = None, alone: bool = F
         space.sch.reorder(*loops.values(), across, down, read, stored)
         transpose(space, [read], [stored], lanes)
         return read
-    if last == "c" and space.algorithm == "rows":
+    if last == "c" and space.algorithm != "direct":
         lanes, alone = _widest(space, space.extent(loops["c"]) or 1), True
     names = [last] if alone or last == "q" else lane_loops(space, loops, lanes // 2, lanes)
     vectorize(space, vectors := [loops[name] for name in names], lanes)
@@ -109,7 +160,10 @@ def _lines(space: Space, loops: Loops) -> Loop:
     *_, last = (name for name in loops if name[0] in "tu")
     if last[0] == "u":
         return loops["k"]
-    outer, loops[last] = evenly(space, loops[last], space.choose("sums", 8, [4, 12]))
+    most = space.choose("sums", 8, [4, 12])
+    if divisor(space.extent(loops[last]) or 1, most) < 3:  # a few more are far better than one at a time
+        most = space.target.registers - 3
+    outer, loops[last] = evenly(space, loops[last], most)
     return outer
 
 

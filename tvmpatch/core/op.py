@@ -97,6 +97,11 @@ class Op:
         return {}
 
     @property
+    def all_gradients(self) -> Gradient | None:
+        """If they share much work on a CPU: one operator whose result stacks them. It needs no derivative."""
+        return None
+
+    @property
     def through_others(self) -> Callable[..., list[Any]] | None:
         """For an input that has no entry in `gradients`: the same results from `run(op, *inputs)` and an array
         library's functions, as a function of that library, `run` and the inputs."""

@@ -99,6 +99,7 @@ class _Wiring(NamedTuple):
     calls: list[_Call]
     inputs: int
     refusal: str | None  # if a needed gradient does not exist
+    at_once: _Call | None  # for all the calls, where a kernel can run with nothing watching
 
     @classmethod
     def of(cls, op: Op, shapes: Sequence[Shape], needed: Sequence[bool]) -> "_Wiring":
@@ -113,7 +114,11 @@ class _Wiring(NamedTuple):
                 wanted = [Spec(tuple(shapes[served[r]]), s.dtype) if r in served else s for r, s in results]
                 calls.append(_Call(gradient.op, [*map(known.index, gradient.operands)], wanted, [*served.items()]))
         refusal = next((op.why_no_gradient(names[i]) for i, each in asked.items() if not each), None)
-        return cls([*map(names.index, kept)], calls, len(needed), refusal)
+        at_once = None
+        if (together := op.all_gradients) and all(needed) and all(shape == shapes[0] for shape in shapes):
+            stacked = Spec((len(shapes), *shapes[0]), together.op.output.dtype)
+            at_once = _Call(together.op, [*map(known.index, together.operands)], [stacked], [])
+        return cls([*map(names.index, kept)], calls, len(needed), refusal, at_once)
 
     def remember(self, ctx: Any, tensors: Sequence[Tensor]) -> None:
         ctx.wiring = self
@@ -124,6 +129,8 @@ class _Wiring(NamedTuple):
         if self.refusal:
             raise NotImplementedError(self.refusal)
         known = (*ctx.saved_tensors, *d_results) if self.kept else d_results
+        if self.at_once and known[0].is_cpu and not (torch.is_grad_enabled() or TORCH.is_watched(*known)):
+            return [*self.at_once([known[i] for i in self.at_once.operands])[0]]
         found: list[Tensor | None] = [None] * self.inputs
         for call in self.calls:
             results = call([known[i] for i in call.operands])
@@ -146,7 +153,8 @@ def _recorded(op: Op, wanted: Sequence[Spec], inputs: Sequence[Tensor]) -> Seque
 
     def forward(*inputs: Tensor) -> tuple[Tensor, ...]:
         if all(map(TORCH.is_dense, inputs)) and op.nbytes <= arrays.MEMORY:  # the gradients' kernels compile beside it
-            jit.start([op, *(call.op for call in wiring.calls)], TORCH.gpu(inputs[0]))
+            calls = [wiring.at_once] if wiring.at_once and inputs[0].is_cpu else wiring.calls
+            jit.start([op, *(call.op for call in calls)], TORCH.gpu(inputs[0]))
         return tuple(_direct(op, wanted, inputs))
 
     return _Direct.apply(forward, wiring, *inputs)

@@ -2,16 +2,17 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from ...core.dtypes import real_type
 from ...core.geometry import Dim
-from ...core.op import Buffer
+from ...core.op import Buffer, Gradient
 from ..parts.late import tirx
 from ..parts.numerics import bits_type, decay
-from ..parts.stages import Array, Expr, Index, greatest, long, stage, summed, when
+from ..parts.stages import Array, Expr, Index, Term, greatest, long, stage, summed, when
 from ..portable import moving
 from .form import Multilinear
 from .rows import Rows, Window
@@ -65,12 +66,23 @@ class Attention(Multilinear, name="attention"):
     def moved(self, place: str) -> tuple[Self, str] | None:
         return None if self.moving else (self.replace(moving=place), "direction")
 
+    @property
+    def all_gradients(self) -> Gradient | None:
+        if self.moving or self.result != "mixed":
+            return None
+        return Gradient(self.become("attention_gradients", result="all"), ("d_out", "value", "query", "key"))
+
     def why_no_gradient(self, name: str) -> str:
         return "neighbourhood attention has no second derivative for its queries and keys"
 
     @property
     def constants(self) -> dict[str, str]:
         return {"scale": real_type(self.dtype)}
+
+    @property
+    def algorithms(self) -> dict[str, Callable[..., list[Array]]]:
+        planes = {"planes": functools.partial(self._defined, {"dense": True, "planes": True})}
+        return planes | super().algorithms
 
     @property
     def taps(self) -> dict[str, Dim]:
@@ -96,9 +108,20 @@ class Attention(Multilinear, name="attention"):
         return [moving.attention(self, *inputs)] if self.result == "mixed" and not self.moving else super().portable()
 
     def stages(self, rows: Rows, *words: Any) -> Array:
-        """Stages: `cornerI`; the `scores`, their `peak`, the `odds` and their `total`; perhaps the `changes` of the
-        scores or of the softmax, and their `mean`; then the taps' `weights`."""
-        window, scale = self._window(), tirx.reinterpret(rows.real, words[0].astype(bits_type(rows.real)))
+        """Stages: those of `window` and `softmax`, then the taps' `weights`."""
+        pair = {None: None, "query": ("direction", "key"), "key": ("query", "direction")}[self.moving]
+        pair = ("mixed", "value") if self.result == "direction" else pair
+        plain, changed = self.softmax(rows, window := self.window(), words[0], pair)
+        other = {"mixed": "value", "value": "mixed", "direction": "key" if self.moving == "query" else "query"}
+        weights = stage("weights", rows.per_query(self.taps), changed if pair else plain).__getitem__
+        if self.scatters:
+            return rows.scatter(weights, rows.read(other[self.result]), window)
+        return rows.mix(weights, other[self.result], window)
+
+    def softmax(self, rows: Rows, window: Window, word: Expr, pair: tuple[str, str] | None) -> tuple[Term, Term]:
+        """It, and its derivative along the dot products of a `pair` of inputs. Stages: the `scores`, their `peak`, the
+        `odds` and their `total`; those `changes`, and their `mean`."""
+        scale = tirx.reinterpret(rows.real, word.astype(bits_type(rows.real)))
         scores, axes, query = rows.dots("scores", "query", "key", window), rows.per_query(self.taps), rows.per_query({})
 
         def score(index: Index) -> Expr:
@@ -108,26 +131,25 @@ class Attention(Multilinear, name="attention"):
         odds = stage("odds", axes, lambda index: decay(score(index) - peak[index]))
         total = summed("total", query, self.taps, odds.__getitem__)
         share = stage("share", query, lambda index: tirx.const(1, rows.real) / total[index])
-        if self.moving:
-            pair = {"query": ("direction", "key"), "key": ("query", "direction")}[self.moving]
-            changes = rows.dots("changes", *(("mixed", "value") if self.result == "direction" else pair), window)
+        if pair:
+            changes = rows.dots("changes", *pair, window)
             mean = summed("mean", query, self.taps, lambda index: odds[index] * changes(index))
 
-        def weight(index: Index) -> Expr:
-            plain = odds[index] * share[index]
-            return plain * (changes(index) - mean[index] * share[index]) * scale if self.moving else plain
+        def plain(index: Index) -> Expr:
+            return odds[index] * share[index]
 
-        other = {"mixed": "value", "value": "mixed", "direction": "key" if self.moving == "query" else "query"}
-        weights = stage("weights", axes, weight).__getitem__
-        return (rows.scatter if self.scatters else rows.mix)(weights, other[self.result], window)
+        return plain, lambda index: plain(index) * (changes(index) - mean[index] * share[index]) * scale
 
-    def _window(self) -> Window:
+    def window(self, suffix: str = "", axes: dict[str, Dim] | None = None, at_query: Term | None = None) -> Window:
+        """Stages: `cornerI` and `endI`. The first may have more `axes`, and be the query where `at_query` holds."""
+
         def own(index: Index, i: int) -> Expr:
             sizes = [tirx.max(long(size), long(1)) for size in self.size]
             return index["q"] // math.prod(sizes[i + 1 :], start=long(1)) % sizes[i]
 
         def first(i: int, index: Index) -> Expr:
-            return self.along[i].first(own(index, i), long(self.size[i]), tirx.min, tirx.max)
+            key = self.along[i].first(own(index, i), long(self.size[i]), tirx.min, tirx.max)
+            return tirx.Select(at_query(index), own(index, i), key) if at_query else key
 
         def position(index: Index, i: int) -> Expr:
             return corners[i][index] + index[f"t{i}"] * self.along[i].dilation
@@ -135,7 +157,7 @@ class Attention(Multilinear, name="attention"):
         def counts(index: Index, i: int) -> list[Expr]:
             return [position(index, i) >= 0, position(index, i) <= ends[i][index]] if self.along[i].causal else []
 
-        axes, rank = {"q": self.points}, len(self.size)
-        corners = [stage(f"corner{i}", axes, functools.partial(first, i)) for i in range(rank)]
-        ends = [stage(f"end{i}", axes, functools.partial(own, i=i)) for i in range(rank)]
+        query, rank = {"q": self.points}, len(self.size)
+        corners = [stage(f"corner{i}{suffix}", (axes or {}) | query, functools.partial(first, i)) for i in range(rank)]
+        ends = [stage(f"end{i}{suffix}", query, functools.partial(own, i=i)) for i in range(rank)]
         return Window(self.taps, position, counts, self.size, any(axis.causal for axis in self.along))

@@ -91,14 +91,14 @@ class Multilinear(Op):
 
     @property
     def algorithms(self) -> dict[str, Callable[..., list[Array]]]:
-        direct, rows = {"direct": self.define}, {"rows": functools.partial(self._defined, True)}
+        direct, rows = {"direct": self.define}, {"rows": functools.partial(self._defined, {"dense": True})}
         return rows | direct if self.channels >= MANY_CHANNELS + self.scatters else direct | rows
 
     def define(self, *words: Any) -> list[Array]:
-        return self._defined(False, *words)
+        return self._defined({"dense": False}, *words)
 
-    def _defined(self, by_rows: bool, *words: Any) -> list[Array]:
-        rows = Rows(self, by_rows)
+    def _defined(self, layout: dict[str, bool], *words: Any) -> list[Array]:
+        rows = Rows(self, **layout)
         return [*rows.inputs.values(), self.stages(rows, *words)]
 
     @property

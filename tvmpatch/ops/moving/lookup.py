@@ -93,7 +93,7 @@ class Lookup(Interpolating, name="lookup"):
                 "weights", rows.per_query(window.taps), lambda at: total(reaching(at | u) for u in self.corners)
             )
             weight = weights.__getitem__
-            return rows.mix(weight, "b", window) if self.result == "a" else rows.scatter(weight, "a", window)
+            return rows.mix(weight, "b", window) if self.result == "a" else rows.scatter(weight, rows.read("a"), window)
 
         dots = rows.dots("dots", "a", "b", window)
 

@@ -43,19 +43,25 @@ def over_image(w: Any, taps: dict[str, Dim], position: Callable[[Index, int], Ex
 
 class Rows:
     """If `dense`, every stage has a pixel's channels side by side, and an input that does not is copied to NAME_rows.
-    Otherwise the queries are."""
+    Otherwise the queries are. With `planes`, each group's share of an image is dense too, in NAME_plane."""
 
-    def __init__(self, w: Any, dense: bool) -> None:
-        self.w, self.dense, self.real = w, dense, real_type(w.dtype)
+    def __init__(self, w: Any, dense: bool, planes: bool = False) -> None:
+        self.w, self.dense, self.planes, self.real = w, dense, planes, real_type(w.dtype)
         self.inputs = {buffer.name: placeholder(buffer) for buffer in w.inputs}
+        self._read: dict[str, Term] = {}
 
     def read(self, name: str) -> Term:
         """An input, in the type of the sums."""
+        return self._read.get(name) or self._read.setdefault(name, self._reader(name))
+
+    def _reader(self, name: str) -> Term:
         (buffer,), array = (each for each in self.w.inputs if each.name == name), self.inputs[name]
 
         def element(index: Index) -> Expr:
             return widen(array[index], buffer.dtype, self.real)
 
+        if self.planes and "x0" in buffer.axes:
+            return stage(f"{name}_plane", _by_group(buffer.axes), element).__getitem__
         if not self.dense or "c" not in buffer.axes or [*buffer.axes][-1] == "c":
             return element
         return stage(f"{name}_rows", _last(buffer.axes, "c"), element).__getitem__
@@ -89,18 +95,22 @@ class Rows:
 
     def mix(self, weight: Term, image: str, window: Window) -> Array:
         """The result, as a sum over those axes of the taps that it lacks."""
-        values, axes = self.read(image), self.w.output.axes
-        over = {name: extent for name, extent in window.taps.items() if name not in axes}
+        axes = _last(self.w.output.axes, "c" if self.dense else "q")
+        return self.out(self.mixed("sums", axes, weight, image, window).__getitem__)
+
+    def mixed(self, name: str, axes: dict[str, Dim], weight: Term, image: str, window: Window) -> Array:
+        values = self.read(image)
+        over = {key: extent for key, extent in window.taps.items() if key not in axes}
 
         def term(index: Index) -> Expr:
             return when(window.conditions(index), weight(index) * values(window.pixel(index)))
 
-        return self.out(summed("sums", _last(axes, "c" if self.dense else "q"), over, term).__getitem__)
+        return summed(name, axes, over, term)
 
-    def scatter(self, weight: Term, own: str, window: Window) -> Array:
+    def scatter(self, weight: Term, values: Term, window: Window) -> Array:
         """The result, which is an image."""
-        values, result = self.read(own), self.w.output
-        axes = _last(result.axes, "c") if self.dense else result.axes
+        result = self.w.output
+        axes = _by_group(result.axes) if self.planes else _last(result.axes, "c") if self.dense else result.axes
         places = {name: lambda index, name=name: window.pixel(index)[name] for name in self.w.pixels}
         direct = result.dtype == self.real and [*axes] == [*result.axes]
         over = {"q": self.w.points} | window.taps
@@ -121,6 +131,10 @@ class Rows:
 
 def _last(axes: dict[str, Dim], name: str) -> dict[str, Dim]:
     return {key: extent for key, extent in axes.items() if key != name} | {name: axes[name]}
+
+
+def _by_group(axes: dict[str, Dim]) -> dict[str, Dim]:
+    return _last({name: axes[name] for name in "ng"} | axes, "c")
 
 
 def _pair(parts: Array, index: Index) -> Expr:

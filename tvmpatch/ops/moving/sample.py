@@ -79,7 +79,7 @@ class Sample(Interpolating, name="sample"):
         if self.result == "values":
             return rows.mix(shares.__getitem__, "image", window)
         if self.result == "image":
-            return rows.scatter(shares.__getitem__, "values", window)
+            return rows.scatter(shares.__getitem__, rows.read("values"), window)
         dots = rows.dots("dots", "values", "image", window)
 
         def total(index: Index) -> Expr:

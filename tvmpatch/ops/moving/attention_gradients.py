@@ -1,0 +1,57 @@
+"""`attention_gradients`: all three of attention's, from one look at the scores."""
+
+import math
+from typing import Any, ClassVar
+
+from ...core.op import Buffer, Gradient
+from ..parts.late import tirx
+from ..parts.stages import Array, Expr, Index, long, stage, when
+from .attention import Attention
+from .rows import Rows
+
+VALUE, QUERY, KEY = range(3)  # along the axis j, as among attention's inputs
+
+
+class AttentionGradients(Attention, name="attention_gradients"):
+    """They are one scatter. A query's own gradient is a sum over its taps, and then a term of one tap, at its pixel."""
+
+    options: ClassVar = {"moving": (None,), "result": ("all",)}
+
+    @property
+    def terms(self) -> int:
+        return 5 * math.prod(self.taps.values())
+
+    @property
+    def results(self) -> list[Buffer]:
+        return [Buffer("out", self.dtype, {"j": 3} | self.places[1].axes)]
+
+    @property
+    def gradients(self) -> dict[str, Gradient]:
+        return {}
+
+    def stages(self, rows: Rows, *words: Any) -> Array:
+        """Stages: those of `softmax`, its derivative `changed`, `sums_of_query`, and the `terms` and `weights`."""
+        window = self.window()
+        plain, changed = self.softmax(rows, window, words[0], ("mixed", "value"))
+        changed = stage("changed", rows.per_query(self.taps), changed).__getitem__
+        axes = {"n": self.batch, "g": self.groups, "q": self.points, "c": self.channels}
+        own = rows.mixed("sums_of_query", axes, changed, "key", window)
+
+        def weight(index: Index) -> Expr:
+            return _by_gradient(index, plain(index), tirx.const(1, rows.real), changed(index))
+
+        def row(index: Index) -> Expr:
+            return _by_gradient(index, rows.read("mixed")(index), own[index], rows.read("query")(index))
+
+        def counts(index: Index, i: int) -> list[Expr]:
+            taps = self.along[i].kernel
+            return [index[f"t{i}"] < long(taps) - index["j"] % 2 * (taps - 1), *places.counts(index, i)]
+
+        weights = stage("weights", rows.per_query({"j": 3} | self.taps), weight)
+        terms = stage("terms", rows.per_query({"j": 3}) | {"c": self.channels}, row)
+        places = self.window("_by_gradient", {"j": 3}, lambda index: tirx.EQ(index["j"], long(QUERY)))
+        return rows.scatter(weights.__getitem__, terms.__getitem__, places._replace(counts=counts))
+
+
+def _by_gradient(index: Index, value: Expr, query: Expr, key: Expr) -> Expr:
+    return when([index["j"] <= VALUE], value, when([index["j"] < KEY], query, key))
