@@ -30,7 +30,14 @@ def test_all_cases_are_found():
 
 
 @pytest.mark.parametrize(("function", "case"), CASES, ids=[f"{function}-{case['id']}" for function, case in CASES])
-def test_case(function, case):
+def test_case(function, case, monkeypatch):
+    check(function, case)
+    if function.startswith("CorrBlock"):  # as on larger images
+        monkeypatch.setattr("tvmpatch.api.flow.ALL_PAIRS", 0)
+        check(function, case)
+
+
+def check(function, case):
     arrays, stored = load(function, case)
     np.testing.assert_allclose(call(function, arrays, case["kwargs"]), stored["y"], 2e-4, 2e-4, strict=True)
     tensors = {name: torch.tensor(x, requires_grad=f"d_{name}" in case["grads"]) for name, x in arrays.items()}

@@ -281,6 +281,24 @@ def test_a_bad_argument(call, message):
         call()
 
 
+def test_both_ways_of_the_flow_block_agree(monkeypatch):
+    a, b = (torch.rand(2, 8, *size, dtype=torch.float64, requires_grad=True) for size in ((5, 6), (9, 11)))
+    coords = torch.rand(2, 2, 5, 6, dtype=torch.float64) * 40 - 15
+    coords[0, :, 0, :4] = torch.tensor([[3, 3, -math.inf, 1e20], [math.inf, -1e20, 3, 3]])
+    with torch.no_grad():
+        a[1, 0, 2, 2] = math.inf  # it must not reach its neighbours in the long image
+    found = []
+    for most in (2**28, 0):
+        monkeypatch.setattr("tvmpatch.api.flow.ALL_PAIRS", most)
+        block = tvmpatch.CorrBlock(a, b, 3, 2)
+        assert block._paired == bool(most)
+        finite = with_gradients(
+            lambda a, b, c: tvmpatch.CorrBlock(a[:1], b[:1], 3, 2)(c[:1]), [a, b, coords.requires_grad_()]
+        )
+        found.append([finite, block(coords).flatten(2)[1, :, [13, 15]]])
+    torch.testing.assert_close(*found)
+
+
 def test_both_ways_of_the_stereo_block_agree(monkeypatch):
     a, b = (torch.rand(2, 8, 3, width, dtype=torch.float64, requires_grad=True) for width in (20, 17))
     coords = torch.linspace(-12, 47.5, 120, dtype=torch.float64).view(2, 1, 3, 20)

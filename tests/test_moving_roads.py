@@ -43,6 +43,12 @@ def test_every_name_in_onnx_at_other_sizes(dynamo):
         np.testing.assert_allclose(run(graph, x), every_name(x), 1e-4, 1e-4)
 
 
+def test_every_name_in_onnx_at_one_size():
+    """The blocks then keep all their pairs."""
+    x = torch.rand(2, 8, 8, 10)
+    np.testing.assert_allclose(run(exported(Calling(every_name), x, True, ()), x), every_name(x), 1e-4, 1e-4)
+
+
 def test_every_name_compiles_whole():
     x = torch.rand(2, 8, 8, 10, requires_grad=True)
     results = [function(x) for function in (every_name, torch.compile(every_name, fullgraph=True, backend="aot_eager"))]

@@ -18,7 +18,7 @@ from .phases import loads_per_tap, nest_of
 def turned(space: Space) -> None:
     w, sch, lanes = space.op, space.sch, real_lanes(space)
     space.reads("sums", "turned", lambda index, shape: _windows(w, index, shape))
-    sizes = _tile(w, space.choose("task_kib", 128, [32, 512]) * 256)
+    sizes = _tile(w, space.choose("turned_kib", 128, [32, 512]) * 256)
     tasks, inner = [space.loops("out")["n"]], {}
     for name, loop in [*space.loops("out").items()][1:]:
         outer, inner[name] = sch.split(loop, [None, sizes[name]])
@@ -44,7 +44,7 @@ def turned(space: Space) -> None:
     (across, stored), (down, read) = (tile(space, loop, side, exact=True) for loop in (along, sch.fuse(*piece)))
     sch.reorder(across, down, read, stored)
     transpose(space, [read], [stored], side)
-    space.mark(read, Prefetch(loads=space.choose("loads_ahead", 1024, [0, 256, 4096])))
+    space.mark(read, Prefetch(loads=space.choose("pieces_ahead", 1024, [0, 256, 4096])))
 
 
 def applies(w: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 from ..core.plan import explaining
 from ..frontends import calls
@@ -13,7 +14,11 @@ ALL_PAIRS = 2**28  # the most bytes that a volume of all pairs may take
 
 
 class _Pyramid:
+    """Where the products of all pairs fit, they are multiplied once. Those of all the pixels then lie end to end, with
+    a gap of zeros after each, as one long image of one channel."""
+
     _halved: tuple[int, ...]  # the axes that a level pools
+    _most_paired: float = math.inf  # of their pixels, for all pairs to pay
 
     def __init__(self, fmap1: Array, fmap2: Array, num_levels: int = 4, radius: int = 4) -> None:
         with explaining(type(self).__name__):
@@ -26,12 +31,34 @@ class _Pyramid:
                 raise ValueError(f"fmap2, of shape {tuple(second.shape)}, is too small for {num_levels} levels")
             self._scale = checks.integer("the channels", int(first.shape[1])) ** -0.5
         self._shape, self._shifts = first.shape, range(-self.radius, self.radius + 1)
-        self._keep(first, second)
+        self._gap, (batch, _, height, width) = 2 * self.radius + 2, first.shape
+        self._paired = self._pairs_pay(first, [second.shape[i] for i in self._halved])
+        if self._paired:
+            products = self._products(glue.permuted(first * self._scale, 0, 2, 3, 1), second)
+            self._first = glue.filled((batch, height, width, 1), 1, products[0])
+            gaps = (glue.filled((*each.shape[:3], self._gap, *each.shape[4:]), 0, each) for each in products)
+            self._levels = [glue.joined(pair, 3) for pair in zip(products, gaps)]
+        else:  # with their channels last, as `lookup` reads them
+            self._first = glue.dense(glue.permuted(first, 0, 2, 3, 1)) * self._scale
+            self._levels = self._pooled(glue.dense(glue.permuted(second, 0, 2, 3, 1)), [i - 1 for i in self._halved])
 
-    def _keep(self, first: Array, second: Array) -> None:
-        """With their channels last, as `lookup` reads them."""
-        self._first = glue.dense(glue.permuted(first, 0, 2, 3, 1)) * self._scale
-        self._levels = self._pooled(glue.dense(glue.permuted(second, 0, 2, 3, 1)), [axis - 1 for axis in self._halved])
+    def _pairs_pay(self, first: Array, size: list[Any]) -> bool:
+        """Not in a graph that must serve other sizes, nor in JAX, as places in the long image need float64."""
+        levels = [[extent // 2**level for extent in size] for level in range(self.num_levels)]
+        each = sum([(length + self._gap) * math.prod(others) for length, *others in levels])
+        nbytes = first.shape[0] * first.shape[2] * first.shape[3] * each * first.dtype.itemsize
+        known = type(nbytes) is int and not calls.is_jax(first)
+        return known and nbytes <= ALL_PAIRS and math.prod(size) <= self._most_paired
+
+    def _products(self, first: Array, second: Array) -> list[Array]:
+        """By level, as `(N, H, W, *size)`. The channels of `first` come last."""
+        raise NotImplementedError
+
+    def _placed(self, x: Array, length: int) -> Array:
+        """From each pixel's position in its own products, along the last axis of `x`, to that in the long image."""
+        reach = self.radius + 1  # from there on outwards, all the costs and their slopes are 0
+        x = glue.typed(x, glue.library(x).float64).clip(-reach - 0.5, length - self._gap + reach - 1)
+        return x + glue.counting(x.shape[-1], x) * length
 
     def _pooled(self, finest: Array, axes: list[int]) -> list[Array]:
         levels = [finest]
@@ -46,41 +73,40 @@ class _Pyramid:
 
 
 class CorrBlock(_Pyramid):
-    """RAFT's. Call it with `coords` `(N, 2, H, W)` for `(N, levels*(2r+1)**2, H, W)`, with the x shift slower.
-    It makes no volume of all pairs."""
+    """RAFT's. Call it with `coords` `(N, 2, H, W)` for `(N, levels*(2r+1)**2, H, W)`, with the x shift slower."""
 
     _halved = 2, 3
+    _most_paired = 2000  # their products cost about as much as six lookups
+
+    def _products(self, first: Array, second: Array) -> list[Array]:
+        batch, height, width, channels = first.shape
+        rows, levels = first.reshape(batch, height * width, channels), self._pooled(second, [2, 3])
+        flat = (rows @ each.reshape(batch, channels, each.shape[2] * each.shape[3]) for each in levels)
+        return [each.reshape(batch, height, width, *level.shape[2:]) for each, level in zip(flat, levels)]
 
     def __call__(self, coords: Array) -> Array:
-        centres, first = _y_first(self._coordinates(coords, 2)), glue.permuted(self._first, 0, 3, 1, 2)
-        costs = [
-            lookup(first, glue.permuted(level, 0, 3, 1, 2), centres / 2**i, self._shifts)
-            for i, level in enumerate(self._levels)
-        ]
+        centres = _y_first(self._coordinates(coords, 2))
+        costs = [self._read(level, centres / 2**i) for i, level in enumerate(self._levels)]
         joined = glue.dense(glue.joined([glue.permuted(each, 0, 1, 3, 2, 4, 5) for each in costs], 1))
         return joined.reshape(joined.shape[0], self.num_levels * len(self._shifts) ** 2, *joined.shape[-2:])
 
+    def _read(self, level: Array, centres: Array) -> Array:
+        first = glue.permuted(self._first, 0, 3, 1, 2)
+        if not self._paired:
+            return lookup(first, glue.permuted(level, 0, 3, 1, 2), centres, self._shifts)
+        batch, height, width, length, across = level.shape
+        y = self._placed(centres[:, :1].reshape(batch, 1, height * width), length).reshape(batch, 1, height, width)
+        centres = glue.joined([y, glue.typed(centres[:, 1:], y.dtype)], 1)
+        return lookup(first, level.reshape(batch, 1, height * width * length, across), centres, self._shifts)
+
 
 class CorrBlock1D(_Pyramid):
-    """RAFT-Stereo's, along rows and from channel 0 of `coords`. It gives `(N, levels*(2r+1), H, W)`.
-
-    A row has few pairs, so where they all fit they are multiplied once. Each pixel's products then lie end to end, with
-    zeros between, as one long signal.
-    """
+    """RAFT-Stereo's, along rows and from channel 0 of `coords`. It gives `(N, levels*(2r+1), H, W)`."""
 
     _halved = (3,)
 
-    def _keep(self, first: Array, second: Array) -> None:
-        batch, _, height, width = first.shape
-        self._gap = 2 * self.radius + 2
-        nbytes = batch * height * width * (2 * second.shape[3] + self.num_levels * self._gap) * first.dtype.itemsize
-        self._paired = nbytes <= ALL_PAIRS and not calls.is_jax(first)  # places in the signal need float64
-        if not self._paired:
-            return super()._keep(first, second)
-        products = glue.permuted(first * self._scale, 0, 2, 3, 1) @ glue.permuted(second, 0, 2, 1, 3)
-        zeros = glue.filled((batch, height, width, self._gap), 0, products)
-        self._first = glue.filled((batch, height, width, 1), 1, products)
-        self._levels = [glue.joined([level, zeros], 3) for level in self._pooled(products, [3])]
+    def _products(self, first: Array, second: Array) -> list[Array]:
+        return self._pooled(first @ glue.permuted(second, 0, 2, 1, 3), [3])
 
     def __call__(self, coords: Array) -> Array:
         batch, _, height, width = self._shape
@@ -92,11 +118,9 @@ class CorrBlock1D(_Pyramid):
     def _read(self, level: Array, x: Array) -> Array:
         if not self._paired:
             return lookup(_by_row(self._first), _by_row(level), x, self._shifts)
-        (batch, height, width, length), reach = level.shape, self.radius + 1
-        # From there on outwards, all the costs and their slopes are 0.
-        x = glue.typed(x, glue.library(x).float64).clip(-reach - 0.5, length - self._gap + reach - 1)
+        batch, height, width, length = level.shape
         signal = level.reshape(batch * height, 1, width * length)
-        return lookup(_by_row(self._first), signal, x + glue.counting(width, x) * length, self._shifts)
+        return lookup(_by_row(self._first), signal, self._placed(x, length), self._shifts)
 
 
 def _by_row(features: Array) -> Array:
