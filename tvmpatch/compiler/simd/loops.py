@@ -18,7 +18,7 @@ from tvmpatch.schedules.primitives import (
 )
 
 from ...core.targets import Target
-from ..nests import integer, last_store, nest, product, sequence, serial, substitute
+from ..nests import find_loop, integer, last_store, nest, product, sequence, serial, substitute
 from . import streaming
 from .chunk import Chunk
 from .interior import Interior
@@ -36,34 +36,36 @@ def vectorize(body: tirx.Stmt, target: Target, parameters: Sequence[tirx.Var]) -
     def distance(factors: int | Distance) -> Expr | None:
         return product([factors] if isinstance(factors, int) else factors, parameters) if factors else None
 
-    def vectors(loop: tirx.For) -> tirx.Stmt:
+    def vectors(loop: tirx.For, streams: bool) -> tirx.Stmt:
         ahead = Prefetch.of(loop)
         loads = distance(ahead.loads)
         if ahead.most and loads is not None:
             loads = tirx.Select(loads > ahead.most, integer(ahead.otherwise), loads)
         chunk = Chunk(Algebra(), *machine, Vectors.of(loop).count, Aligned.marks(loop), distance(ahead.stores), loads)
-        if not Stream.marks(loop):
+        if not (streams and Stream.marks(loop)):
             return _strips(loop, chunk)
         if not Stream.of(loop).peel:
-            return tirx.IfThenElse(streaming.WANTED, _strips(loop, replace(chunk, stream=True)), _strips(loop, chunk))
+            return _strips(loop, replace(chunk, stream=True))
         is_long = loop.extent * last_store(loop).buffer.dtype.bits >= 8 * Stream.LONG_ROW
-        return tirx.IfThenElse(tirx.all(streaming.WANTED, is_long), _lines(loop, chunk), _strips(loop, chunk))
+        lines = _lines(loop, chunk)
+        return lines if isinstance(is_long, tirx.IntImm) else tirx.IfThenElse(is_long, lines, _strips(loop, chunk))
 
-    def rewritten(node: Any) -> tirx.Stmt:
+    def rewritten(node: Any, streams: bool | None = None) -> tirx.Stmt:
+        again = functools.partial(rewritten, streams=streams)
         if isinstance(node, tirx.SeqStmt):
-            return sequence(*map(rewritten, node.seq))
+            return sequence(*map(again, node.seq))
         if isinstance(node, tirx.IfThenElse):
-            return tirx.IfThenElse(
-                node.condition, rewritten(node.then_case), node.else_case and rewritten(node.else_case)
-            )
+            return tirx.IfThenElse(node.condition, again(node.then_case), node.else_case and again(node.else_case))
         if isinstance(node, tirx.AllocBuffer) and node.buffer.scope() == "local":
             return in_lines(node.buffer)
         if not isinstance(node, tirx.For):
             return node
+        if streams is None and find_loop(node, Stream) is not None:  # outermost, or LLVM would optimise neither well
+            return tirx.IfThenElse(streaming.WANTED, rewritten(node, True), rewritten(node, False))
         if node.kind == tirx.ForKind.VECTORIZED:
-            return vectors(node)
+            return vectors(node, bool(streams))
         kind = tirx.ForKind.SERIAL if node.kind == tirx.ForKind.UNROLLED else node.kind  # LLVM decides
-        return tirx.For(node.loop_var, node.min, node.extent, kind, rewritten(node.body))
+        return tirx.For(node.loop_var, node.min, node.extent, kind, again(node.body))
 
     return rewritten(body)
 
