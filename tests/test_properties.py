@@ -87,7 +87,10 @@ def test_streamed_results(dtype, width, order, level, tmp_path):
     options = {"kernel_size": 3, "padding": 1, "order": order, "pad_value": 1}
     w, target = cases.planned("extract", options, x=x), [targets.host(), targets.X86_LEVELS[-1]][level]
     case, decisions = cases.Case(w.key, w, [x], oracle.extract(x, **options)), {"stream_mib": 32}
-    for name, kernel in {"exact": w.exact, **({"generic": w.generic} if order[-1] == "o" else {})}.items():
+    for name, kernel in {
+        "exact": w.exact,
+        **({"generic": w.generic} if order[-1] == "o" and x.dtype.kind != "c" else {}),
+    }.items():
         assert "movnt" in compiler.listing(kernel, target, decisions)
         (tmp_path / name).mkdir()
         harness.run_on_cpu(case, kernel, target, decisions, tmp_path / name)

@@ -84,7 +84,7 @@ def evenly(space: Space, loop: Loop, most: int) -> tuple[Loop, Loop]:
 
 def portions(space: Space, loop: Loop, others: Sequence[Loop], inner: Sequence[Loop], room: int) -> tuple[Loop, Loop]:
     """Split a loop of free length as each call suits, given the `others` loops over tasks and those within a task.
-    Tiles of a fixed size would mostly be empty on a small image. No stage may be placed between the two parts."""
+    Tiles of a fixed size would mostly be empty on a small image. A stage between the two parts is whole."""
     asked = Portions(_iterations(space, others), _iterations(space, [loop, *inner]), room)
     outer, loop = space.sch.split(loop, [1, None])
     space.mark(outer, asked)

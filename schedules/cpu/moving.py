@@ -97,11 +97,9 @@ def _scatter(space: Space, stage: str, queries: int) -> Loop:
     cleared, loops = inverted(space, stage)
     _pass(space, cleared)
     # Each task works out the weights anew, which for attention is most of the work.
-    share = (
-        w.channels
-        if w.name.startswith("attention")
-        else max(w.channels * w.groups // space.choose("parts", 4, [2, 8]), 1)
-    )
+    share = w.channels
+    if not w.name.startswith("attention"):
+        share = max(w.channels * w.groups // space.choose("parts", 4, [2, 8]), 1)
     share = min(-(-share // real_lanes(space)) * real_lanes(space) if rows else share, w.channels)
     parts, loops["c"] = sch.split(loops["c"], [None, share])
     tasks = [loops.pop("n"), loops.pop("g"), parts]
