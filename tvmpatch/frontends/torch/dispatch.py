@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +12,10 @@ from .. import arrays
 from ..calls import with_tables
 from . import autograd, jit, onnx, ops
 from .tensors import TORCH
+
+# PyTorch's first allocation takes C++ locks without the GIL, and a child forked meanwhile would wait for them for ever.
+# A fork waits for this import, and so would come at just that moment.
+TORCH.empty((1,), "float32", torch.from_numpy(np.zeros(1)))
 
 
 def call(name: str, given: dict[str, Any], options: dict[str, Any], out: Any) -> Any:
