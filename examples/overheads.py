@@ -1,6 +1,7 @@
 """Measure what `tvmpatch bench` does not: the cost of a call, and tvmpatch inside a PyTorch program."""
 
 import functools
+import importlib
 import os
 import subprocess
 import sys
@@ -33,7 +34,7 @@ print((kib("VmHWM") - before) / 1024)
 
 
 def calls():
-    jit.compiler()
+    importlib.import_module("tvmpatch.compiler")
     seconds = []
     for entry in suites.shipped()["model layers"]:
         inputs, out = data.inputs_of(entry.op), np.empty(entry.plan.shape, np.float32)

@@ -39,6 +39,34 @@ assert not {"torch._dynamo", "sympy", "tvm"} & set(sys.modules)
     python(START + WRAPS[library] + script)
 
 
+def test_no_command_lets_z3_take_ctrl_c(fresh, python):
+    """Z3 puts the handler back after each proof, but with SA_RESTART, which gives it away."""
+    script = """
+import contextlib, ctypes
+from tvmpatch.cli import app
+def has_proved():
+    ctypes.CDLL(None).sigaction(signal.SIGINT, None, action := (ctypes.c_int * 64)())
+    return bool(action[34] & 0x10000000)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+call = ["correlation", "--shape", "1,16,24,40", "max_displacement=2", "padding=2"]
+target = ["--target", '{"kind": "llvm"}']
+for command, *options in (
+    ["info", "--tir", "--asm", *target],
+    ["compile", *target],
+    ["export", "-o", "bundle", *target],
+    ["kit", "-o", "kit", "--candidates", "2", *target],
+    ["tune", "--trials", "2"],
+):
+    app([command, *call, *options], standalone_mode=False)
+    assert not has_proved(), command
+from tvmpatch import compiler
+from tvmpatch.cli.options import target, workloads
+compiler.decide(workloads([call[0], *call[3:]], call[2])[0].op, target("cpu"), {})
+assert has_proved()
+"""
+    python(START + script)
+
+
 def test_a_signal_that_does_not_wake_the_caller_still_ends_its_wait(python):
     """As one that arrives just before the wait. The work here ends only after the caller has noticed."""
     script = """

@@ -28,7 +28,7 @@ LAYERS = {
     "workloads": {"core", "runtime", "api"},
     "te": {"core", "ops", "api", "compiler", "tvm"},
     "relax": {"core", "runtime", "frontends", "compiler", "tvm"},
-    "deploy": BELOW | {"compiler"},
+    "deploy": BELOW,
     "measure": BELOW | {"PyTorch"},
     "bench": BELOW | {"deploy", "measure", "PyTorch"},
     "tuning": BELOW | {"deploy", "measure", "compiler", "tvm"},

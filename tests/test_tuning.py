@@ -2,7 +2,6 @@ import contextlib
 import ctypes
 import json
 import os
-import random
 import re
 import signal
 import socket
@@ -24,7 +23,7 @@ from tvmpatch.core import targets
 from tvmpatch.measure import contest, data
 from tvmpatch.runtime import jit, records
 from tvmpatch.runtime.library import Library
-from tvmpatch.tuning import candidates, laboratory, search, tuner
+from tvmpatch.tuning import candidates, drawing, laboratory, search, tuner
 from tvmpatch.tuning.keeping import keep
 from tvmpatch.tuning.remote import Remote
 from tvmpatch.workloads import entries
@@ -109,8 +108,8 @@ def test_a_candidate_that_leaves_an_element_unwritten_is_refused():
 
 
 def test_the_model_sees_every_decision():
-    spaces = search.draw(ENTRY.op, HOST, [], [], 40, random.Random(0))
-    drawn = [search.candidate(space.sch, 0, space.decisions) for space in spaces]
+    spaces = drawing.draw(ENTRY.op, HOST, [], [], 40, 0)
+    drawn = [search.candidate(compiler.define(ENTRY.op), 0, decisions) for decisions in spaces]
     assert (
         len({each.numpy().tobytes() for each in search.Features()._inst.extract_from(None, drawn)}) == len(spaces) > 20
     )

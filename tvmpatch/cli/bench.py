@@ -49,7 +49,7 @@ def bench(
     else:
         groups = {source[0]: options.workloads(source, shape)} if source else suites.shipped()
     wanted = options.timeable(options.selected([entry for group in groups.values() for entry in group], only))
-    chosen = targets.host() if target == "cpu" else jit.compiler().parse_target(target)
+    chosen = options.target(target)
     if chosen != (gpu.target() if chosen.is_cuda else targets.host()) or (chosen.is_cuda and not data.has_torch()):
         raise ValueError(f"bench times this machine's CPU, or with PyTorch its GPU; got the target {chosen.name}")
 

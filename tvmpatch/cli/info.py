@@ -27,13 +27,13 @@ def info(
 ) -> None:
     """Show versions, targets and records; or which schedule and record each workload uses."""
     listed = options.workloads(source, shape, only) if source or only or tir or asm else []
-    chosen = targets.host() if target == "cpu" else jit.compiler().parse_target(target)
+    chosen = options.target(target)
     if not listed:
         _overview(chosen)
     for entry in listed:
         record = records.find(entry.kernel, chosen)
         decisions = jit.decisions_for(entry.kernel, chosen, record)
-        space = jit.compiler().schedule(entry.kernel, chosen, decisions)
+        taken = worker.call("tvmpatch.compiler:decide", entry.kernel, chosen, decisions)
         origin = "none; the defaults run"
         if record and decisions:
             origin = str(record.path) + (
@@ -42,11 +42,11 @@ def info(
         print(entry.name)
         print(f"  schedule: {records.schedule_name(entry.kernel, chosen.name)} for {chosen.name}")
         print(f"  record: {origin}")
-        print("  decisions:", ", ".join(f"{name}={value}" for name, value in space.decisions.items()))
+        print("  decisions:", ", ".join(f"{name}={value}" for name, value in taken.items()))
         if tir:
-            print(space.sch.mod.script())
+            print(worker.call("tvmpatch.compiler:script", entry.kernel, chosen, decisions))
         if asm:
-            print(jit.compiler().listing(entry.kernel, chosen, decisions))
+            print(worker.call("tvmpatch.compiler:listing", entry.kernel, chosen, decisions))
 
 
 def _overview(target: Target) -> None:
@@ -83,7 +83,7 @@ class Action(StrEnum):
 def compile(source: Source = None, shape: Shape = None, only: Only = None, target: TargetName = "cpu") -> None:
     """Fill the cache with the kernels of these workloads, as for a container image."""
     listed = options.timeable(options.workloads(source, shape, only))
-    chosen = targets.host() if target == "cpu" else worker.call("tvmpatch.compiler:parse_target", target)
+    chosen = options.target(target)
     kernels = jit.kernels_for([entry.op for entry in listed], chosen)
     with ThreadPoolExecutor(worker.MOST) as pool:
         list(pool.map(jit.fill_cache, kernels, [chosen] * len(kernels)))

@@ -8,6 +8,8 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
+from ..core import targets
+from ..runtime import worker
 from ..workloads import arguments, entries
 from ..workloads.entries import Entry
 
@@ -28,6 +30,10 @@ def console() -> Console:
     """Names come from users' files, so nothing in them is markup. A pipe gets whole lines."""
     terminal = Console(markup=False, emoji=False, highlight=False)
     return terminal if terminal.is_terminal else Console(markup=False, emoji=False, highlight=False, width=240)
+
+
+def target(name: str) -> targets.Target:
+    return targets.host() if name == "cpu" else worker.call("tvmpatch.compiler:parse_target", name)
 
 
 def workloads(source: list[str] | None, shape: str | None, only: list[str] | None = None) -> list[Entry]:

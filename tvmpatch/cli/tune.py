@@ -11,7 +11,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from ..bench import suites
-from ..runtime import jit, records
+from ..runtime import records
+from ..tuning import kit as kits
 from ..workloads.entries import Entry
 from . import charts, options
 from .options import Logs, Only, Plot, Shape, Source, TargetName, milliseconds
@@ -52,7 +53,7 @@ def tune(
     from ..tuning.tuner import Tuner
 
     folder, console = logs or records.user_folder(), options.console()
-    tuner = Tuner(listed, jit.compiler().parse_target(target), folder, Remote.parse(rpc) if rpc else None)
+    tuner = Tuner(listed, options.target(target), folder, Remote.parse(rpc) if rpc else None)
     total = math.inf if trials is None and minutes is not None else (trials or USUAL_TRIALS) * len(tuner.tasks)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     progress = Progress(*columns, console=console, refresh_per_second=2, disable=not console.is_terminal)
@@ -136,17 +137,12 @@ def kit(
     else:
         shipped = suites.shipped()
         listed = options.selected(suites.with_gradients(shipped["model layers"] + shipped["moving windows"]), only)
-    _check_installed()
-    from ..tuning.kit import build
-
-    build(options.timeable(listed), jit.compiler().parse_target(target), output, candidates, conformance, cases)
+    kits.build(options.timeable(listed), options.target(target), output, candidates, conformance, cases)
     size = sum(file.stat().st_size for file in output.rglob("*")) / 1e6
     print(f"Wrote {output} ({size:.1f} MB). Run `python {output.name}` there, then `tvmpatch adopt report.json` here.")
 
 
 def adopt(report: Path, logs: Logs = None) -> None:
     """Turn the winners in a kit's report into tuning records."""
-    from ..tuning.kit import adopt
-
-    kept = adopt(report, logs or records.user_folder())
+    kept = kits.adopt(report, logs or records.user_folder())
     print(f"Kept {len(kept)} records in {logs or records.user_folder()}", *kept, sep="\n  ")

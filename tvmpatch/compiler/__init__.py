@@ -19,7 +19,7 @@ from . import cpu, cuda
 from .defining import define, schedule
 from .targets import parse_target
 
-__all__ = ["build", "decide", "define", "emit", "listing", "parse_target", "schedule"]
+__all__ = ["build", "decide", "define", "emit", "listing", "parse_target", "schedule", "script"]
 
 
 def decide(kernel: Op, target: Target, decisions: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,6 +30,11 @@ def decide(kernel: Op, target: Target, decisions: Mapping[str, Any]) -> dict[str
 def emit(kernel: Op, target: Target, decisions: Mapping[str, Any] | None, stem: Path) -> list[Path]:
     """Write the files of one kernel, whose entry point is named like `stem`. See `schedule` for `decisions`."""
     return (cuda if target.is_cuda else cpu).emit(kernel, target, decisions, stem)
+
+
+def script(kernel: Op, target: Target, decisions: Mapping[str, Any]) -> str:
+    """The kernel's scheduled TIR."""
+    return schedule(kernel, target, decisions).sch.mod.script()
 
 
 def listing(kernel: Op, target: Target, decisions: Mapping[str, Any]) -> str:

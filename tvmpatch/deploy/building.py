@@ -1,4 +1,4 @@
-"""Compiling a bundle's files. This needs TVM."""
+"""Making a bundle's files of its compiled kernels. This needs TVM."""
 
 import json
 import shutil
@@ -8,7 +8,6 @@ from typing import Any
 
 from tvm_ffi import libinfo
 
-from .. import compiler
 from ..core.targets import Target
 from ..runtime import cache, toolchain
 from ..workloads.entries import Entry
@@ -21,6 +20,7 @@ def build(
     listed: Sequence[Entry],
     choices: Sequence[Choices],
     targets: Sequence[Target],
+    kernels: Sequence[Path],
     folder: Path,
     prefix: str,
     served: bool,
@@ -42,14 +42,9 @@ def build(
         (folder / file).write_text(text)
     for include in (libinfo.find_dlpack_include_path(), libinfo.find_include_path()):
         shutil.copytree(include, folder, dirs_exist_ok=True)
-    sources = [folder / "glue.c", folder / "bundle.c"]
-    # The baseline goes first: each object has its own copy of TVM's float16 helpers, and the linker keeps the first.
-    for level, each in reversed(list(enumerate(targets))):
-        for i, (entry, decisions) in enumerate(zip(listed, choices)):
-            sources += compiler.emit(entry.kernel, each, decisions[level], folder / glue.kernel_symbol(i, level))
 
     libraries = [folder / f"lib{prefix}.so"]
-    objects = toolchain.compile_all(sources, target)
+    objects = toolchain.compile_all([folder / "glue.c", folder / "bundle.c", *kernels], target)
     flags = ["--version-script=exports.map", f"-soname={libraries[0].name}"]
     toolchain.link([*objects, folder / "packed_glue.c", folder / "packed.c"], target, libraries[0], flags)
     if not target.is_cuda:

@@ -14,7 +14,7 @@ from ..runtime import jit, records, worker
 from ..runtime.files import locked_folder
 from ..workloads import entries
 from ..workloads.entries import Entry
-from . import interface
+from . import glue, interface
 from .bundle import MANIFEST, digest, read_manifest
 
 # A kernel's decisions for each target; see `tvmpatch.compiler.schedule`.
@@ -59,8 +59,16 @@ def write(
         raise ValueError("there are no workloads to export")
     prefix = f"tvmpatch_{interface.identifier(name)}"
     _old_files(directory, prefix)  # fail before the slow part
-    with tempfile.TemporaryDirectory(prefix="tvmpatch-") as scratch:
-        files = worker.call("tvmpatch.deploy.building:build", listed, choices, targets, Path(scratch), prefix, served)
+    with worker.scratch() as scratch:
+        # The baseline goes first: each object has its own copy of TVM's float16 helpers; the linker keeps the first.
+        calls = [
+            (entry.kernel, target, decisions[level], scratch / glue.kernel_symbol(i, level))
+            for level, target in reversed(list(enumerate(targets)))
+            for i, (entry, decisions) in enumerate(zip(listed, choices))
+        ]
+        kernels = [file for files in worker.each("tvmpatch.compiler:emit", calls) for file in files]
+        arguments = listed, choices, targets, kernels, scratch, prefix, served
+        files = worker.call("tvmpatch.deploy.building:build", *arguments)
         directory.mkdir(parents=True, exist_ok=True)
         with locked_folder(directory):
             _install(files, directory, _old_files(directory, prefix))

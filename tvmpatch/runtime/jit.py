@@ -1,7 +1,6 @@
 """Finding the kernel for a call: in this process, on disk, or by compiling it."""
 
 import functools
-import importlib
 import inspect
 import json
 import logging
@@ -10,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from ..core import targets
@@ -92,11 +90,6 @@ def forget() -> None:
     with _lock:
         for table in dependents:
             table.clear()
-
-
-def compiler() -> ModuleType:
-    """For the commands, whose process is their own."""
-    return importlib.import_module("tvmpatch.compiler")
 
 
 def decisions_for(kernel: Op, target: Target, record: records.Record | None) -> dict[str, Any]:

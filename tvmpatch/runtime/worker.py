@@ -1,4 +1,7 @@
-"""The processes that compile. TVM takes seconds to import and brings PyTorch along, so callers are spared it."""
+"""The processes that compile. TVM takes seconds to import and brings PyTorch along, so callers are spared it.
+
+Nor does a command schedule in its own process: Z3, which TVM asks for proofs, swallows a Ctrl-C during one.
+"""
 
 import atexit
 import contextlib
@@ -9,12 +12,14 @@ import pickle
 import pkgutil
 import subprocess
 import sys
+import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
-from .shelter import sheltered
+from .shelter import Work, sheltered
 
 MOST = min(len(os.sched_getaffinity(0)), 8)  # at a time
 IDLE = 60  # seconds after which one ends, and gives its memory back
@@ -39,12 +44,31 @@ atexit.register(_here.acquire)  # Python would end a thread in the midst of TVM'
 
 
 def call(function: str, *arguments: Any) -> Any:
-    """Run a function that needs TVM, named like "tvmpatch.compiler:build". A process that has the compiler, such as
-    a command's, runs it itself."""
-    return sheltered(_run_here if "tvmpatch.compiler" in sys.modules else _ask, function, arguments)
+    """Run a function that needs TVM, named like "tvmpatch.compiler:build". A process that has the compiler runs it
+    itself."""
+    return sheltered(_run, function, arguments)
 
 
-def _run_here(function: str, arguments: tuple[Any, ...]) -> Any:
+def each(function: str, calls: Iterable[tuple[Any, ...]]) -> list[Any]:
+    """`call` with each of these arguments, on all cores. Only a few wait their turn, so that Ctrl-C leaves the rest."""
+    begun: list[Work[Any]] = []
+    for arguments in calls:
+        if len(begun) >= 4 * MOST:
+            begun[-4 * MOST].result()
+        begun.append(Work(_run, function, arguments).begin())
+    return [work.result() for work in begun]
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[Path]:
+    """A folder for workers' files. After an error or a Ctrl-C, they may still be writing there."""
+    with tempfile.TemporaryDirectory(prefix="tvmpatch-", ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
+
+
+def _run(function: str, arguments: tuple[Any, ...]) -> Any:
+    if "tvmpatch.compiler" not in sys.modules:
+        return _ask(function, arguments)
     with _here:
         return pkgutil.resolve_name(function)(*arguments)
 

@@ -23,8 +23,9 @@ class Built(NamedTuple):
 
 
 def build(entry: Entry, target: Target, decisions: Decisions, folder: Path, served: bool) -> Built:
-    """The very library that a call would load; or for an RPC server, a bundle's."""
+    """The very library that a call would load; or for an RPC server, a bundle's. With no decisions, the default's."""
     folder.mkdir()
+    decisions = decisions or compiler.decide(entry.kernel, target, {})
     if not served:
         return Built(decisions, compiler.build(entry.kernel, target, decisions, folder))
     exporter.write([entry._replace(name="run")], [[decisions]], [target], folder, "candidate", served=True)

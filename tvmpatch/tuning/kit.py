@@ -4,12 +4,10 @@ import contextlib
 import json
 import random
 import shutil
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import compiler
 from ..core.op import Op
 from ..core.targets import Target
 from ..deploy import exporter
@@ -19,8 +17,6 @@ from ..runtime import records, toolchain, worker
 from ..workloads import entries
 from ..workloads.entries import Entry
 from .keeping import MARGIN, keep
-from .search import draw
-from .workers import Workers
 
 MAIN = """from pathlib import Path
 
@@ -30,7 +26,6 @@ main(Path(__file__).parent)
 """
 
 FULL = 2**27  # bytes that fill a GPU, and overflow its cache
-BUILD_LIMIT = 300  # seconds
 
 
 def build(
@@ -71,11 +66,9 @@ def _bundle(listed: Sequence[Entry], target: Target, folder: Path, candidates: i
     """Each workload on the plain schedule, the default one, and some others. Gives their names and decisions."""
     kernels: list[tuple[Entry, dict[str, Any] | None]] = []
     workloads = []
-    for i, entry in enumerate(listed):
-        default = compiler.schedule(entry.kernel, target, {}).decisions
-        drawn = draw(entry.op, target, [default], [default], 4 * candidates, random.Random(i))[: candidates - 1]
-        field = [None, default, *(compiler.decide(entry.kernel, target, space.decisions) for space in drawn)]
-        named = {f"workload{i}_{j}": decisions for j, decisions in enumerate(field)}
+    calls = [(entry, target, candidates, seed) for seed, entry in enumerate(listed)]
+    for i, (entry, field) in enumerate(zip(listed, worker.each("tvmpatch.tuning.drawing:around_the_default", calls))):
+        named = {f"workload{i}_{j}": decisions for j, decisions in enumerate([None, *field])}
         kernels += [(entry._replace(name=name), decisions) for name, decisions in named.items()]
         workloads.append({"entry": entry.fields, "kernels": named})
     choices = [[decisions] for _, decisions in kernels]
@@ -85,17 +78,13 @@ def _bundle(listed: Sequence[Entry], target: Target, folder: Path, candidates: i
 
 def _library(kernels: Mapping[str, Op], target: Target, path: Path) -> None:
     """The kernels that the public functions would compile, by their symbols."""
-    with (
-        tempfile.TemporaryDirectory(prefix="tvmpatch-") as scratch,
-        contextlib.closing(Workers(worker.MOST)) as workers,
-    ):
-        jobs = [
-            workers.submit(BUILD_LIMIT, compiler.emit, op, target, {}, Path(scratch, key))
-            for key, op in kernels.items()
-        ]
-        objects = toolchain.compile_all([file for job in jobs for file in job.result()], target)
-        toolchain.link(objects, target, Path(scratch, path.name))
-        shutil.copy(Path(scratch, path.name), path)
+    with worker.scratch() as scratch:
+        emitted = worker.each(
+            "tvmpatch.compiler:emit", [(op, target, {}, scratch / key) for key, op in kernels.items()]
+        )
+        objects = toolchain.compile_all([file for files in emitted for file in files], target)
+        toolchain.link(objects, target, scratch / path.name)
+        shutil.copy(scratch / path.name, path)
 
 
 def adopt(path: Path, logs: Path) -> list[str]:

@@ -1,4 +1,4 @@
-"""Where candidates are built, several at a time, and then timed with nothing else running."""
+"""Where candidates are drawn and built, several at a time, and then timed with nothing else running."""
 
 import itertools
 import math
@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ..core.targets import Target
-from . import candidates
+from ..runtime.records import Record
+from . import candidates, drawing
 from .candidates import Built
 from .history import Decisions
 from .remote import Remote
@@ -28,6 +29,14 @@ class Laboratory:
         self.target, self.remote, self.folder, self.closed = target, remote, Path(tempfile.mkdtemp(dir=folder)), False
         self._builders, self._timers = Workers(min(len(os.sched_getaffinity(0)), 4)), Workers(servers)
         self._numbers = itertools.count()
+
+    def draw(self, task: Task, parents: Sequence[Decisions], count: int, seed: int) -> list[Decisions]:
+        arguments = task.entry.op, self.target, parents, [trial.decisions for trial in task.known], count, seed
+        return self._builders.submit(BUILD_LIMIT, drawing.draw, *arguments).result()
+
+    def finalists(self, task: Task, in_use: Record | None, count: int) -> list[Decisions]:
+        arguments = task.entry.kernel, self.target, in_use, [trial.decisions for trial in task.best(count)]
+        return self._builders.submit(BUILD_LIMIT, drawing.finalists, *arguments).result()
 
     def build(self, task: Task, decisions: Decisions) -> Future[Built]:
         folder = self.folder / str(next(self._numbers))

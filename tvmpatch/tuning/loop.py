@@ -41,7 +41,7 @@ def tune(
                 compiler.define(task.entry.op).with_attr("task", task.number),
                 target=tvm.target.Target(laboratory.target.tvm),
                 space_generator=ms.space_generator.ScheduleFn(lambda sch: sch, [], [], {}),
-                search_strategy=search.Strategy(task, laboratory.target, allowance, rng, guided),
+                search_strategy=search.Strategy(task, laboratory, allowance, rng, guided),
                 num_threads=1,
             )
             for task in tasks

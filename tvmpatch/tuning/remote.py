@@ -10,6 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from .. import compiler  # noqa: F401  # it imports TVM with care
+
+# isort: split
 import tvm
 from tvm import rpc
 

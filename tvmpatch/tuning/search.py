@@ -1,5 +1,6 @@
 """Choosing what to measure next: meta-schedule's search strategy, and the features for its cost model."""
 
+import functools
 import json
 import math
 import random
@@ -12,18 +13,17 @@ from tvm import s_tir
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
-from .. import compiler
-from ..core.op import Op
-from ..core.targets import Target
 from .history import Decisions, Trial
+from .laboratory import Laboratory
 
 POOL = 8  # samples drawn for each one that is measured
 SURVEY = 8  # the first trials are drawn at random, as each then tells the model about every choice
 COLUMNS = 128  # of the features: a decision's name, or a word that it may take, keeps one for the whole search
 
 
-def candidate(sch: s_tir.Schedule, task: int, decisions: Decisions) -> ms.MeasureCandidate:
-    """The label follows it through meta-schedule, in its module and in its trace."""
+def candidate(definition: tvm.IRModule, task: int, decisions: Decisions) -> ms.MeasureCandidate:
+    """A label follows it through meta-schedule, in its module and in its trace, to the worker that schedules it."""
+    sch = s_tir.Schedule(definition)
     sch.annotate(sch.get_sblock("root"), "label", json.dumps([task, decisions]))
     return ms.MeasureCandidate(sch, [])
 
@@ -32,44 +32,21 @@ def label(module: tvm.IRModule) -> tuple[int, Decisions]:
     return tuple(json.loads(str(module["main"].body.block.annotations["label"])))
 
 
-def draw(
-    op: Op, target: Target, parents: Sequence[Decisions], tried: Sequence[Decisions], count: int, rng: random.Random
-) -> list[Any]:
-    """The distinct new schedules among `count` samples. Most cross two of the `parents`, and draw a few anew.
-
-    A decision may change the loops that later ones apply to, so a trace cannot be replayed with other decisions.
-    Each sample runs the schedule function again.
-    """
-    seen, spaces = {_key(decisions) for decisions in tried}, {}
-    for _ in range(count):
-        pair = rng.choices(parents, k=2) if parents and rng.random() < 0.85 else [{}]
-        kept = {name: rng.choice(pair).get(name, value) for name, value in pair[0].items()}
-        for name in rng.sample(sorted(kept), min(len(kept), rng.choice((1, 1, 2, 3)))):
-            del kept[name]
-        space = compiler.schedule(op, target, kept, rng)
-        spaces[_key(space.decisions)] = space
-    return [space for key, space in spaces.items() if key not in seen]
-
-
-def _key(decisions: Decisions) -> str:
-    return json.dumps(decisions, sort_keys=True)
-
-
 @derived_object
 class Strategy(ms.search_strategy.PySearchStrategy):
     """Varies a task's best candidates, and lets the model rank those. Unless `guided`, it samples at random."""
 
     def __init__(
-        self, task: Any, target: Target, allowance: Callable[[Any], int], rng: random.Random, guided: bool
+        self, task: Any, laboratory: Laboratory, allowance: Callable[[Any], int], rng: random.Random, guided: bool
     ) -> None:
-        self.task, self.target, self.allowance, self.rng, self.guided = task, target, allowance, rng, guided
+        self.task, self.laboratory, self.allowance, self.rng, self.guided = task, laboratory, allowance, rng, guided
 
     def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
         self.context = context
 
     def pre_tuning(self, max_trials: int, per_round: int, spaces: Any, database: Any = None, model: Any = None) -> None:
         self.model, task = model, self.task
-        earlier = [candidate(s_tir.Schedule(self.context.mod), task.number, trial.decisions) for trial in task.known]
+        earlier = [candidate(self.context.mod, task.number, trial.decisions) for trial in task.known]
         model.update(self.context, earlier, [result(trial, task.default_seconds) for trial in task.known])
 
     def generate_measure_candidates(self) -> list[ms.MeasureCandidate] | None:
@@ -77,11 +54,8 @@ class Strategy(ms.search_strategy.PySearchStrategy):
             return None
         task, guided = self.task, self.guided and len(self.task.measured) >= SURVEY
         parents, pool = ([trial.decisions for trial in task.best(4)], POOL * count) if guided else ([], 2 * count)
-        tried = [trial.decisions for trial in task.known]
-        spaces = draw(task.entry.op, self.target, parents, tried, pool, self.rng) or draw(
-            task.entry.op, self.target, [], tried, 100, self.rng
-        )
-        drawn = [candidate(space.sch, task.number, space.decisions) for space in spaces]
+        draw = functools.partial(self.laboratory.draw, task, seed=self.rng.getrandbits(64))
+        drawn = [candidate(self.context.mod, task.number, each) for each in draw(parents, pool) or draw([], 100)]
         if not (drawn and guided):
             return drawn[:count] or None
         ranked = [drawn[i] for i in np.argsort(-self.model.predict(self.context, drawn), kind="stable")]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
-from .. import compiler
+from .. import compiler  # noqa: F401  # it imports TVM with care
 from ..core import targets
 from ..core.targets import Target
 from ..measure import data
@@ -91,8 +91,7 @@ class Tuner:
 
     def _survey(self) -> None:
         """Time the defaults, to learn where the time goes."""
-        defaults = [compiler.decide(task.entry.kernel, self.target, {}) for task in self.tasks]
-        built = [future.result() for future in [*map(self._laboratory.build, self.tasks, defaults)]]
+        built = [future.result() for future in [self._laboratory.build(task, {}) for task in self.tasks]]
         for task, default in zip(self.tasks, built):
             task.default = default
             task.seconds = task.default_seconds = self._laboratory.measure(task, [task.default], 3).result()[0]
@@ -136,14 +135,8 @@ class Tuner:
 
     def _conclude(self, task: Task) -> None:
         """Time the best few again, beside the default and the record in use, with a fresh check of their results."""
-        kernel, in_use = task.entry.kernel, records.find(task.entry.kernel, self.target, self.logs)
-        chosen = [
-            {},
-            jit.decisions_for(kernel, self.target, in_use),
-            *(each.decisions for each in task.best(FINALISTS)),
-        ]
-        # The search fixes the batch size, which may offer choices that the kernel itself does not.
-        keys = [json.dumps(compiler.decide(kernel, self.target, each)) for each in chosen]
+        in_use = records.find(task.entry.kernel, self.target, self.logs)
+        keys = [*map(json.dumps, self._laboratory.finalists(task, in_use, FINALISTS))]
         try:
             building = {key: self._laboratory.build(task, json.loads(key)) for key in dict.fromkeys(keys)}
             field = {key: future.result() for key, future in building.items()}
