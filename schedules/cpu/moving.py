@@ -96,9 +96,8 @@ def _scatter(space: Space, stage: str, queries: int) -> Loop:
     w, sch, rows = space.op, space.sch, space.algorithm == "rows"
     cleared, loops = inverted(space, stage)
     _pass(space, cleared)
-    # Each task works out the weights anew, which for attention is most of the work.
     share = w.channels
-    if not w.name.startswith("attention"):
+    if not space.stages("scores"):  # each task works out the weights anew, and a softmax is most of the work
         share = max(w.channels * w.groups // space.choose("parts", 4, [2, 8]), 1)
     share = min(-(-share // real_lanes(space)) * real_lanes(space) if rows else share, w.channels)
     parts, loops["c"] = sch.split(loops["c"], [None, share])

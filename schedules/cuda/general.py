@@ -11,7 +11,7 @@ from .common import thread_each
 def plain(space: Space, threads: int = 256, unroll: Sequence[str] = (), most: int = 1) -> None:
     def scatter(tasks: list[Loop], terms: list[Loop]) -> None:
         space.mark(tasks[0], ThreadEach(threads))
-        if not space.op.is_ordered:
+        if not space.op.ordered:
             apart(space, terms, outermost=False)
             space.mark(tasks[0], Atomic())
 

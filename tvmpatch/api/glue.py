@@ -22,14 +22,17 @@ def library(x: Array) -> Any:
 
 
 def adopted(name: str, x: Any, *ranks: int) -> Array:
-    x = x if calls.is_jax(x) else arrays.adopt(name, x)[1]
-    checks.axes(name, spec(x), *ranks)
+    checks.axes(name, spec(x := _as_array(name, x)), *ranks)
     return x
 
 
 def shaped(name: str, x: Any, *shape: Any) -> Array:
-    checks.shaped(name, spec(x := adopted(name, x, len(shape))), shape, "for the other arguments")
+    checks.shaped(name, spec(x := _as_array(name, x)), shape, "for the other arguments")
     return x
+
+
+def _as_array(name: str, x: Any) -> Array:
+    return x if calls.is_jax(x) else arrays.adopt(name, x)[1]
 
 
 def spec(x: Array) -> Spec:

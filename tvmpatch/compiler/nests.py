@@ -17,6 +17,11 @@ def integer(value: int, dtype: str = "int64") -> Any:
     return tirx.IntImm(dtype, value)
 
 
+def ceiling(a: Any, b: Any) -> Any:
+    """Of `a / b`, where a `b` of 0 counts as 1."""
+    return tirx.truncdiv(a + tirx.max(b, 1) - 1, tirx.max(b, 1))
+
+
 def product(factors: Distance, parameters: Sequence[tirx.Var]) -> Any:
     sizes: dict[int | str, Any] = {parameter.name: parameter for parameter in parameters}
     return math.prod((sizes.get(each, each) for each in factors), start=integer(1))

@@ -7,7 +7,7 @@ from tvm import tirx
 
 from tvmpatch.schedules.primitives import Portion, Portions
 
-from .nests import changed, find_loop, integer, merge, product, rewrite_loops, sequence, substitute
+from .nests import ceiling, changed, find_loop, integer, merge, product, rewrite_loops, sequence, substitute
 
 SLOTS = 8  # for each thread, as in launcher.c
 LEAST = 4096  # elements that are worth a task
@@ -24,8 +24,8 @@ def portioned(node: tirx.Stmt, parameters: Sequence[tirx.Var]) -> list[tirx.Stmt
         return [node]
     asked, extent = Portions.of(loop), find_loop(loop, Portion).extent
     elements, others = product(asked.elements, parameters), product(asked.others, parameters)
-    for_threads = tirx.min(_ceiling(threads() * SLOTS, others), tirx.truncdiv(elements, LEAST))
-    wanted = tirx.max(for_threads, _ceiling(elements, integer(asked.room)))
+    for_threads = tirx.min(ceiling(threads() * SLOTS, others), tirx.truncdiv(elements, LEAST))
+    wanted = tirx.max(for_threads, ceiling(elements, integer(asked.room)))
     task, length, count = (tirx.Var(name, "int64") for name in ("portion", "length", "portions"))
 
     def part(whole: tirx.For) -> tirx.Stmt:
@@ -35,12 +35,8 @@ def portioned(node: tirx.Stmt, parameters: Sequence[tirx.Var]) -> list[tirx.Stmt
     def divided(one: tirx.For) -> tirx.Stmt:
         return changed(one, loop_var=task, extent=count, body=rewrite_loops(one.body, Portion, part))
 
-    bindings = tirx.Bind(length, _ceiling(extent, wanted)), tirx.Bind(count, _ceiling(extent, length))
+    bindings = tirx.Bind(length, ceiling(extent, wanted)), tirx.Bind(count, ceiling(extent, length))
     return [*bindings, rewrite_loops(node, Portions, divided)]
-
-
-def _ceiling(a: Any, b: Any) -> Any:
-    return tirx.truncdiv(a + tirx.max(b, 1) - 1, tirx.max(b, 1))
 
 
 def as_one(loop: tirx.For) -> tirx.Stmt:

@@ -54,6 +54,7 @@ class Op:
     fixed: ClassVar[tuple[str, ...]] = ()  # those of them that a kernel cannot leave free
     options: ClassVar[dict[str, tuple[Any, ...]]] = {}  # for the fields that take one of a few values
     in_place: ClassVar[bool] = False  # whether it adds to its result: see `tvmpatch.compiler.in_place`
+    ordered = False  # whether a GPU must add the terms of a scatter in turn, and not atomically
 
     dtype: str
     batch: Dim
@@ -127,11 +128,6 @@ class Op:
     def repeatable(self) -> Self:
         """The same operator, such that a GPU gives the same bits on every run."""
         return self
-
-    @property
-    def is_ordered(self) -> bool:
-        """Whether a GPU must add the terms of a scatter in turn, and not atomically."""
-        return False
 
     @property
     def products(self) -> Dim:

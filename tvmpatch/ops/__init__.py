@@ -5,13 +5,14 @@ from .combine import Combine
 from .cost_volume import CostVolume
 from .extract import Extract
 from .l1_slope import L1Slope
-from .moving import Attention, Lookup, Sample
+from .moving import Attention, AttentionGradients, Lookup, Sample
 from .ragged import RaggedCombine, RaggedExtract
 from .tiles import Blend, Cut
 
 __all__ = [
     "Aggregate",
     "Attention",
+    "AttentionGradients",
     "Blend",
     "Combine",
     "CostVolume",

@@ -18,7 +18,7 @@ from tvmpatch.schedules.primitives import (
 )
 
 from ...core.targets import Target
-from ..nests import find_loop, integer, last_store, nest, product, sequence, serial, substitute
+from ..nests import ceiling, find_loop, integer, last_store, nest, product, sequence, serial, substitute
 from . import streaming
 from .chunk import Chunk
 from .interior import Interior
@@ -121,7 +121,7 @@ def _lines(loop: tirx.For, whole: Chunk) -> tirx.Stmt:
     """Stream the cache lines that lie wholly within a row, and store its two ends as usual."""
     store, head = last_store(loop), tirx.Var("head", "int64")
     line = streaming.LINE * 8 // store.buffer.dtype.bits
-    next_end = tirx.truncdiv(streaming.AHEAD // streaming.LINE * line + loop.extent - 1, loop.extent) * loop.extent
+    next_end = ceiling(streaming.AHEAD // streaming.LINE * line, loop.extent) * loop.extent
     lines, counter = (loop.extent - head) // line, tirx.Var("step", "int64")
 
     return sequence(

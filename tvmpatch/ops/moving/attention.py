@@ -81,8 +81,7 @@ class Attention(Multilinear, name="attention"):
 
     @property
     def algorithms(self) -> dict[str, Callable[..., list[Array]]]:
-        planes = {"planes": functools.partial(self._defined, {"dense": True, "planes": True})}
-        return planes | super().algorithms
+        return {"planes": functools.partial(self.define, dense=True, planes=True)} | super().algorithms
 
     @property
     def taps(self) -> dict[str, Dim]:

@@ -86,19 +86,12 @@ class Multilinear(Op):
         return self.replace(ordered=True) if self.scatters else self
 
     @property
-    def is_ordered(self) -> bool:
-        return self.ordered
-
-    @property
     def algorithms(self) -> dict[str, Callable[..., list[Array]]]:
-        direct, rows = {"direct": self.define}, {"rows": functools.partial(self._defined, {"dense": True})}
+        direct, rows = {"direct": self.define}, {"rows": functools.partial(self.define, dense=True)}
         return rows | direct if self.channels >= MANY_CHANNELS + self.scatters else direct | rows
 
-    def define(self, *words: Any) -> list[Array]:
-        return self._defined({"dense": False}, *words)
-
-    def _defined(self, layout: dict[str, bool], *words: Any) -> list[Array]:
-        rows = Rows(self, **layout)
+    def define(self, *words: Any, dense: bool = False, planes: bool = False) -> list[Array]:
+        rows = Rows(self, dense, planes)
         return [*rows.inputs.values(), self.stages(rows, *words)]
 
     @property
