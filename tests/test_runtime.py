@@ -1,6 +1,7 @@
 """The kernel cache, the limits, and being a good guest in someone else's program."""
 
 import ctypes
+import importlib
 import mmap
 import os
 import resource
@@ -279,7 +280,7 @@ def test_no_gpu_is_explained(monkeypatch, cli):
     def missing(name):
         raise OSError(name)
 
-    jit.compiler()
+    importlib.import_module("tvmpatch.compiler")  # so that this process looks for the driver
     jit.gpu.target.cache_clear()
     jit.gpu._driver.cache_clear()
     monkeypatch.setattr(ctypes, "CDLL", missing)

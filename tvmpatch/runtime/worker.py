@@ -10,6 +10,7 @@ import multiprocessing.spawn
 import os
 import pickle
 import pkgutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -24,19 +25,59 @@ from .shelter import Work, sheltered
 MOST = min(len(os.sched_getaffinity(0)), 8)  # at a time
 IDLE = 60  # seconds after which one ends, and gives its memory back
 
-# Each forks at once, so that a program which waits for all its children does not wait for this one.
 MAIN = """
 import os, sys
-if os.fork():
+descriptor, detached, *sys.path[:] = sys.argv[1:]
+if detached and os.fork():
     os._exit(0)
-sys.path[:], sys.modules["torch"] = sys.argv[2:], None
+sys.modules["torch"] = None
 import tvmpatch.compiler
 del sys.modules["torch"]  # TVM has done without it, but an operator's own module may need it
 from tvmpatch.runtime.worker import serve
-serve(int(sys.argv[1]))
+serve(int(descriptor), bool(detached))
 """
 
-_idle: list[Connection] = []
+
+class Worker:
+    """A `detached` one ends by itself, and is no child for a program to wait for. Any other is its owner's to kill."""
+
+    def __init__(self, detached: bool) -> None:
+        self._detached = detached
+        self.start()
+
+    def start(self) -> None:
+        (self._connection, theirs), self.ended = multiprocessing.Pipe(), False
+        with theirs:
+            arguments = str(theirs.fileno()), "detached" * self._detached, *map(os.path.abspath, sys.path)
+            self._process = subprocess.Popen(
+                [multiprocessing.spawn.get_executable(), "-P", "-c", MAIN, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # out of Ctrl-C's reach
+            )
+        if self._detached:
+            self._process.wait()
+
+    def ask(self, function: str, pickled_arguments: bytes, seconds: float | None = None) -> Any:
+        try:
+            self._connection.send((dict(os.environ), [*map(os.path.abspath, sys.path)], function, pickled_arguments))
+            error, value = self._connection.recv() if self._connection.poll(seconds) else (TimeoutError, "no answer")
+        except (EOFError, OSError):
+            self.ended = True
+            raise ChildProcessError("the process ended") from None
+        if error:
+            raise error(value)
+        return value
+
+    def kill(self) -> None:
+        """With the compilers that it has started."""
+        if self._process.returncode is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+
+
+_idle: list[Worker] = []
 _turns = threading.Semaphore(MOST)
 _here = threading.RLock()  # TVM is not made for threads
 os.register_at_fork(after_in_child=_idle.clear)
@@ -74,54 +115,38 @@ def _run(function: str, arguments: tuple[Any, ...]) -> Any:
 
 
 def _ask(function: str, arguments: tuple[Any, ...]) -> Any:
-    request = dict(os.environ), [*map(os.path.abspath, sys.path)], function, pickle.dumps(arguments)
     with _turns:
-        for connection in _connections():
-            with contextlib.suppress(EOFError, OSError):
-                connection.send(request)
-                error, value = connection.recv()
-                break
-        else:
-            raise RuntimeError("tvmpatch's compiler process ended with no answer")
-        _idle.append(connection)
-    if error:
-        raise error(value)
-    return value
+        for worker in _workers():
+            try:
+                with contextlib.suppress(ChildProcessError):
+                    return worker.ask(function, pickle.dumps(arguments))
+            finally:
+                if not worker.ended:
+                    _idle.append(worker)
+    raise RuntimeError("tvmpatch's compiler process ended with no answer")
 
 
-def _connections() -> Iterator[Connection]:
-    """To the idle workers, which may have ended since, and then to a new one."""
+def _workers() -> Iterator[Worker]:
+    """The idle ones, which may have ended since, and then a new one."""
     with contextlib.suppress(IndexError):
         while True:
             yield _idle.pop()
-    yield _start()
+    yield Worker(detached=True)
 
 
-def _start() -> Connection:
-    ours, theirs = multiprocessing.Pipe()
-    with theirs:
-        arguments = str(theirs.fileno()), *map(os.path.abspath, sys.path)
-        subprocess.run(
-            [multiprocessing.spawn.get_executable(), "-P", "-c", MAIN, *arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,  # out of Ctrl-C's reach
-        )
-    return ours
-
-
-def serve(descriptor: int) -> None:
+def serve(descriptor: int, detached: bool) -> None:
     connection = Connection(descriptor)
     with contextlib.suppress(EOFError, OSError):  # the caller has gone
-        while connection.poll(IDLE):
+        while connection.poll(IDLE if detached else None):
             environment, sys.path[:], function, arguments = connection.recv()
             os.environ.clear()
             os.environ.update(environment)
             try:
                 answer = None, pkgutil.resolve_name(function)(*pickle.loads(arguments))
             except Exception as error:  # one of TVM's own classes would import it in the caller
-                plain = type(error) in (ValueError, TypeError, MemoryError) or isinstance(error, OSError)
+                plain = type(error) in (ValueError, TypeError, MemoryError, ArithmeticError) or isinstance(
+                    error, OSError
+                )
                 answer = type(error) if plain else RuntimeError, str(error)  # type: ignore[assignment]
             connection.send(answer)
     os._exit(0)

@@ -6,7 +6,6 @@ import itertools
 import json
 import math
 import random
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -16,7 +15,7 @@ from .. import compiler  # noqa: F401  # it imports TVM with care
 from ..core import targets
 from ..core.targets import Target
 from ..measure import data
-from ..runtime import gpu, jit, records, toolchain
+from ..runtime import gpu, jit, records, toolchain, worker
 from ..workloads.entries import Entry
 from . import loop
 from .history import History
@@ -72,8 +71,8 @@ class Tuner:
     ) -> None:
         """Measure until `trials` or `seconds` are spent. On Ctrl-C, the winners so far are still confirmed and kept."""
         deadline = time.monotonic() + seconds
-        with tempfile.TemporaryDirectory(prefix="tvmpatch-") as scratch:
-            opened = functools.partial(Laboratory, self.target, self.remote, self.workers, Path(scratch))
+        with worker.scratch() as scratch:
+            opened = functools.partial(Laboratory, self.target, self.remote, self.workers, scratch)
             self._laboratory = opened()
             try:
                 self._survey()

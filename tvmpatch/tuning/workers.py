@@ -1,23 +1,21 @@
 """Processes that run candidates, and are replaced when one crashes or hangs."""
 
 import queue
-import subprocess
-import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from tvm.support.popen_pool import PopenWorker
+import cloudpickle
+
+from ..runtime.worker import Worker
 
 
 class Workers:
-    """TVM's own pool has one time limit for all jobs, and a candidate's depends on its workload."""
-
     def __init__(self, count: int) -> None:
-        options = {"initializer": _find_modules, "initargs": (sys.path,), "stderr": subprocess.DEVNULL}
-        self._all = [PopenWorker(**options) for _ in range(count)]
-        self._idle: queue.LifoQueue[PopenWorker] = queue.LifoQueue()
-        self._threads, self._closed = ThreadPoolExecutor(count), False
+        self._threads, self._lock, self._closed = ThreadPoolExecutor(count), threading.Lock(), False
+        self._all = [Worker(detached=False) for _ in range(count)]
+        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
         for worker in self._all:
             self._idle.put(worker)
 
@@ -25,12 +23,12 @@ class Workers:
         def job() -> Any:
             worker = self._idle.get()
             try:
-                if self._closed:
-                    raise ChildProcessError("the workers have been stopped")
-                worker.send(function, arguments, timeout=seconds)
-                return worker.recv()
-            except RuntimeError:  # a fault on a GPU spoils its process for good
-                worker.kill()
+                return worker.ask("operator:call", cloudpickle.dumps((function, *arguments)), seconds)
+            except (ChildProcessError, TimeoutError, RuntimeError):  # a fault on a GPU spoils its process for good
+                with self._lock:
+                    if not self._closed:
+                        worker.kill()
+                        worker.start()
                 raise
             finally:
                 self._idle.put(worker)
@@ -38,16 +36,8 @@ class Workers:
         return self._threads.submit(job)
 
     def close(self) -> None:
-        self._closed = True
-        for worker in self._all:
-            if process := worker._proc:
-                process.kill()  # `PopenWorker.kill` would wait for the pipe that a job is reading
-        taken = [self._idle.get() for _ in self._all]
-        for worker in taken:
-            worker.kill()
-            self._idle.put(worker)
-
-
-def _find_modules(path: list[str]) -> None:
-    """An operator may be defined outside tvmpatch."""
-    sys.path[:] = path
+        """Jobs that are under way, and all later ones, fail."""
+        with self._lock:
+            self._closed = True
+            for worker in self._all:
+                worker.kill()
