@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -14,9 +15,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk all of PyTorch, JAX and TVM
+    gc.set_threshold(20_000)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_folders(tmp_path_factory):
-    os.environ["TVMPATCH_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    run = tmp_path_factory.getbasetemp()  # this process's folder, within the whole run's if there are several
+    os.environ["TVMPATCH_CACHE_DIR"] = str((run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / "cache")
     os.environ["TVMPATCH_LOGS"] = str(tmp_path_factory.mktemp("logs"))
 
 

@@ -19,6 +19,10 @@ FIELDS = "block", "trip", "site", "thread", "address", "bytes", "stores", "share
 ACCESS = np.dtype([(name, np.int64) for name in FIELDS])
 
 
+def distinct(numbers):
+    return np.unique(numbers, return_counts=True)[0]  # this way it sorts, which is many times as fast
+
+
 class Trace(NamedTuple):
     name: str  # of the variant that ran
     blocks: int
@@ -32,7 +36,7 @@ class Trace(NamedTuple):
         shared = self.accesses["shared"] == 1
         each = self.accesses[shared]
         phases = self.requests[shared] * 4 + each["thread"] % 32 // (128 // each["bytes"].clip(4))
-        words = np.unique(phases * 2**14 + each["address"] // 4)
+        words = distinct(phases * 2**14 + each["address"] // 4)
         return int(np.unique(words // 2**14 * 32 + words % 32, return_counts=True)[1].max(initial=1))
 
     @property
@@ -45,7 +49,7 @@ class Trace(NamedTuple):
             offsets = each["address"] - each["address"].min() // 32 * 32
             _, first = np.unique(requests * 2**40 + offsets, return_index=True)
             needed = np.ceil(np.bincount(requests[first], each["bytes"][first]) / 32).sum()
-            ratios.append(len(np.unique(requests * 2**40 + offsets // 32)) / needed)
+            ratios.append(len(distinct(requests * 2**40 + offsets // 32)) / needed)
         return max(ratios)
 
     @property

@@ -15,6 +15,14 @@ from ..ops.parts.stages import MARGINS
 from .nests import nest, sequence
 
 
+class Schedule(s_tir.Schedule):
+    """TVM checks the arguments of these in Python, which would take a third of a schedule's time."""
+
+    get, get_loops, get_sblock = (
+        getattr(s_tir.Schedule, each).__wrapped__ for each in ("get", "get_loops", "get_sblock")
+    )
+
+
 def define(op: Op, algorithm: str | None = None, margins: Margins | None = None) -> tirx.PrimFunc:
     """The kernel as written. Its parameters are the inputs, the results, then the operator's scalars."""
     symbolic = op.with_dims(te.var(f"size{i}", "int64") if dim is None else dim for i, dim in enumerate(op.dims))
@@ -39,7 +47,7 @@ def schedule(
     def unscheduled(algorithm: str | None, margins: Margins) -> s_tir.Schedule:
         function = _without_unread_stages(define(op, algorithm, margins), op)
         # TVM's checks would not let a sum that overlapping windows read be started apart from its terms.
-        return s_tir.Schedule(function, error_render_level="fast", enable_check=False)
+        return Schedule(function, error_render_level="fast", enable_check=False)
 
     space = schedules.Space(op, target, decisions or {}, sample, least_tasks)
     schedules.apply(space, unscheduled, plain=decisions is None)

@@ -1,6 +1,7 @@
 """The disk cache of compiled kernels. It is only ever a shortcut: a call works without it."""
 
 import contextlib
+import fnmatch
 import functools
 import hashlib
 import importlib.metadata
@@ -112,9 +113,15 @@ def _publish(content: bytes, path: Path) -> None:
 
 def _evict(room: int) -> None:
     with contextlib.suppress(FileNotFoundError):  # another process is at it too
-        for part in folder().glob(f"{PATTERN}.*.part"):
+        for part in _files(f"{PATTERN}.*.part"):
             if part.stat().st_mtime < time.time() - 3600:  # its writer was killed
-                part.unlink()
-        for status, path in sorted(((p.stat(), p) for p in libraries()), key=lambda entry: -entry[0].st_mtime):
-            if (room := room - status.st_size) < 0:
-                path.unlink()
+                os.unlink(part)
+        for library in sorted(_files(f"{PATTERN}.so"), key=lambda each: -each.stat().st_mtime):
+            if (room := room - library.stat().st_size) < 0:
+                os.unlink(library)
+
+
+def _files(pattern: str) -> list[os.DirEntry[str]]:
+    """Not as `Path`s, as there are thousands, and each new kernel has them counted."""
+    found = {entry.name: entry for entry in os.scandir(folder())}
+    return [found[name] for name in fnmatch.filter(found, pattern)]
