@@ -147,3 +147,16 @@ def test_the_largest_parameters_that_are_allowed():
     costs = tvmpatch.cost_volume(x, x, shifts)
     np.testing.assert_allclose(costs.sum((1, 2, 3)), (x * x).sum(1), 1e-6)
     np.testing.assert_array_equal(tvmpatch.aggregate(np.ones_like(costs), x, shifts), x)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+def test_a_mode_needs_kernels_of_its_own_only_with_padding(mode, fresh):
+    x = np.arange(2 * 6 * 7, dtype=np.float32).reshape(1, 2, 6, 7)
+    for each in ("zeros", mode):
+        patches = tvmpatch.extract(x, 3, 3, pad_mode=each)
+        np.testing.assert_array_equal(tvmpatch.unfold(x, 3, stride=3, pad_mode=each).ravel(), patches.ravel())
+        np.testing.assert_array_equal(tvmpatch.combine(patches, (6, 7), 3, pad_mode=each)[..., :6], x[..., :6])
+    assert len(fresh) == 2
+    for padding in ("cover", [0, (0, 2)]):
+        found = tvmpatch.extract(x, 3, 3, padding, pad_mode=mode)
+        np.testing.assert_array_equal(found, oracle.extract(x, 3, 3, [(0, 0), (0, 2)], pad_mode=mode))

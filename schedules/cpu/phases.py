@@ -51,7 +51,7 @@ def nest_of(space: Space, columns: Loop, tail: Loops, lanes: int, w: Any) -> Nes
     if w.goes_by_window and space.algorithm != "direct":
         blocks, columns = sch.split(columns, [None, block_of(w.axes[-1])])
         return Nest([blocks, *outer], [columns, *vector], stored=stored)
-    phased = int((w.fastest[0] == "o" or stride < 4) and not tries_copies(space))
+    phased = int(_phases_pay(w, stride, lanes) and not tries_copies(space))
     if stored and stride > 1 and w.fastest[0] == "o":
         windows, phases = sch.split(columns, [None, stride])
         return Nest([*outer, phases], [windows], stored=stored)
@@ -67,6 +67,14 @@ def nest_of(space: Space, columns: Loop, tail: Loops, lanes: int, w: Any) -> Nes
         windows, columns = sch.split(columns, [None, stride])
         return Nest([windows, *outer], [columns, *vector], stored=stored)
     return Nest(outer, [*(sch.split(columns, [None, stride]) if whole else [columns]), *vector], stored=stored)
+
+
+def _phases_pay(w: Any, stride: int, lanes: int) -> bool:
+    """Not with too few windows to fill a vector, nor where the taps of windows that abut already lie side by side."""
+    axis = w.axes[-1]
+    if w.fastest[0] == "o":
+        return axis.windows is None or axis.windows > 4 or stride < axis.windows * lanes
+    return stride < 4 and not (w.fastest[0] == "k" and axis.kernel == axis.extent == stride > 1)
 
 
 def tries_copies(space: Space) -> bool:

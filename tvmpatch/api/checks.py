@@ -118,11 +118,17 @@ def number(name: str, value: Any, dtype: str) -> str:
     return str(int(given))
 
 
-def padding_mode(pad_mode: Any, pad_value: Any, dtype: str) -> tuple[str, str]:
-    mode, constant = word("pad_mode", pad_mode, PAD_MODES), number("pad_value", pad_value, dtype)
+def mode_for(padding: Any, rank: int, pad_mode: Any) -> str:
+    """With no padding all the modes are alike, and zeros has the fastest kernels."""
+    mode = word("pad_mode", pad_mode, PAD_MODES)
+    return "zeros" if paddings("padding", padding, rank) == [(0, 0)] * rank else mode
+
+
+def pad_value(pad_mode: Any, value: Any, dtype: str) -> str:
+    mode, constant = word("pad_mode", pad_mode, PAD_MODES), number("pad_value", value, dtype)
     if mode != "zeros" and constant != "0":
-        raise ValueError(f"pad_value needs pad_mode 'zeros', got {pad_value!r} with {mode!r}")
-    return mode, constant
+        raise ValueError(f"pad_value needs pad_mode 'zeros', got {value!r} with {mode!r}")
+    return constant
 
 
 def image(name: str, x: Spec, channels_last: bool = False) -> tuple[Dim, Dim, tuple[Dim, ...]]:

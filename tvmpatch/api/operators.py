@@ -33,7 +33,7 @@ def extract(
     channels_last = checks.flag("channels_last", channels_last)
     batch, channels, size = checks.image("x", x, channels_last)
     axes = checks.windows(size, kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation)
-    pad_mode, constant = checks.padding_mode(pad_mode, pad_value, x.dtype)
+    constant, pad_mode = checks.pad_value(pad_mode, pad_value, x.dtype), checks.mode_for(padding, len(size), pad_mode)
     w = Extract(
         x.dtype, batch, channels, axes, checks.order(order), pad_mode, pad_value=constant, channels_last=channels_last
     )
@@ -97,7 +97,7 @@ def combine(
         axes,
         order,
         channels_last=checks.flag("channels_last", channels_last),
-        pad_mode=checks.word("pad_mode", pad_mode, checks.PAD_MODES),
+        pad_mode=checks.mode_for(padding, rank, pad_mode),
         reduce=checks.word("reduce", reduce, ("sum", "mean")),
         weights="array" if isinstance(weights, Spec) else weights,
     )

@@ -119,7 +119,7 @@ def unfold(
     unbatched = len(input.shape) == rank + 1
     image = input._replace(shape=(1,) * unbatched + input.shape)
     w = windows_of(image, "ncko", kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation)
-    w = w.replace(pad_mode=checks.word("pad_mode", pad_mode, checks.PAD_MODES))
+    w = w.replace(pad_mode=checks.mode_for(padding, rank, pad_mode))
     return Plan.of(w, ("input",), flat(w, "n", "ck", "o")[unbatched:])
 
 

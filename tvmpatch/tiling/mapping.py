@@ -47,7 +47,7 @@ def map_tiles(
         image = Store("x", x).intact()
         layout = _layout(image.shape, kernel_size, stride, checks.flag("channels_last", channels_last))
         lines = _lines(layout.split(image.shape)[2], kernel_size, stride, halo)
-        checks.padding_mode(pad_mode, pad_value, image.dtype)
+        checks.pad_value(pad_mode, pad_value, image.dtype)
         outs = (
             None if out is None else {path: Store(f"out{path}", each).intact() for path, each in by_path(out).items()}
         )
