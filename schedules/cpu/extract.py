@@ -1,6 +1,7 @@
 """The result is written in its own order, in full vectors; a task reads one block of rows, which stays in cache."""
 
 import math
+from typing import Any
 
 from tvmpatch.core.dtypes import DTYPES
 
@@ -37,7 +38,9 @@ def _padding(space: Space, count: dict[str, int], task: Loop, element: Loop, lan
     fits = pixels * count["c"] * count["n"] * DTYPES[w.dtype].size <= 4 * TILE_BYTES
     costly = _has_costly_padding(space)
     fits &= costly or w.axes[0].windows is not None
-    packed = fits and space.choose("pack", int(costly and pixels <= 1.5 * reads and not by_taps), [0, 1])
+    packed = fits and space.choose(
+        "pack", int(costly and pixels <= 1.5 * reads and not by_taps and _rereads(w)), [0, 1]
+    )
     for stage, sums in (("padded", MEAN[:3]), ("scale", ["raw"])):
         if not space.stages(stage):
             continue
@@ -47,6 +50,12 @@ def _padding(space: Space, count: dict[str, int], task: Loop, element: Loop, lan
             space.sch.compute_inline(stage)
         for each in space.stages(*sums):
             space.place(each, around if packed else element, "local")
+
+
+def _rereads(w: Any) -> bool:
+    """Whether the windows overlap enough for a copy to pay. A mean's must save some divisions."""
+    overlap = math.prod(min(axis.kernel / axis.stride, axis.windows or math.inf) for axis in w.axes)
+    return overlap > 2 if w.reduce == "mean" else overlap > 1 or all(axis.dilation == 1 for axis in w.axes)
 
 
 def _has_costly_padding(space: Space) -> bool:

@@ -49,7 +49,8 @@ class Combine(Patches, name="combine"):
         if self.order in ("ncok", "nock", "nokc") and DTYPES[self.dtype].kind == "float" and not repeats:
             found["turned"] = functools.partial(_stages, self, turned=True)
         if self.goes_by_window and not repeats:
-            found |= {"direct": self.define} if self.axes[-1].kernel == 2 else {}  # pairs are easy to pick apart
+            if self.axes[-1].kernel <= 4 and self.axes[-1].stride == 1:  # so few taps are easy to pick apart
+                found["direct"] = self.define
             found["by_window"] = functools.partial(_stages, self, True)
         return found | {"direct": self.define}
 
