@@ -6,7 +6,7 @@ from ..graph import inner_taps
 from ..margins import MEAN
 from ..primitives import Prefetch
 from ..space import Loop, Loops, Space
-from .common import portions, real_lanes, tile, transpose, vectorize, volume
+from .common import portions, real_lanes, task_size, tile, transpose, vectorize, volume
 from .phases import loads_per_tap, nest_of, period_of, tries_copies
 
 MOST_LOADS = 64  # in unrolled code; more would only lengthen the compilation
@@ -42,7 +42,7 @@ def gather(space: Space, loops: Loops, parallel: bool) -> None:
     elif space.extent(tasks[-1]) is None:
         tasks[-1], *rows = portions(space, tasks[-1], tasks[:-1], [columns, *tail.values()], 2**16)
     else:
-        room = space.choose("task_kib", 64, [4, 16]) * 256 // volume(space, [columns, *tail.values()])
+        room = task_size(space, space.choose("task_kib", 64, [4, 16]) * 256) // volume(space, [columns, *tail.values()])
         tasks[-1], *rows = tile(space, tasks[-1], max(room, 4 * (together and not w.channels_last)))
 
     nest = nest_of(space, columns, tail, lanes, w)

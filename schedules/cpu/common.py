@@ -11,6 +11,18 @@ from ..space import Loop, Loops, Space, divisor, even_tile, sized
 TILE_BYTES = 768 * 1024  # a thread's padded tiles should stay in its L2 cache
 
 
+LEAST_TASKS = 8  # for one image
+LEAST_ELEMENTS = 2**14  # that a task should move, to be worth a thread's while
+
+
+def task_size(space: Space, room: int) -> int:
+    """Elements of the result: `room`, or fewer where one image would leave threads idle."""
+    if None in (dims := [dim for name, dim in space.op.output.axes.items() if name != "n"]):
+        return room
+    moved = math.prod(dims) + math.prod(sized(dim) for name, dim in space.op.inputs[0].axes.items() if name != "n")
+    return min(room, -(-math.prod(dims) // max(min(LEAST_TASKS, moved // LEAST_ELEMENTS), 1)))
+
+
 def lanes_of(space: Space, dtype: str) -> int:
     """How many elements (or parts of complex ones) fit in a vector of the target."""
     return space.target.vector_bytes * DTYPES[dtype].parts // DTYPES[dtype].size

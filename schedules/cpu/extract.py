@@ -9,7 +9,7 @@ from ..margins import MEAN
 from ..primitives import Prefetch
 from ..space import Loop, Loops, Space, sized
 from .across import square_of, squares
-from .common import TILE_BYTES, lane_loops, lanes_of, pack, portions, real_lanes, stream, tile, vectorize
+from .common import TILE_BYTES, lane_loops, lanes_of, pack, portions, real_lanes, stream, task_size, tile, vectorize
 
 
 def extract(space: Space) -> None:
@@ -91,7 +91,7 @@ def _tasks(space: Space, loops: Loops, merged: list[str], lanes: int, whole_chan
         names[1:1] = ["c"] * (whole_channels and w.order[-1] == "k") + ["k0"]  # there may be few such large windows
     names = [name for name in dict.fromkeys(names) if name not in merged[1:] or square]
     each = math.prod(extent for name, extent in extents.items() if name not in names)
-    room = max(room // each, 1024 * (w.order[-1] == "o"), 1)
+    room = max(task_size(space, room) // each, 1024 * (w.order[-1] == "o"), 1)
     tasks, free, elements = [], w.axes[0].windows is None, room * each
     for name in reversed(names):
         if name[0] != "o" and name not in merged:

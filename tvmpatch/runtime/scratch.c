@@ -1,8 +1,8 @@
-/* Memory for the tiles of TVM's CPU code. Fresh pages would cost more than the work on them, so large blocks are kept. */
+/* Memory for the tiles of TVM's CPU code. Fresh pages would cost more than the work on them, so blocks are kept. */
 #include "openmp.h"
 #include "support.h"
 
-enum { HEADER = 64, SLOTS = 512, PER_THREAD = 4, SMALLEST = 64 << 10, LARGEST = 16 << 20 };
+enum { HEADER = 64, SLOTS = 512, PER_THREAD = 4, LARGEST = 16 << 20 };
 
 typedef struct { uint64_t bytes; } Block;
 
@@ -17,7 +17,7 @@ static Block* swap(Block** slot, Block* block) { return __atomic_exchange_n(slot
 static void* allocate(int device_type, int device, uint64_t bytes, int type_code, int type_bits) {
   (void)device_type, (void)device, (void)type_code, (void)type_bits;
   Block* block = NULL;
-  for (int i = 0; bytes >= SMALLEST && i < PER_THREAD && !block; i++) block = swap(slots() + i, NULL);
+  for (int i = 0; i < PER_THREAD && !block; i++) block = swap(slots() + i, NULL);
   if (!block || block->bytes < bytes) {
     free(block);
     if (posix_memalign((void**)&block, HEADER, HEADER + bytes)) return NULL;
@@ -30,7 +30,7 @@ static void* allocate(int device_type, int device, uint64_t bytes, int type_code
 static int release(int device_type, int device, void* memory) {
   (void)device_type, (void)device;
   Block* block = (Block*)((char*)memory - HEADER);
-  if (block->bytes >= SMALLEST && block->bytes <= LARGEST)
+  if (block->bytes <= LARGEST)
     for (int i = 0; i < PER_THREAD && block; i++) block = swap(slots() + i, block);
   free(block);
   return 0;

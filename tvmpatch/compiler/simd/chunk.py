@@ -18,6 +18,7 @@ from .columns import Columns
 from .interior import Interior
 from .lanes import OPERATIONS, Algebra, Expr, Lanes, constant, stretch
 from .masks import Mask
+from .stack import on_stack
 
 
 class Private(NamedTuple):
@@ -89,7 +90,7 @@ class Chunk:
             self.private[node.buffer.__chandle__()] = Private(
                 wide, self.width, constant(*range(self.width)), len(self.guards)
             )
-            return memory.on_stack(wide)
+            return on_stack(wide)
         if isinstance(node, tirx.For):
             return self._loop(node)
         if isinstance(node, tirx.IfThenElse):

@@ -23,7 +23,7 @@ from . import streaming
 from .chunk import Chunk
 from .interior import Interior
 from .lanes import Algebra, Expr, constant
-from .memory import in_lines
+from .stack import in_lines, stacked
 
 ALWAYS = integer(1, "bool")
 MOST_VECTORS = 12  # in one step of a loop; more would only lengthen the compilation
@@ -32,6 +32,7 @@ MOST_VECTORS = 12  # in one step of a loop; more would only lengthen the compila
 def vectorize(body: tirx.Stmt, target: Target, parameters: Sequence[tirx.Var]) -> tirx.Stmt:
     """Rewrite a flattened statement."""
     machine = 8 * target.vector_bytes, 8 if target.has_masks else 32 if "avx2" in target.features else 128
+    small = stacked(body)
 
     def distance(factors: int | Distance) -> Expr | None:
         return product([factors] if isinstance(factors, int) else factors, parameters) if factors else None
@@ -56,7 +57,7 @@ def vectorize(body: tirx.Stmt, target: Target, parameters: Sequence[tirx.Var]) -
             return sequence(*map(again, node.seq))
         if isinstance(node, tirx.IfThenElse):
             return tirx.IfThenElse(node.condition, again(node.then_case), node.else_case and again(node.else_case))
-        if isinstance(node, tirx.AllocBuffer) and node.buffer.scope() == "local":
+        if isinstance(node, tirx.AllocBuffer) and node.buffer.__chandle__() in small:
             return in_lines(node.buffer)
         if not isinstance(node, tirx.For):
             return node

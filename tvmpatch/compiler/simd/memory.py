@@ -4,26 +4,11 @@ import math
 
 from tvm import tirx
 
-from ..nests import integer, sequence
+from ..nests import integer
 from . import streaming
 from .interior import Interior
 from .lanes import Algebra, Expr, Lane, Lanes, by_base, is_dense, shuffle
 from .masks import Mask
-
-
-def on_stack(buffer: Expr) -> tirx.Stmt:
-    """Left alone, TVM would call the allocator even for an accumulator."""
-    return tirx.AllocBuffer(buffer, annotations={"disable_lower_builtin": tirx.const(True)})
-
-
-def in_lines(buffer: Expr) -> tirx.Stmt:
-    """On the stack, and at the start of a cache line. TVM aligns no further than 16 bytes, or than the elements."""
-    nbytes = int(buffer.ty.shape[0]) * buffer.dtype.bits // 8
-    if nbytes < streaming.LINE:
-        return on_stack(buffer)
-    lines = tirx.decl_buffer([-(-nbytes // streaming.LINE)], f"uint8x{streaming.LINE}", buffer.name, scope="local")
-    data = tirx.reinterpret(tirx.buffer_data_pointer_type(buffer), lines.data)
-    return sequence(on_stack(lines), tirx.DeclBuffer(buffer, data=data))
 
 
 def load(
