@@ -107,6 +107,17 @@ def test_no_line_is_streamed_in_part():
     assert stores and all("movnt" in name for name in stores), stores
 
 
+def test_small_tiles_are_on_the_stack_and_large_ones_are_not():
+    from tvmpatch import compiler
+
+    for width, on_the_heap in ((40, False), (40_000, True)):
+        options = {"kernel_size": 3, "padding": 1, "pad_mode": "reflect"}
+        w = cases.planned("extract", options, x=np.empty((1, 16, 40, width), np.float32))
+        assembly = compiler.listing(w.exact, targets.X86_LEVELS[0], {"pack": 1, "task_kib": 1024})
+        frames = [int(size) for size in re.findall(r"subq\s+\$(\d+), %rsp", assembly)]
+        assert ("AllocWorkspace" in assembly) == on_the_heap and max(frames) < 40_000
+
+
 @pytest.mark.parametrize("seed", range(36))
 def test_wide_images(seed, tmp_path):
     """Few random calls are large enough to have an interior, several portions, or several turned tiles."""

@@ -11,11 +11,9 @@ from typing import Any
 
 from ..graph import apart
 from ..primitives import Boxed, Prefetch, Sparse
-from ..queries import inverted, last_of_queries, per_query
+from ..queries import inverted, last_of_queries
 from ..space import Loop, Loops, Space, divisor
 from .common import TILE_BYTES, evenly, lane_loops, portions, real_lanes, tile, transpose, vectorize
-
-STACK = 2**12  # elements; a larger tile goes on the heap
 
 
 def has_planes(w: Any) -> bool:
@@ -28,7 +26,6 @@ def moving(space: Space) -> None:
     # With a plane for each channel and tap, there are too many for short runs of each.
     planes = space.algorithm == "rows" and any({"k", "c"} <= {*[*each.axes][:-1]} for each in (*w.inputs, *w.results))
     queries = space.choose("queries", 128 if planes else 16, [8, 16, 32, 64, 128])
-    scopes = {stage: "local" if queries * per_query(space, stage) <= STACK else None for stage in stages}
     passes = [stage for stage in stages if "q" not in space.loops(stage)]
     copies = [stage for stage in passes if stage.endswith("_plane")]
     if space.algorithm == "planes":
@@ -44,7 +41,7 @@ def moving(space: Space) -> None:
     lines: dict[str, Loop] = {}  # for each stage of dot products, the loop over its lines of taps
     for stage in reversed([each for each in stages if each not in (*passes, last)]):
         name, _, lanes = stage.partition("_lanes")
-        loops = space.hold(stage, lines[name] if lanes else task, "local" if lanes else scopes[stage])
+        loops = space.hold(stage, lines[name] if lanes else task, "local" if lanes else None)
         if lanes:
             _partial_sums(space, stage, loops)
             continue
