@@ -9,8 +9,6 @@ from ..primitives import Distance, Portion, Portions, Prefetch, Stream, Transpos
 from ..space import Loop, Loops, Space, divisor, even_tile, sized
 
 TILE_BYTES = 768 * 1024  # a thread's padded tiles should stay in its L2 cache
-
-
 LEAST_TASKS = 8  # for one image
 LEAST_ELEMENTS = 2**14  # that a task should move, to be worth a thread's while
 

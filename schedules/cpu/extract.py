@@ -38,9 +38,8 @@ def _padding(space: Space, count: dict[str, int], task: Loop, element: Loop, lan
     fits = pixels * count["c"] * count["n"] * DTYPES[w.dtype].size <= 4 * TILE_BYTES
     costly = _has_costly_padding(space)
     fits &= costly or w.axes[0].windows is not None
-    packed = fits and space.choose(
-        "pack", int(costly and pixels <= 1.5 * reads and not by_taps and _rereads(w)), [0, 1]
-    )
+    pays = costly and pixels <= 1.5 * reads and not by_taps and _rereads(w)
+    packed = fits and space.choose("pack", int(pays), [0, 1])
     for stage, sums in (("padded", MEAN[:3]), ("scale", ["raw"])):
         if not space.stages(stage):
             continue

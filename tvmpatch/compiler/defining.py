@@ -16,7 +16,7 @@ from .nests import nest, sequence
 
 
 class Schedule(s_tir.Schedule):
-    """TVM checks the arguments of these in Python, which would take a third of a schedule's time."""
+    """TVM checks the arguments of these in Python, which is slow, and a schedule calls them hundreds of times."""
 
     get, get_loops, get_sblock = (
         getattr(s_tir.Schedule, each).__wrapped__ for each in ("get", "get_loops", "get_sblock")

@@ -24,6 +24,7 @@ from .shelter import Work, sheltered
 
 MOST = min(len(os.sched_getaffinity(0)), 8)  # at a time
 IDLE = 60  # seconds after which one ends, and gives its memory back
+PLAIN = ValueError, TypeError, MemoryError, ArithmeticError  # errors that keep their types
 
 MAIN = """
 import os, sys
@@ -118,8 +119,10 @@ def _ask(function: str, arguments: tuple[Any, ...]) -> Any:
     with _turns:
         for worker in _workers():
             try:
-                with contextlib.suppress(ChildProcessError):
-                    return worker.ask(function, pickle.dumps(arguments))
+                return worker.ask(function, pickle.dumps(arguments))
+            except ChildProcessError:
+                if not worker.ended:  # the function raised it
+                    raise
             finally:
                 if not worker.ended:
                     _idle.append(worker)
@@ -144,9 +147,7 @@ def serve(descriptor: int, detached: bool) -> None:
             try:
                 answer = None, pkgutil.resolve_name(function)(*pickle.loads(arguments))
             except Exception as error:  # one of TVM's own classes would import it in the caller
-                plain = type(error) in (ValueError, TypeError, MemoryError, ArithmeticError) or isinstance(
-                    error, OSError
-                )
+                plain = type(error) in PLAIN or isinstance(error, OSError)
                 answer = type(error) if plain else RuntimeError, str(error)  # type: ignore[assignment]
             connection.send(answer)
     os._exit(0)
