@@ -79,7 +79,7 @@ def _bundle(listed: Sequence[Entry], target: Target, folder: Path, candidates: i
 def _library(kernels: Mapping[str, Op], target: Target, path: Path) -> None:
     """The kernels that the public functions would compile, by their symbols."""
     with worker.scratch() as scratch:
-        calls = [(op, target, {}, scratch / symbol) for symbol, op in kernels.items()]
+        calls: list[Any] = [(op, target, {}, scratch / symbol) for symbol, op in kernels.items()]
         emitted = worker.each("tvmpatch.compiler:emit", calls)
         objects = toolchain.compile_all([file for files in emitted for file in files], target)
         toolchain.link(objects, target, scratch / path.name)
