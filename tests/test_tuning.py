@@ -21,11 +21,12 @@ from tvmpatch.bench import suites
 from tvmpatch.cli.tune import NEEDS
 from tvmpatch.core import targets
 from tvmpatch.measure import contest, data
-from tvmpatch.runtime import jit, records
+from tvmpatch.runtime import jit, records, worker
 from tvmpatch.runtime.library import Library
 from tvmpatch.tuning import candidates, drawing, laboratory, search, tuner
 from tvmpatch.tuning.keeping import keep
 from tvmpatch.tuning.remote import Remote
+from tvmpatch.tuning.workers import Workers
 from tvmpatch.workloads import entries
 
 FIELDS = {"name": "small", "op": "unfold", "shape": [1, 4, 20, 20], "kernel_size": 3}
@@ -86,6 +87,14 @@ def test_a_winner_is_used_at_once_and_failures_lose_nothing(fresh, monkeypatch, 
     assert [decisions.get("pack") for _, _, decisions in fresh] == [None, 1]
 
 
+def test_a_workers_start_is_not_part_of_a_time_limit(monkeypatch):
+    monkeypatch.setattr("tvmpatch.runtime.worker.MAIN", "import time; time.sleep(3)" + worker.MAIN)
+    with contextlib.closing(Workers(1)) as workers:
+        assert workers.submit(2.5, abs, -1).result() == 1
+    with pytest.raises(ChildProcessError):
+        workers.submit(2.5, abs, -1).result()
+
+
 def test_nothing_is_kept_unless_it_beats_the_default_and_time_goes_where_it_is_spent(fresh, monkeypatch):
     pretend(monkeypatch, lambda decisions: 1e-6)
     listed = entries.parse_all([FIELDS | {"calls": 1}, FIELDS | {"name": "hot", "kernel_size": 2, "calls": 100}], "")
@@ -126,14 +135,9 @@ def test_the_report_says_where_the_time_is(cli, fresh, monkeypatch, tmp_path):
 
 
 def test_ctrl_c_keeps_what_was_measured(fresh, tmp_path):
-    command = [sys.executable, "-m", "tvmpatch", "tune", *INLINE, "--minutes", "5"]
-    process = subprocess.Popen(
-        command,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
+    main = "import signal, tvmpatch.cli; signal.signal(signal.SIGINT, signal.default_int_handler); tvmpatch.cli.main()"
+    command = [sys.executable, "-c", main, "tune", *INLINE, "--minutes", "5"]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     while len(trials(tmp_path / "logs")) < 2 and process.poll() is None:
         time.sleep(0.2)
     process.send_signal(signal.SIGINT)
@@ -218,7 +222,8 @@ def test_tuning_through_a_tracker_survives_a_server_stopping(fresh, tmp_path):
     ]
     try:
         remote = Remote.parse(f"127.0.0.1:{hub.port}/board")
-        time.sleep(1)
+        while servers_of(remote) < 2:
+            time.sleep(0.2)
         with pytest.raises(ConnectionError, match="no server with the key 'other'"):
             remote._replace(key="other").servers()
         run = tuner.Tuner([ENTRY], HOST, records.user_folder(), remote)
@@ -252,7 +257,7 @@ def test_the_documented_server_measures_with_all_its_threads(tmp_path):
     server, most = psutil.Popen([sys.executable, *command], env=environment, start_new_session=True), 0
     try:
         remote = Remote("127.0.0.1", hub.port, "board")
-        while server.poll() is None and not hub_has_a_server(remote):
+        while server.poll() is None and not servers_of(remote):
             time.sleep(0.2)
         with ThreadPoolExecutor(1) as pool:
             measured = pool.submit(remote.measure, entry, HOST, [built], 100)
@@ -266,9 +271,10 @@ def test_the_documented_server_measures_with_all_its_threads(tmp_path):
         hub.terminate()
 
 
-def hub_has_a_server(remote):
+def servers_of(remote):
     with contextlib.suppress(ConnectionError):
         return remote.servers()
+    return 0
 
 
 def test_only_the_tuner_needs_its_packages(root, cli, monkeypatch):

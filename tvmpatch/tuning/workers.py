@@ -23,6 +23,7 @@ class Workers:
         def job() -> Any:
             worker = self._idle.get()
             try:
+                worker.ask("os:getpid", cloudpickle.dumps(()))  # its start does not count against the job
                 return worker.ask("operator:call", cloudpickle.dumps((function, *arguments)), seconds)
             except (ChildProcessError, TimeoutError, RuntimeError):  # a fault on a GPU spoils its process for good
                 with self._lock:
