@@ -42,7 +42,7 @@ assert not {"torch._dynamo", "sympy", "tvm"} & set(sys.modules)
 def test_no_command_lets_z3_take_ctrl_c(fresh, python):
     """Z3 puts the handler back after each proof, but with SA_RESTART, which gives it away."""
     script = """
-import contextlib, ctypes
+import ctypes
 from tvmpatch.cli import app
 def has_proved():
     ctypes.CDLL(None).sigaction(signal.SIGINT, None, action := (ctypes.c_int * 64)())

@@ -48,6 +48,13 @@ def trials(logs):
     return [json.loads(line) for file in logs.glob("*/trials/*.jsonl") for line in file.read_text().split("\n")[1:]]
 
 
+def until(condition):
+    end = time.monotonic() + 200
+    while not condition():
+        assert time.monotonic() < end
+        time.sleep(0.1)
+
+
 def test_tuning_and_carrying_on(cli, fresh, tmp_path):
     assert "default ms" in cli("tune", *INLINE, "--trials", 10, "--plot", tmp_path / "curve.png")
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
@@ -95,6 +102,21 @@ def test_a_workers_start_is_not_part_of_a_time_limit(monkeypatch):
         workers.submit(2.5, abs, -1).result()
 
 
+def test_a_job_that_hangs_ends_with_a_tuner_that_is_killed(tmp_path):
+    script = """
+import time
+from tvmpatch.tuning.workers import Workers
+def hang():
+    open("hanging", "w").close()
+    time.sleep(300)
+Workers(1).submit(300, hang).result()
+"""
+    process = subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, stderr=subprocess.PIPE)
+    until(lambda: (tmp_path / "hanging").exists() or process.poll() is not None)
+    process.kill()
+    assert process.communicate(timeout=60)[1] == b""  # the worker holds that pipe too
+
+
 def test_nothing_is_kept_unless_it_beats_the_default_and_time_goes_where_it_is_spent(fresh, monkeypatch):
     pretend(monkeypatch, lambda decisions: 1e-6)
     listed = entries.parse_all([FIELDS | {"calls": 1}, FIELDS | {"name": "hot", "kernel_size": 2, "calls": 100}], "")
@@ -138,8 +160,7 @@ def test_ctrl_c_keeps_what_was_measured(fresh, tmp_path):
     main = "import signal, tvmpatch.cli; signal.signal(signal.SIGINT, signal.default_int_handler); tvmpatch.cli.main()"
     command = [sys.executable, "-c", main, "tune", *INLINE, "--minutes", "5"]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    while len(trials(tmp_path / "logs")) < 2 and process.poll() is None:
-        time.sleep(0.2)
+    until(lambda: len(trials(tmp_path / "logs")) >= 2 or process.poll() is not None)
     process.send_signal(signal.SIGINT)
     output = process.communicate(timeout=200)[0]
     assert (
@@ -222,8 +243,7 @@ def test_tuning_through_a_tracker_survives_a_server_stopping(fresh, tmp_path):
     ]
     try:
         remote = Remote.parse(f"127.0.0.1:{hub.port}/board")
-        while servers_of(remote) < 2:
-            time.sleep(0.2)
+        until(lambda: servers_of(remote) == 2)
         with pytest.raises(ConnectionError, match="no server with the key 'other'"):
             remote._replace(key="other").servers()
         run = tuner.Tuner([ENTRY], HOST, records.user_folder(), remote)
@@ -257,8 +277,7 @@ def test_the_documented_server_measures_with_all_its_threads(tmp_path):
     server, most = psutil.Popen([sys.executable, *command], env=environment, start_new_session=True), 0
     try:
         remote = Remote("127.0.0.1", hub.port, "board")
-        while server.poll() is None and not servers_of(remote):
-            time.sleep(0.2)
+        until(lambda: servers_of(remote) or server.poll() is not None)
         with ThreadPoolExecutor(1) as pool:
             measured = pool.submit(remote.measure, entry, HOST, [built], 100)
             while not measured.done():

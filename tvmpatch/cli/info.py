@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from enum import StrEnum
 from typing import Annotated
 
@@ -85,8 +84,7 @@ def compile(source: Source = None, shape: Shape = None, only: Only = None, targe
     listed = options.timeable(options.workloads(source, shape, only))
     chosen = options.target(target)
     kernels = jit.kernels_for([entry.op for entry in listed], chosen)
-    with ThreadPoolExecutor(worker.MOST) as pool:
-        list(pool.map(jit.fill_cache, kernels, [chosen] * len(kernels)))
+    worker.together(jit.fill_cache, [(kernel, chosen) for kernel in kernels])
     print(f"{len(kernels)} kernels are in {disk.folder()}")
 
 

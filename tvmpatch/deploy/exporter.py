@@ -66,8 +66,7 @@ def write(
             for level, target in reversed(list(enumerate(targets)))
             for i, (entry, decisions) in enumerate(zip(listed, choices))
         ]
-        kernels = [file for files in worker.each("tvmpatch.compiler:emit", calls) for file in files]
-        arguments = listed, choices, targets, kernels, scratch, prefix, served
+        arguments = listed, choices, targets, worker.emit(calls), scratch, prefix, served
         files = worker.call("tvmpatch.deploy.building:build", *arguments)
         directory.mkdir(parents=True, exist_ok=True)
         with locked_folder(directory):

@@ -17,7 +17,7 @@ from .library import Library
 from .shelter import imported
 
 LIMIT = 256 * 2**20  # bytes; the least recently used libraries go first
-PATTERN = "[0-9a-f]" * 32
+LIBRARY, PART = ("[0-9a-f]" * 32 + ending for ending in (".so", ".*.part"))
 CHECKSUM_BYTES = 32
 
 
@@ -27,12 +27,12 @@ def folder() -> Path:
 
 
 def libraries() -> list[Path]:
-    return sorted(folder().glob(f"{PATTERN}.so"))
+    return sorted(map(Path, _files(LIBRARY)))
 
 
 def clear() -> int:
     found = libraries()
-    for path in [*found, *folder().glob(f"{PATTERN}.*.part")]:
+    for path in [*found, *map(Path, _files(PART))]:
         path.unlink(missing_ok=True)
     return len(found)
 
@@ -113,15 +113,15 @@ def _publish(content: bytes, path: Path) -> None:
 
 def _evict(room: int) -> None:
     with contextlib.suppress(FileNotFoundError):  # another process is at it too
-        for part in _files(f"{PATTERN}.*.part"):
+        for part in _files(PART):
             if part.stat().st_mtime < time.time() - 3600:  # its writer was killed
                 os.unlink(part)
-        for library in sorted(_files(f"{PATTERN}.so"), key=lambda each: -each.stat().st_mtime):
+        for library in sorted(_files(LIBRARY), key=lambda each: -each.stat().st_mtime):
             if (room := room - library.stat().st_size) < 0:
                 os.unlink(library)
 
 
 def _files(pattern: str) -> list[os.DirEntry[str]]:
     """Not as `Path`s, as there are thousands, and each new kernel has them counted."""
-    found = {entry.name: entry for entry in os.scandir(folder())}
+    found = {entry.name: entry for entry in os.scandir(folder())} if folder().is_dir() else {}
     return [found[name] for name in fnmatch.filter(found, pattern)]

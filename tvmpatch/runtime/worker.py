@@ -5,17 +5,19 @@ Nor does a command schedule in its own process: Z3, which TVM asks for proofs, s
 
 import atexit
 import contextlib
+import functools
 import multiprocessing
 import multiprocessing.spawn
 import os
 import pickle
 import pkgutil
+import select
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -92,12 +94,22 @@ def call(function: str, *arguments: Any) -> Any:
 
 
 def each(function: str, calls: Iterable[tuple[Any, ...]]) -> list[Any]:
-    """`call` with each of these arguments, on all cores. Only a few wait their turn, so that Ctrl-C leaves the rest."""
+    """`call` with each of these arguments, on all cores."""
+    return together(functools.partial(call, function), calls)
+
+
+def emit(calls: Iterable[tuple[Any, ...]]) -> list[Path]:
+    """The files that `tvmpatch.compiler.emit` writes for all of these."""
+    return [file for files in each("tvmpatch.compiler:emit", calls) for file in files]
+
+
+def together(function: Callable[..., Any], calls: Iterable[tuple[Any, ...]]) -> list[Any]:
+    """For a function that uses the workers. Only a few calls wait their turn, so that Ctrl-C leaves the rest."""
     begun: list[Work[Any]] = []
     for arguments in calls:
         if len(begun) >= 4 * MOST:
             begun[-4 * MOST].result()
-        begun.append(Work(_run, function, arguments).begin())
+        begun.append(Work(function, *arguments).begin())
     return [work.result() for work in begun]
 
 
@@ -139,6 +151,7 @@ def _workers() -> Iterator[Worker]:
 
 def serve(descriptor: int, detached: bool) -> None:
     connection = Connection(descriptor)
+    threading.Thread(target=_end_with_the_caller, args=[descriptor], daemon=True).start()
     with contextlib.suppress(EOFError, OSError):  # the caller has gone
         while connection.poll(IDLE if detached else None):
             environment, sys.path[:], function, arguments = connection.recv()
@@ -151,3 +164,11 @@ def serve(descriptor: int, detached: bool) -> None:
                 answer = type(error) if plain else RuntimeError, str(error)  # type: ignore[assignment]
             connection.send(answer)
     os._exit(0)
+
+
+def _end_with_the_caller(descriptor: int) -> None:
+    """Or a candidate that hangs would outlive a tuner that was killed."""
+    hang_up = select.poll()
+    hang_up.register(descriptor, select.POLLHUP)
+    hang_up.poll()
+    os.killpg(0, signal.SIGKILL)

@@ -79,10 +79,8 @@ def _bundle(listed: Sequence[Entry], target: Target, folder: Path, candidates: i
 def _library(kernels: Mapping[str, Op], target: Target, path: Path) -> None:
     """The kernels that the public functions would compile, by their symbols."""
     with worker.scratch() as scratch:
-        calls: list[Any] = [(op, target, {}, scratch / symbol) for symbol, op in kernels.items()]
-        emitted = worker.each("tvmpatch.compiler:emit", calls)
-        objects = toolchain.compile_all([file for files in emitted for file in files], target)
-        toolchain.link(objects, target, scratch / path.name)
+        emitted = worker.emit((op, target, {}, scratch / symbol) for symbol, op in kernels.items())
+        toolchain.link(toolchain.compile_all(emitted, target), target, scratch / path.name)
         shutil.copy(scratch / path.name, path)
 
 
