@@ -66,12 +66,12 @@ def gather(space: Space, loops: Loops, parallel: bool) -> None:
 
 
 def _prefetch(space: Space, together: bool, lanes: int) -> Prefetch:
-    """Some processors do not foresee masked loads, and none foresees as many streams as there may be taps."""
-    w = space.op
-    stores = lanes * space.choose("stores_ahead", 16, [0])
-    loads = lanes * space.choose("loads_ahead", 4 if together else 16, [0, 4, 8, 16])
+    """Most processors foresee neither masked loads, nor as many streams as there may be taps."""
+    w, needed = space.op, not space.target.foresees
+    stores = lanes * space.choose("stores_ahead", 16 * needed, [0, 16])
+    loads = lanes * space.choose("loads_ahead", (4 if together else 16) * needed, [0, 4, 8, 16])
     planes = w.order.index("c") < min(map(w.order.index, "ko"))
-    if planes and space.choose("channels_ahead", int(w.axes[-1].size is None), [0, 1]):
+    if planes and space.choose("channels_ahead", int(needed and w.axes[-1].size is None), [0, 1]):
         return Prefetch(stores, space.step(0, "c"), NEXT_CHANNEL, loads)
     return Prefetch(stores, loads)
 

@@ -14,6 +14,8 @@ class Target(NamedTuple):
     vector_bytes: int
     registers: int
     features: tuple[str, ...] = ()  # what a processor needs beyond the baseline, by LLVM's names
+    # Whether it follows many streams of reads by itself, and is slowed by prefetches that stop at L2. Zen 5 does both.
+    foresees: bool = False
 
     @property
     def tvm(self) -> dict[str, Any]:
@@ -49,7 +51,7 @@ def x86(features: tuple[str, ...], **options: Any) -> Target:
     elif set(AVX2) <= set(features):
         name, cpu, width, registers = "x86-64-avx2", "x86-64-v3", 32, 16
     base = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": cpu}
-    return Target(name, json.dumps(base | options), width, registers, features)
+    return Target(name, json.dumps(base | options), width, registers, features, options.get("mcpu") == "znver5")
 
 
 def aarch64(features: tuple[str, ...] = (), **options: Any) -> Target:
@@ -97,5 +99,7 @@ def host() -> Target:
         raise RuntimeError(f"tvmpatch runs on Linux on x86-64 or AArch64, not on {platform.platform()}")
     flags = cpu_features()
     if flags >= {*AVX512, "avx512vbmi"}:  # one-instruction shuffles of bytes
-        return x86((*AVX512, "avx512vbmi"), mattr=["+avx512vbmi"])
-    return next(level for level in X86_LEVELS if flags >= set(level.features))
+        best = x86((*AVX512, "avx512vbmi"), mattr=["+avx512vbmi"])
+    else:
+        best = next(level for level in X86_LEVELS if flags >= set(level.features))
+    return best._replace(foresees=cpu_info().get("vendor_id") == "AuthenticAMD" and int(cpu_info()["cpu family"]) >= 26)

@@ -39,6 +39,7 @@ class Chunk:
     algebra: Algebra
     vector_bits: int
     masked_bits: int  # the narrowest elements that the processor loads under a mask
+    level: int  # of the cache that prefetches fill
     limit: int  # the most lanes in a vector
     aligned: bool  # see `memory.load`
     store_ahead: Expr  # how many elements past each store to prefetch, or None
@@ -166,7 +167,7 @@ class Chunk:
                 line = buffer.__chandle__(), base, offset * buffer.dtype.bits // (8 * streaming.LINE)
                 if line not in self.fetched:
                     self.fetched.add(line)
-                    yield memory.prefetch(buffer, self.algebra.scalar(lanes[0]) + ahead)
+                    yield memory.prefetch(buffer, self.algebra.scalar(lanes[0]) + ahead, self.level)
 
     def _locate(self, buffer: Expr, index: Expr) -> tuple[Expr, Lanes]:
         addresses = self.index(index)

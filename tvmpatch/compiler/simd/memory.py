@@ -58,9 +58,9 @@ def gather(buffer: Expr, addresses: Expr, valid: bool) -> Expr:
     return tirx.BufferLoad(buffer, [addresses])
 
 
-def prefetch(buffer: Expr, index: Expr) -> tirx.Stmt:
-    """Start to bring an element into L2. It need not exist."""
-    flags = (integer(value, "int32") for value in (0, 2, 1))  # to read, moderate locality, data
+def prefetch(buffer: Expr, index: Expr, level: int) -> tirx.Stmt:
+    """Start to bring an element into that level of the cache. It need not exist."""
+    flags = (integer(value, "int32") for value in (0, 4 - level, 1))  # to read, its locality, data
     return tirx.Evaluate(
         tirx.call_llvm_intrin("void", "llvm.prefetch", tirx.address_of(tirx.BufferLoad(buffer, [index])), *flags)
     )
