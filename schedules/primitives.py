@@ -82,7 +82,7 @@ class Transposed(Primitive):
 
 
 class Overshoots(Primitive):
-    """Vectors that may lie wholly past the result's edge: `compiler.overshoot`."""
+    """Vectors, or iterations, that may lie wholly past the result's edge: `compiler.overshoot`."""
 
 
 class Rolls(Primitive):

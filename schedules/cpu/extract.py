@@ -6,10 +6,12 @@ from typing import Any
 from tvmpatch.core.dtypes import DTYPES
 
 from ..margins import MEAN
-from ..primitives import Prefetch
+from ..primitives import Overshoots, Prefetch
 from ..space import Loop, Loops, Space, sized
 from .across import square_of, squares
 from .common import TILE_BYTES, lane_loops, lanes_of, pack, portions, real_lanes, stream, task_size, tile, vectorize
+
+RUN = 2**13  # elements that a task should write in one piece, where the next piece is another image's
 
 
 def extract(space: Space) -> None:
@@ -20,6 +22,7 @@ def extract(space: Space) -> None:
         merged = [square.read, *square.stored]
     else:
         square, merged = None, lane_loops(space, loops, space.choose("merge", 4, [1, 2, 8]) * lanes, 12 * lanes)
+        merged = merged[1:] if merged[0] == "n" and w.order.endswith("no") else merged
     whole_channels = w.channels_last or w.order.index("o") < w.order.index("c")
     tasks = _tasks(space, loops, merged, lanes, whole_channels, bool(square))
     count = {name: sized(space.extent(loops[name]), 32) if name in loops else 1 for name in w.output.axes}
@@ -78,22 +81,36 @@ def _rows(space: Space, tasks: list[Loop], loops: Loops, merged: list[str], lane
     return vector[-1]
 
 
+def _images(w: Any) -> int:
+    """How many a task takes. If they take turns in the result, short pieces would share cache lines between threads."""
+    windows = math.prod(sized(axis.windows, w.usual or RUN) for axis in w.axes)
+    return min(max(RUN // windows, 1), 64) if w.order.endswith("no") and not w.channels_last else 1
+
+
 def _tasks(space: Space, loops: Loops, merged: list[str], lanes: int, whole_channels: bool, square: bool) -> list[Loop]:
-    """Take the loops over tasks out of `loops`. A task has all the taps of some windows of one image."""
+    """Take the loops over tasks out of `loops`. A task has all the taps of some windows, mostly of one image."""
     w = space.op
     extents = {name: sized(space.extent(loop), 1 if name == "n" else 128) for name, loop in loops.items()}
     names = ["n", *["c"] * (not whole_channels), *w.along("o")]
-    if w.order[-1] == "o" and w.volume("k") > 256:  # or a task would write a few elements per tap
-        names.insert(-len(w.axes), "k0")
+    images = 1 if "n" in merged else _images(w)
+    if w.order.endswith("no"):
+        names.insert(not whole_channels, names.pop(0))
+    few_tasks = images > 1 and w.channels < 8 and w.axes[0].stride <= 2
+    if w.order[-1] == "o" and w.volume("k") > (4 if few_tasks else 256):
+        names.insert(-len(w.axes), "k0")  # or a task would write a few elements per tap
     room = space.choose("task_kib", 256, [64, 1024]) * 1024 // DTYPES[w.dtype].size
     if "k0" not in (*names, *merged) and w.order.index("o") < w.order.index("k") and w.volume("ck") > 2 * room:
         names[1:1] = ["c"] * (whole_channels and w.order[-1] == "k") + ["k0"]  # there may be few such large windows
     names = [name for name in dict.fromkeys(names) if name not in merged[1:] or square]
     each = math.prod(extent for name, extent in extents.items() if name not in names)
-    room = max(task_size(space, room) // each, 1024 * (w.order[-1] == "o"), 1)
+    room = max(task_size(space, room) // each, 1024 * (w.order[-1] == "o"), RUN * (images > 1), 1)
     tasks, free, elements = [], w.axes[0].windows is None, room * each
     for name in reversed(names):
-        if name[0] != "o" and name not in merged:
+        if name == "n" and images > 1:
+            outer, loops[name] = tile(space, loops[name], images)
+            space.mark(loops[name], Overshoots())
+            tasks.append(outer)
+        elif name[0] != "o" and name not in merged:
             tasks.append(loops.pop(name))
         elif name == "o0" and free:
             if _has_costly_padding(space):  # TVM must know a task's rows to copy them

@@ -7,7 +7,7 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import tirx
+from tvm import sym, tirx
 
 from tvmpatch.schedules.primitives import Distance, Primitive
 
@@ -78,6 +78,14 @@ def accesses(node: tirx.Stmt, buffer: Any) -> list[Any]:
 
 def conjuncts(condition: Any) -> list[Any]:
     return [*conjuncts(condition.a), *conjuncts(condition.b)] if isinstance(condition, tirx.And) else [condition]
+
+
+def linear(condition: Any, counter: tirx.Var) -> tuple[int, Any]:
+    """The condition as `slope * counter + rest >= 0`; the slope is 0 if it has no such form."""
+    if not isinstance(condition, tirx.LT | tirx.LE):
+        return 0, None
+    form = sym.detect_linear_equation(condition.b - condition.a - int(isinstance(condition, tirx.LT)), [counter])
+    return (getattr(form[0], "value", 0), form[1]) if form else (0, None)
 
 
 def conditions_of(total: tirx.BufferStore) -> list[Any]:

@@ -4,13 +4,11 @@ Its loops are `Sparse`, and its term is conditional. Each condition moves out to
 it depends on. There it narrows the loop's range if it is a bound, and otherwise guards the loops further in.
 """
 
-from typing import Any
-
-from tvm import sym, tirx
+from tvm import tirx
 
 from tvmpatch.schedules.primitives import Sparse
 
-from .nests import changed, conditions_of, last_store, loops_in, rewrite_loops, uses
+from .nests import changed, conditions_of, last_store, linear, loops_in, rewrite_loops, uses
 
 
 def skip_missing_terms(body: tirx.Stmt) -> tirx.Stmt:
@@ -23,7 +21,7 @@ def _narrowed(loop: tirx.For) -> tirx.Stmt:
     for condition in conditions:
         if not uses(condition, [loop.loop_var]) or uses(condition, inner):
             continue
-        slope, rest = _linear(condition, loop.loop_var) if loop.kind == tirx.ForKind.SERIAL else (0, 0)
+        slope, rest = linear(condition, loop.loop_var) if loop.kind == tirx.ForKind.SERIAL else (0, 0)
         if slope == 1:
             start = tirx.max(start, -rest)
         elif slope == -1:
@@ -34,11 +32,3 @@ def _narrowed(loop: tirx.For) -> tirx.Stmt:
     narrowed = changed(loop, min=start, extent=stop - start, body=body)
     outside = [each for each in conditions if Sparse.of(loop).outermost and not uses(each, [loop.loop_var, *inner])]
     return tirx.IfThenElse(tirx.all(*outside), narrowed, None) if outside else narrowed
-
-
-def _linear(condition: Any, counter: tirx.Var) -> tuple[int, Any]:
-    """The condition as `slope * counter + rest >= 0`; the slope is 0 if it has no such form."""
-    if not isinstance(condition, tirx.LT | tirx.LE):
-        return 0, None
-    form = sym.detect_linear_equation(condition.b - condition.a - int(isinstance(condition, tirx.LT)), [counter])
-    return (getattr(form[0], "value", 0), form[1]) if form else (0, None)
