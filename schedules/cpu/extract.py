@@ -6,7 +6,7 @@ from typing import Any
 from tvmpatch.core.dtypes import DTYPES
 
 from ..margins import MEAN
-from ..primitives import Overshoots, Prefetch
+from ..primitives import Boxed, Overshoots, Prefetch
 from ..space import Loop, Loops, Space, sized
 from .across import square_of, squares
 from .common import TILE_BYTES, lane_loops, lanes_of, pack, portions, real_lanes, stream, task_size, tile, vectorize
@@ -29,10 +29,10 @@ def extract(space: Space) -> None:
     tasks = tasks or [sch.add_unit_loop(next(iter(loops.values())))]
     element = squares(space, square, tasks, loops) if square else _rows(space, tasks, loops, merged, lanes)
     space.parallel(*tasks)
-    _padding(space, count, tasks[-1], element, lanes, by_taps=bool(square and square.read[0] == "k"))
+    _padding(space, count, tasks, element, lanes, by_taps=bool(square and square.read[0] == "k"))
 
 
-def _padding(space: Space, count: dict[str, int], task: Loop, element: Loop, lanes: int, by_taps: bool) -> None:
+def _padding(space: Space, count: dict[str, int], tasks: list[Loop], element: Loop, lanes: int, by_taps: bool) -> None:
     """Masks make zero padding almost free. Other padding is worth a copy of the task's rows, if that is small and its
     windows overlap. `count` is the task's share of each axis."""
     w = space.op
@@ -43,11 +43,13 @@ def _padding(space: Space, count: dict[str, int], task: Loop, element: Loop, lan
     fits &= costly or w.axes[0].windows is not None
     pays = costly and pixels <= 1.5 * reads and not by_taps and _rereads(w)
     packed = fits and space.choose("pack", int(pays), [0, 1])
+    if packed and w.axes[0].windows is None:  # or TVM would give each task room for all the rows, and their margin
+        space.mark(tasks[0], Boxed())
     for stage, sums in (("padded", MEAN[:3]), ("scale", ["raw"])):
         if not space.stages(stage):
             continue
         if packed:
-            around = list(pack(space, stage, task, lanes).values())[-1]
+            around = list(pack(space, stage, tasks[-1], lanes).values())[-1]
         else:
             space.sch.compute_inline(stage)
         for each in space.stages(*sums):

@@ -1,4 +1,4 @@
-"""Giving each tile of a stage a fixed size.
+"""Giving each tile of a stage its size.
 
 TVM sizes a tile by all its accesses, and gives up where a bounds test has a free size. The one loop nest that fills a
 tile tells both its corner and its size.
@@ -20,27 +20,35 @@ def sized(body: tirx.Stmt) -> tirx.Stmt:
     for scope in (each for loop in tirx.stmt_list(body) for each in found_in(loop, tirx.SeqStmt)):
         for tile in (each.buffer for each in scope.seq if isinstance(each, tirx.AllocBuffer)):
             corner, shape = _box(tile, scope)
+            first = {each.loop_var: integer(0) for each in loops_in(body)}  # the others are as large
+            shape = [side if isinstance(side, int) else substitute(side, first) for side in shape]
             body = reshaped(body, tile, shape, functools.partial(_from, corner))
     return body
 
 
-def _box(tile: Any, scope: tirx.Stmt) -> tuple[list[Any], list[int]]:
+def _box(tile: Any, scope: tirx.Stmt) -> tuple[list[Any], list[Any]]:
     counters = {each.loop_var: each.extent for each in loops_in(scope)}
     counters |= {each.node.var: each.value for each in found_in(scope, tirx.AttrStmt)}  # a GPU's threads
     analyzer, indices = sym.Analyzer(), [*accesses(scope, tile)[0].indices]
     for counter, extent in counters.items():
         analyzer.update(counter, sym.ConstIntBound(0, max(analyzer.const_int_bound(extent).max_value, 1) - 1), True)
     corner = [analyzer.simplify(substitute(index, dict.fromkeys(counters, integer(0)))) for index in indices]
-    return corner, [analyzer.const_int_bound(index).max_value + 1 for index in _from(corner, indices)]
+
+    def side(offset: Any) -> Any:
+        if (most := analyzer.const_int_bound(offset).max_value) < 2**31:
+            return most + 1
+        return next(extent for counter, extent in counters.items() if counter.same_as(offset))  # of free length
+
+    return corner, [*map(side, _from(corner, indices))]
 
 
 def _from(corner: Sequence[Any], indices: Sequence[Any]) -> list[Any]:
     return [sym.Analyzer().simplify(index - start) for index, start in zip(indices, corner)]
 
 
-def reshaped(body: tirx.Stmt, tile: Any, shape: Sequence[int], place: Callable[[list[Any]], list[Any]]) -> tirx.Stmt:
+def reshaped(body: tirx.Stmt, tile: Any, shape: Sequence[Any], place: Callable[[list[Any]], list[Any]]) -> tirx.Stmt:
     """With a buffer of that shape for the tile, in which each element has a new `place`."""
-    new = tirx.decl_buffer([*map(integer, shape)], tile.dtype, tile.name, scope=tile.scope())
+    new = tirx.decl_buffer([integer(0) + side for side in shape], tile.dtype, tile.name, scope=tile.scope())
 
     def load(old: Any) -> Any:
         return tirx.BufferLoad(new, place([*old.indices])) if old.source.same_as(tile) else old
