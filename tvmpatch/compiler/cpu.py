@@ -22,7 +22,7 @@ from .skewing import skew
 from .tasks import as_one, portioned
 from .transposing import transpose
 
-SMALL = 128 * 1024  # bytes moved; below this, waking other threads costs more than it saves
+SMALL = 400 * 1024  # bytes moved; below this, waking other threads costs more than it saves
 
 ENTRY = """#include "support.h"
 HIDDEN {body};

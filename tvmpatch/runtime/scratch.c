@@ -2,11 +2,11 @@
 #include "openmp.h"
 #include "support.h"
 
-enum { HEADER = 64, SLOTS = 512, PER_THREAD = 4, LARGEST = 16 << 20 };
+enum { HEADER = 64, SLOTS = 512, PER_THREAD = 8, LARGEST = 16 << 20 };
 
 typedef struct { uint64_t bytes; } Block;
 
-static Block* own_slots[SLOTS];
+static _Alignas(64) Block* own_slots[SLOTS]; /* a cache line for each thread */
 /* A process with many libraries points them all at the first one's slots. */
 EXPORTED Block** tvmpatch_scratch = own_slots;
 
