@@ -50,7 +50,8 @@ def poisoned(buffer):
 
 
 def run_on_cpu(case, kernel, target, decisions, folder, threads=0):
-    with mock.patch("tvmpatch.compiler.simd.streaming.MIB", 0):  # so that a small result is streamed too
+    # So that a small result is streamed too, and shared among threads as a large one is.
+    with mock.patch("tvmpatch.compiler.simd.streaming.MIB", 0), mock.patch("tvmpatch.compiler.cpu.SMALL", 2**14):
         function = Library(compiler.build(kernel, target, decisions, folder)).function()
     for at_end in (True, False):
         buffers = [

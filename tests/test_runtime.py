@@ -274,6 +274,10 @@ assert len(set(os.listdir("/proc/self/task")) - before) == 4
     python(CALL + script)
 
 
+def test_a_team_that_is_smaller_than_was_asked_does_all_the_work(python):
+    python(CALL + "check()", OMP_NUM_THREADS=5, OMP_THREAD_LIMIT=2)
+
+
 def test_no_gpu_is_explained(monkeypatch, cli):
     import ctypes
 

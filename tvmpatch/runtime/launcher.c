@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <time.h>
 
 #include "openmp.h"
 #include "support.h"
@@ -14,7 +15,7 @@
 typedef struct { void* barrier; int32_t tasks; } Group;
 typedef int (*Task)(int task, Group* group, void* data);
 
-enum { TASKS_PER_THREAD = 8, FORKED_WITHOUT_EXEC = 0x40 };
+enum { TASKS_PER_THREAD = 8, BRIEF = 100 /* microseconds */, FORKED_WITHOUT_EXEC = 0x40 };
 
 __thread int tvmpatch_threads;
 static int forked;
@@ -67,15 +68,30 @@ static int fenced(int status) {
 typedef struct { _Alignas(64) int taken; } Share;
 typedef struct { Task run; void* data; Group group; Share* shares; int threads, status; } Job;
 
-/* Each thread starts on its own share, which its cache may still hold from the last call, and then helps the others. */
-static void work(void* data) {
-  Job* job = data;
-  for (int i = 0; i < job->threads; i++) {
-    int share = (omp_get_thread_num() + i) % job->threads, task;
-    while ((task = __atomic_fetch_add(&job->shares[share].taken, 1, __ATOMIC_RELAXED)) < TASKS_PER_THREAD)
+/* Runs what is left of `count` shares, from `first` on. */
+static void take(Job* job, int first, int count) {
+  for (int i = 0; i < count; i++) {
+    int share = (first + i) % job->threads, task, *taken = &job->shares[share].taken;
+    while (__atomic_load_n(taken, __ATOMIC_RELAXED) < TASKS_PER_THREAD &&
+           (task = __atomic_fetch_add(taken, 1, __ATOMIC_RELAXED)) < TASKS_PER_THREAD)
       if (fenced(job->run(share * TASKS_PER_THREAD + task, &job->group, job->data)))
         __atomic_store_n(&job->status, -1, __ATOMIC_RELAXED);
   }
+}
+
+static int64_t microseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
+
+/* Each thread starts on its own share, which its cache may still hold from the last call, and then helps the others.
+ * Not after a brief one: moving a task's memory between cores would cost more than waiting for it. */
+static void work(void* data) {
+  Job* job = data;
+  int64_t start = microseconds();
+  take(job, omp_get_thread_num(), 1);
+  if (microseconds() - start > BRIEF) take(job, omp_get_thread_num() + 1, job->threads - 1);
 }
 
 static int launch(Task run, void* data, int unused) {
@@ -86,6 +102,7 @@ static int launch(Task run, void* data, int unused) {
   memset(shares, 0, sizeof shares);
   Job job = {run, data, {NULL, threads * TASKS_PER_THREAD}, shares, threads, 0};
   GOMP_parallel(work, &job, threads, 0);
+  take(&job, 0, threads); /* the team may have been smaller than was asked */
   return job.status;
 }
 

@@ -33,7 +33,7 @@ static void* serve(void* data) {
   return NULL;
 }
 
-/* The others take over the share of a thread that could not start. */
+/* The caller sees to the share of a thread that could not start. */
 HIDDEN void GOMP_parallel(void (*work)(void*), void* data, unsigned threads, unsigned flags) {
   if (parallel) return parallel(work, data, threads, flags);
   Member team[threads];
