@@ -43,7 +43,9 @@ def pixel_tiles(space: Space, loops: Loops, letter: str, rows: int, lanes: int) 
 
     widths = (128, 256) if extents[-1] or not last else (128,)  # a free width may be small
     fitting = [width for width in widths if nbytes(width) <= TILE_BYTES]
-    width = space.choose("task_columns", max(fitting, default=64), [32, 64, 128, 256, 512])
+    if last and extents[-1] and nbytes(extents[-1]) <= 3 * TILE_BYTES:  # whole rows are worth spilling into L3
+        fitting += [width for width in (128, 256, 512, 1024, 2048) if width < 2 * extents[-1]]
+    width = space.choose("task_columns", max(fitting, default=64), [32, 64, 128, 256, 512, 1024])
     likely = extents[-1] or (w.usual if last else None)
     vectors = even_tile(likely and -(-likely // lanes), width // lanes)
     across, columns, lane = sch.split(loops[f"{letter}{last}"], [None, vectors, lanes])
