@@ -24,7 +24,10 @@ def repeated(position: Expr, axis: Axis, mode: str, read: Callable[[Expr], Expr]
     known = all(isinstance(dim, int) for dim in axis[:3])
     if mode == "replicate" or (known and max(axis.before, axis.span - axis.before - axis.size) < axis.size):
         return value
-    return when([tirx.any(position < -last, position > 2 * last)], read(source(position, axis.size, mode)), value)
+    # Unless the padding is vast, only a tile that overshoots gets so far, and it should not pay for the division.
+    vast = tirx.max(long(axis.before), long(axis.span) - axis.before - size) >= size
+    far = when([vast], read(source(position, axis.size, mode)), read(long(0)))
+    return when([tirx.any(position < -last, position > 2 * last)], far, value)
 
 
 def unpadded(padded: Array, i: int, axis: Axis, mode: str) -> Array:
