@@ -74,13 +74,15 @@ def _rows(space: Space, tasks: list[Loop], loops: Loops, merged: list[str], lane
     if across_planes and (block := space.choose("planes", 8, [0, 4, 16, 32])):  # few enough that their rows stay in L1
         *outer, loops[merged[0]] = tile(space, loops[merged[0]], block, exact=True)
     vector = [loops.pop(name) for name in merged]
-    space.sch.reorder(*tasks, *outer, *loops.values(), *vector)
+    short = w.usual and merged == [f"o{last}"] and [*loops][-1:] == [f"o{last - 1}"]  # its masks can serve all the rows
+    inside = [loops.popitem()[1]] if short and space.choose("rows_inside", 1, [0]) else []
+    space.sch.reorder(*tasks, *outer, *loops.values(), *vector, *inside)
     vectorize(space, vector, lanes)
     stores = space.choose("prefetch", 2048, [0, 4096, 8192]) // DTYPES[w.dtype].size
     space.mark(vector[0], Prefetch(stores, lanes * space.choose("loads_ahead", 16 * (not last), [0, 16, 64])))
-    if not outer:  # those write short pieces, far apart
+    if not (outer or inside):  # those write short pieces, far apart
         stream(space, vector)
-    return vector[-1]
+    return [*vector, *inside][-1]
 
 
 def _images(w: Any) -> int:

@@ -71,6 +71,7 @@ def _tile(space: Space, lanes: int) -> tuple[list[int], int]:
         (each for each in options if nbytes(sizes(*each)) <= TILE_BYTES), (2 - len(leading) // 2, narrowest)
     )
     chosen = sizes(
-        space.choose("task_windows", times, [1, 2, 4, 8]), space.choose("task_columns", width, [32, 64, 128, 256, 512, 1024])
+        space.choose("task_windows", times, [1, 2, 4, 8]),
+        space.choose("task_columns", width, [32, 64, 128, 256, 512, 1024]),
     )
     return chosen, nbytes(chosen)
