@@ -9,7 +9,9 @@ import torch
 import torch.nn.functional as F
 
 import tvmpatch
+from tvmpatch.bench.peers import plain
 from tvmpatch.measure.timing import keep_freed_pages, race
+from tvmpatch.workloads import entries
 
 
 def read(image, x, y):
@@ -69,34 +71,30 @@ def raft_stereo():
     return torch.randn(2, 1, 256, 80, 180).unbind(), ours, {"all pairs": all_pairs}
 
 
+def benchmarks(call, **fields):
+    """The peers that `tvmpatch bench` has for that workload, each through `call(peer, *inputs)`."""
+    peers = plain(entries.parse({"name": "row", **fields}).op)
+    return {name.removeprefix("PyTorch "): functools.partial(call, peer) for name, peer in peers.items()}
+
+
 def gmflow():
-    moves, shifts = flow(56, 128, 6), (pixels(9, 9) - 4).view(2, 1, 1, 81)
+    moves = flow(56, 128, 6)
 
     def ours(a, b):
         return [tvmpatch.local_correlation_with_flow(a, b, moves, 4)]
 
-    def sampled(a, b):
-        windows = read(b, *(pixels(56, 128) + moves).view(2, 1, -1, 1) + shifts)
-        return [(a.flatten(2).mT[:, :, None] @ windows.transpose(1, 2))[:, :, 0].mT.reshape(1, 81, 56, 128) / 128**0.5]
+    def theirs(peer, a, b):
+        centres = (pixels(56, 128) + moves).flip(1).flatten(2)
+        return [peer(a.view(1, 1, 128, -1), b[:, None], centres).view(1, 81, 56, 128) / 128**0.5]
 
-    return torch.randn(2, 1, 128, 56, 128).unbind(), ours, {"grid_sample": sampled}
+    peers = benchmarks(theirs, op="lookup", shape=[1, 128, 56, 128], shifts=[-4, 5])
+    return torch.randn(2, 1, 128, 56, 128).unbind(), ours, peers
 
 
 def na2d(batch, side, heads):
-    line = (torch.arange(side) - 3).clamp(0, side - 7)[:, None] + torch.arange(7)
-    keys = (line[:, None, :, None] * side + line[None, :, None, :]).view(side * side, 49)
-    mask = torch.zeros(side**2, side**2, dtype=torch.bool).scatter_(1, keys, True)
-
-    def by_head(attend, *arrays):
-        return [attend(*(x.flatten(1, 2).transpose(1, 2) for x in arrays)).transpose(1, 2).reshape(arrays[0].shape)]
-
-    def gathered(q, k, v):
-        k, v = (x.index_select(2, keys.flatten()).unflatten(2, keys.shape) for x in (k, v))
-        return ((q[:, :, :, None] * 32**-0.5 @ k.mT).softmax(-1) @ v)[:, :, :, 0]
-
-    dense = functools.partial(F.scaled_dot_product_attention, attn_mask=mask)
-    peers = {"gathered": functools.partial(by_head, gathered), "masked": functools.partial(by_head, dense)}
-    return torch.randn(3, batch, side, side, heads, 32).unbind(), lambda *qkv: [tvmpatch.na2d(*qkv, 7)], peers
+    shape = [batch, side, side, heads, 32]
+    peers = benchmarks(lambda peer, q, k, v: [peer(v, q, k).view(shape)], op="na2d", shape=shape, kernel_size=7)
+    return torch.randn(3, *shape).unbind(), lambda *qkv: [tvmpatch.na2d(*qkv, 7)], peers
 
 
 def deformable_attention():

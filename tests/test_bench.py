@@ -1,12 +1,14 @@
 import json
 import re
 
+import cases_moving
 import numpy as np
 import pytest
 import torch
 
 from tvmpatch.bench import draws, limits, peers, rows, suites, sweep
 from tvmpatch.core import targets
+from tvmpatch.core.plan import Spec, plan
 from tvmpatch.measure import contest, data
 from tvmpatch.workloads import entries
 
@@ -53,6 +55,21 @@ def test_the_peers_compute_the_same(seed, monkeypatch):
             for name, peer in found.items():
                 result = peer(*(inputs if "NumPy" in name else map(data.to_tensor, inputs)))
                 assert data.agrees(result, contest.problem(w).expected[0]), (name, drawn.description)
+
+
+@pytest.mark.parametrize("kind", ["lookup", "sample", "attention"])
+def test_the_peers_of_moving_windows_compute_the_same(kind):
+    compared = set()
+    for seed in range(40):
+        function, arrays, options = cases_moving.draw_call(seed, kind, "float32", wild=False)
+        w, operands, _ = plan(function, {name: Spec(x.shape, x.dtype.name) for name, x in arrays.items()}, options)
+        expected = cases_moving.expected(function, arrays, options)[1].detach().numpy()
+        for name, peer in peers.plain(w).items():
+            result = peer(*(torch.tensor(arrays[key]).view(each.shape) for key, each in zip(operands, w.inputs)))
+            assert peers.agrees(w, result, expected), (name, seed)
+            assert not expected.any() or not peers.agrees(w, result * 1.01, expected)
+            compared.add((name, len(w.size)))
+    assert len(compared) == (3 if kind == "sample" else 6)
 
 
 def test_the_sweep_lists_the_worst_first(cli, tmp_path, monkeypatch):

@@ -20,11 +20,12 @@ from ..deploy.bundle import Kernel, load
 from ..frontends import arrays
 from ..measure import conformance, contest, data
 from ..measure.timing import Call, race
+from ..ops.moving.form import Multilinear
 from ..runtime import jit
 from ..runtime.library import Library
 from ..workloads import entries
 from . import limits
-from .peers import peers
+from .peers import agrees, peers
 
 
 def run(folder: Path, rounds: int) -> dict[str, Any]:
@@ -86,9 +87,8 @@ def _peers(
     left_out = {}
     for name, peer in peers(w, on_gpu, data.has_torch()).items():
         try:
-            if not data.agrees(
-                (call := functools.partial(peer, *(operands if "NumPy" in name else tensors)))(), expected
-            ):
+            call = functools.partial(peer, *(operands if "NumPy" in name else tensors))
+            if not agrees(w, call(), expected):
                 raise ArithmeticError("its result differs from the plain schedule's")
             calls[name] = call
         except (RuntimeError, ArithmeticError, MemoryError) as error:
@@ -100,7 +100,9 @@ def _peers(
 def _summary(rows: Sequence[dict[str, Any]]) -> None:
     ratios: dict[str, list[float]] = {}
     for row in rows:
-        kind = "correlation" if entries.parse(row["entry"]).op.products else "gathers and adjoints"
+        w = entries.parse(row["entry"]).op
+        kind = "correlation" if w.products else "gathers and adjoints"
+        kind = "moving windows" if isinstance(w, Multilinear) else kind
         for name, ratio in row.get("speed", {}).items():
             ratios.setdefault(f"{kind}, {name}", []).append(ratio)
     for name, each in ratios.items():

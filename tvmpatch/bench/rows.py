@@ -12,10 +12,10 @@ from ..frontends.base import Array
 from ..measure import contest, data
 from ..measure.timing import Call, race
 from ..runtime import jit
-from ..workloads.entries import Entry
+from ..workloads.entries import KERNEL, Entry
 from . import limits
 from .calls import public, training
-from .peers import Peer, peers
+from .peers import ROUNDING, Peer, agrees, peers
 
 
 class Row(NamedTuple):
@@ -53,9 +53,9 @@ def measure(entry: Entry, target: Target, rounds: int) -> Row:
     calls: dict[Any, Call] = {"tvmpatch": public(entry, *(tensors if on_gpu else inputs))}
     rivals = peers(w, on_gpu, data.has_torch())
     calls |= {name: functools.partial(peer, *(inputs if "NumPy" in name else tensors)) for name, peer in rivals.items()}
-    wrong = [
-        name for name, call in calls.items() if not w.in_place and not data.agrees(_first(call()), posed.expected[0])
-    ]
+    wrong = [name for name in rivals if not agrees(w, calls[name](), posed.expected[0])]
+    if not (w.in_place or data.agrees(_first(calls["tvmpatch"]()), posed.expected[0])):
+        wrong.append("tvmpatch")
     kernels = {"into_out": w.exact, "generic": w.generic}
     entrants = {name: contest.entrant(jit.load(kernel, target), w, kernel) for name, kernel in kernels.items()}
     qualified, failed = contest.qualify(entrants, posed, machine)
@@ -66,7 +66,9 @@ def measure(entry: Entry, target: Target, rounds: int) -> Row:
     calls |= qualified | {("limit", name): call for name, call in bounds.items()}
     times = race(calls, rounds, machine.clock, apart=[("limit", "NumPy")])
     limit = min(times["limit", name] for name in bounds) * factor
-    trains = data.has_torch() and rivals and "grad" not in entry.fields and DTYPES[w.dtype].kind == "float"
+    # A position on a pixel may round to either slope, so those gradients could not be compared.
+    trains = data.has_torch() and rivals and DTYPES[w.dtype].kind == "float" and w.name not in ROUNDING
+    trains = trains and "grad" not in entry.fields and entry.fields["op"] != KERNEL
     steps = _training(entry, rivals, tensors, rounds) if trains else {}
     by_peer = {name: times[name] for name in rivals}
     return Row(
