@@ -23,7 +23,9 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def private_folders(tmp_path_factory):
     run = tmp_path_factory.getbasetemp()  # this process's folder, within the whole run's if there are several
-    os.environ["TVMPATCH_CACHE_DIR"] = str((run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / "cache")
+    shared = run.parent if "PYTEST_XDIST_WORKER" in os.environ else run
+    os.environ["TVMPATCH_CACHE_DIR"] = str(shared / "cache")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(shared / "inductor")  # or an earlier run's graphs would hide a fault
     os.environ["TVMPATCH_LOGS"] = str(tmp_path_factory.mktemp("logs"))
 
 

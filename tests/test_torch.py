@@ -108,7 +108,8 @@ class Model(torch.nn.Module):
         return tvmpatch.fold(self.unfold(costs) * 2, x.shape[2:], 3, padding=1)
 
 
-def test_inductor_compiles_once_for_all_shapes():
+def test_inductor_compiles_once_for_all_shapes(monkeypatch):
+    monkeypatch.setenv("CI", "true")  # which makes it stricter
     torch.compiler.reset()
     compiled = torch.compile(Model(), fullgraph=True, dynamic=True)
     for i, shape in enumerate([(2, 3, 8, 9), (4, 3, 11, 7)]):

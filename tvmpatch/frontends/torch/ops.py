@@ -6,7 +6,9 @@ these calls. An operator that has several results, or is defined outside tvmpatc
 
 import contextlib
 import functools
+import importlib
 import json
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -24,6 +26,7 @@ from ..base import Frontend
 from .tensors import TORCH
 
 NAMES = (*(name for name, kind in OPS.items() if kind.__module__.startswith("tvmpatch.")), "any")
+INDUCTOR = "torch._inductor.lowering"
 APART = 8  # the most inputs of the operator `apart`
 
 library = torch.library.Library("tvmpatch", "DEF")
@@ -94,7 +97,17 @@ def _run(inputs: list[Tensor], family: str, dims: list[int], out: Tensor | None 
     return results
 
 
+@functools.cache
+def _tell_inductor() -> None:
+    """To call the operators as they are. Where `CI` is set, it would refuse them for their decompositions into ONNX."""
+    lowering = importlib.import_module(INDUCTOR)
+    for name in NAMES:
+        lowering.make_fallback(getattr(torch.ops.tvmpatch, name).default, lowering.constrain_to_fake_tensors, False)
+
+
 def _fake(inputs: list[Tensor], family: str, dims: list[Dim]) -> list[Tensor]:
+    if INDUCTOR in sys.modules:  # it takes seconds to import, and comes here before it compiles a graph
+        _tell_inductor()
     return [inputs[0].new_empty(each.shape, dtype=getattr(torch, each.dtype)) for each in unpack(family, dims).results]
 
 
