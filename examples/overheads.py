@@ -162,5 +162,4 @@ if __name__ == "__main__":
         tiles()
         keep_freed_pages()
         print("With freed pages kept:")
-        tensors()
         roads()

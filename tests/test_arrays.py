@@ -1,5 +1,7 @@
 """Arrays as users have them, and arguments that are wrong."""
 
+import mmap
+
 import numpy as np
 import pytest
 import torch
@@ -86,6 +88,43 @@ def test_memory_is_recycled_only_when_no_view_is_left(monkeypatch):
     monkeypatch.setattr(recycling, "LIMIT", 3 * x.nbytes)
     assert len([tvmpatch.extract(x, 1) for _ in range(9)]) == 9
     assert len(recycling._blocks) == 3
+
+
+HOLDS = {
+    "a view": (lambda y: y[0, 0], lambda held: held),
+    "an array": (torch.Tensor.numpy, torch.from_numpy),
+    "a capsule": (torch.to_dlpack, torch.from_dlpack),
+    "its storage": (torch.Tensor.untyped_storage, lambda held: torch.empty(0).set_(held)),
+    "a lazy copy": (torch._lazy_clone, lambda held: held),
+    "a graph": (lambda y: torch.ones((), requires_grad=True) * y, lambda held: held.grad_fn._saved_other),
+    "shared memory": (
+        lambda y: mmap.mmap(*y.untyped_storage()._share_fd_cpu_()),
+        lambda held: torch.frombuffer(held, dtype=torch.float32),
+    ),
+}
+
+
+@pytest.mark.parametrize("what", HOLDS)
+def test_a_tensors_memory_is_not_recycled_under(what, monkeypatch):
+    monkeypatch.setattr(recycling, "_blocks", {})
+    x, (hold, read) = torch.ones(1, 1, 1024, 1024), HOLDS[what]
+    held = hold(tvmpatch.extract(x, 1))
+    others = [tvmpatch.extract(x + i, 1) for i in (1, 2)]
+    assert (read(held) == 1).all() and [each.mean() for each in others] == [2, 3]
+
+
+@pytest.mark.parametrize(
+    "use", [torch.Tensor.numpy, torch.Tensor.share_memory_, lambda y: y.untyped_storage().resize_(0), torch.Tensor.sum]
+)
+def test_a_recycled_tensor_is_an_ordinary_one(use, monkeypatch):
+    monkeypatch.setattr(recycling, "_blocks", {})
+    x = torch.ones(1, 1, 1024, 1024)
+    for _ in range(2):
+        use(tvmpatch.extract(x, 1))
+        storage = (y := tvmpatch.extract(x * 2, 1)).untyped_storage()
+        assert storage.resizable() and not storage.is_shared() and storage.nbytes() == y.nbytes and (y == 2).all()
+        del y, storage
+    assert len(recycling._blocks) == 1
 
 
 @pytest.mark.parametrize("call", CALLS)

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import tvmpatch
 import tvmpatch.torch as layers
 
-WINDOWS = {"Unfold": ((3,), (2, 8, 64, 64)), "Fold": (((64, 64), 3), (2, 72, 62 * 62))}  # large enough to recycle
+WINDOWS = {"Unfold": ((3,), (2, 16, 64, 64)), "Fold": (((64, 64), 3), (2, 144, 62 * 62))}  # large enough to recycle
 
 
 @pytest.fixture(params=WINDOWS)

@@ -4,15 +4,36 @@ import ctypes
 import functools
 import math
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..core.dtypes import DTYPES
-from . import layouts, pages, recycling
+from . import layouts, pages
 from .base import Array, Shape
+from .recycling import Block
 from .warm import Repeating
+
+LARGE = 2**18  # bytes; the system's allocator already reuses smaller blocks
+
+
+class _Bytes(Block):
+    """They start on a cache line, and are in use while anything refers to a result or to a view of it."""
+
+    def __init__(self, nbytes: int) -> None:
+        fresh = np.empty(nbytes + 64, np.uint8)  # NumPy asks for huge pages
+        self.nbytes, self._memory = nbytes, fresh.data[-fresh.ctypes.data % 64 :][:nbytes]
+
+    def serves(self, nbytes: int) -> bool:
+        return nbytes <= self.nbytes <= 1.25 * nbytes and self._lease() is None
+
+    def lent(self, nbytes: int) -> np.ndarray:
+        result = np.frombuffer(self._memory, np.uint8, nbytes)  # through a memoryview, so that views hold on to this
+        self._lease: weakref.ref[np.ndarray] = weakref.ref(result)
+        self.remember()
+        return result
 
 
 class NumPy(Repeating):
@@ -53,12 +74,12 @@ class NumPy(Repeating):
 
     def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
         nbytes = math.prod(shape) * DTYPES[dtype].size
-        if nbytes < recycling.SMALLEST:
+        if nbytes < LARGE:
             return np.empty(shape, dtype)
-        return np.ndarray(shape, dtype, recycling.allocate(nbytes))
+        return np.ndarray(shape, dtype, (_Bytes.claim(nbytes) or _Bytes(nbytes)).lent(nbytes))
 
     def allocator(self, like: Array) -> Callable[[], Array]:
-        if like.nbytes < recycling.SMALLEST:
+        if like.nbytes < LARGE:
             return functools.partial(np.empty, like.shape, like.dtype)
         return functools.partial(self.empty, like.shape, self.dtype(like), None)
 

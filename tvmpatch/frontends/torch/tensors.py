@@ -1,4 +1,4 @@
-"""Tensors. This file alone can be imported without PyTorch."""
+"""Tensors. This file and `storages` alone can be imported without PyTorch."""
 
 import functools
 import math
@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ...core.dtypes import DTYPES
 from ...core.op import Op
 from ...runtime.shelter import imported
 from .. import layouts, pages
 from ..base import Array, Shape
 from ..warm import Repeat, Repeating
+from .storages import recycled
 
 
 def is_tensor(x: object) -> bool:
@@ -30,11 +30,6 @@ def _is_observed(torch: Any) -> bool:
         or state._is_torch_function_mode_enabled()
         or state._is_tracing()
     )
-
-
-def _in_huge_pages(fresh: Array) -> Array:
-    pages.ask_for_huge(fresh.data_ptr(), fresh.nbytes)
-    return fresh
 
 
 class Torch(Repeating):
@@ -108,8 +103,8 @@ class Torch(Repeating):
         torch, layout = sys.modules["torch"], (tuple(like.shape), like.stride())
         if not like.is_cpu:
             return functools.partial(torch.empty_strided, *layout, dtype=like.dtype, device=like.device)
-        allocate = functools.partial(torch._C._dynamo.guards._empty_strided_cpu, *layout, like.dtype)  # twice as fast
-        return (lambda: _in_huge_pages(allocate())) if like.nbytes >= pages.HUGE else allocate
+        allocate = torch._C._dynamo.guards._empty_strided_cpu  # twice as fast as the public one
+        return functools.partial(recycled if like.nbytes >= pages.HUGE else allocate, *layout, like.dtype)
 
     def repeat_call(self, op: Op, inputs: Sequence[Array], result: Array) -> Repeat | None:
         return imported("tvmpatch.frontends.torch.autograd").repeat(op, inputs, result)
@@ -119,10 +114,10 @@ class Torch(Repeating):
         return x if self.is_dense(x) and self.dtype(x) == dtype else self.empty(x.shape, dtype, x).copy_(x.detach())
 
     def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
-        """PyTorch's own storage, and never recycled memory: a program may resize it, free it or share it."""
-        result = like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
-        large = math.prod(shape) * DTYPES[dtype].size >= pages.HUGE
-        return _in_huge_pages(result) if large and like.is_cpu and self.is_plain(like) else result
+        own = getattr(sys.modules["torch"], dtype)
+        if like.is_cpu and self.is_plain(like) and math.prod(shape) * own.itemsize >= pages.HUGE:
+            return recycled(shape, (), own)
+        return like.new_empty(shape, dtype=own)
 
     def run(self, op: Op, inputs: Sequence[Array], results: Sequence[Array]) -> None:
         with sys.modules["torch"]._C._profiler._RecordFunctionFast(f"tvmpatch::{op.name}"):

@@ -1,0 +1,37 @@
+"""Large tensors on recycled memory. It is PyTorch's own storage, which a program may resize, free or share."""
+
+import math
+import sys
+from typing import Any
+
+from .. import pages
+from ..base import Array, Shape
+from ..recycling import Block
+
+
+class _Storage(Block):
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes, self.storage = nbytes, sys.modules["torch"].UntypedStorage(nbytes, device="cpu")
+        self._held_once = object()
+        pages.ask_for_huge(self.storage.data_ptr(), nbytes)
+
+    def is_spoilt(self) -> bool:
+        return self.storage.nbytes() != self.nbytes or not self.storage.resizable() or self.storage.is_shared()
+
+    def serves(self, nbytes: int) -> bool:
+        """Not a smaller result, as `torch.save` writes all of a storage. A program may hold one with no tensor."""
+        return (
+            nbytes == self.nbytes
+            and sys.modules["torch"]._C._storage_Use_Count(self.storage._cdata) == 1
+            and sys.getrefcount(self.storage) == sys.getrefcount(self._held_once)
+            and not self.is_spoilt()
+        )
+
+
+def recycled(shape: Shape, strides: Shape, dtype: Any) -> Array:
+    """With no strides, it is contiguous."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    block = _Storage.claim(nbytes) or _Storage(nbytes)
+    result = sys.modules["torch"].empty(0, dtype=dtype, device="cpu").set_(block.storage, 0, shape, strides)
+    block.remember()
+    return result
