@@ -48,7 +48,7 @@ def gather(space: Space, loops: Loops, parallel: bool) -> None:
     nest = nest_of(space, columns, tail, lanes, w)
     # Going down the rows innermost, a vector reads the windows that the row above has brought into the cache.
     inside = last and rows and not nest.stored and nest.vector != [*tail.values()]
-    short = w.usual and w.axes[-1].kernel <= 3 and w.fastest[0] == "o"  # its masks then serve all the rows
+    short = w.usual and w.fastest[0] == "o"  # its masks then serve all the rows
     if inside and space.choose("rows_inside", int(bool(together or short) and not w.channels_last), [0, 1]):
         sch.reorder(*tasks, *nest.outer, *nest.vector, *rows, *nest.phases)
         element = rows[0]

@@ -1,8 +1,11 @@
 /* Memory for the tiles of TVM's CPU code. Fresh pages would cost more than the work on them, so blocks are kept. */
+#define _GNU_SOURCE
+#include <sys/mman.h>
+
 #include "openmp.h"
 #include "support.h"
 
-enum { HEADER = 64, SLOTS = 512, PER_THREAD = 8, LARGEST = 16 << 20 };
+enum { HEADER = 64, PAGE = 4096, SLOTS = 512, PER_THREAD = 8, LARGEST = 16 << 20 };
 
 typedef struct { uint64_t bytes; } Block;
 
@@ -21,6 +24,7 @@ static void* allocate(int device_type, int device, uint64_t bytes, int type_code
   if (!block || block->bytes < bytes) {
     free(block);
     if (posix_memalign((void**)&block, HEADER, HEADER + bytes)) return NULL;
+    if (bytes > LARGEST) madvise((void*)((uintptr_t)block / PAGE * PAGE), bytes, MADV_HUGEPAGE); /* it is always fresh */
     block->bytes = bytes;
   }
   return (char*)block + HEADER;
