@@ -1,16 +1,21 @@
 """`combine` where the padding repeats the image: first onto the padded image, and then a pass along each axis, which
 adds the border in."""
 
-from ..space import Space
+import math
+
+from ..space import Space, sized
 from .combine import gather
 from .common import lane_loops, real_lanes, vectorize
 
+SMALL = 2**16  # pixels; a smaller plane is not worth sharing among threads
+
 
 def bordered(space: Space) -> None:
-    """With enough channels, a task does all the passes on one of them. Otherwise each pass is over the whole batch."""
+    """A task does all the passes on one channel. With a few large ones, each pass is over the whole batch."""
     w, sch, lanes, last = space.op, space.sch, real_lanes(space), len(space.op.axes) - 1
     sch.compute_inline(f"unpadded{last}")
-    apart = not w.channels_last and w.fastest != "c" and space.choose("planes", int(w.channels >= 4), [0, 1])
+    pays = w.channels >= 4 or math.prod(sized(axis.size, w.usual or SMALL + 1) for axis in w.axes) <= SMALL
+    apart = not w.channels_last and w.fastest != "c" and space.choose("planes", int(pays), [0, 1])
     plane = space.loops("out")["c"]
     for i in reversed(range(last + 1)):
         stage = "out" if i == last else f"unpadded{i}"

@@ -16,8 +16,8 @@ class Library:
         self._handle = ctypes.CDLL(str(path))
         self._error = self._handle[error_symbol]
         self._error.restype = ctypes.c_char_p
-        if hasattr(self._handle, "tvmpatch_scratch"):  # see scratch.c
-            slots = ctypes.c_void_p.in_dll(self._handle, "tvmpatch_scratch")
+        if hasattr(self._handle, "tvmpatch_blocks"):  # see scratch.c
+            slots = ctypes.c_void_p.in_dll(self._handle, "tvmpatch_blocks")
             slots.value = _shared.setdefault("scratch", slots.value)
 
     def function(self, symbol: str = SYMBOL) -> Callable[..., None]:
