@@ -213,6 +213,15 @@ def test_the_search_changes_streaming_only_where_it_would_notice(batch, offered)
     assert {decisions["stream_mib"] for decisions in drawn} == offered
 
 
+def test_a_record_leaves_each_processor_its_own_prefetching():
+    kernel = entries.parse(FIELDS | {"op": "fold"}).kernel
+    own, other = (targets.X86_LEVELS[0]._replace(foresees=each) for each in (True, False))
+    winner = compiler.decide(kernel, own, {"unroll": 4, "loads_ahead": 8})
+    kept = drawing.to_record(kernel, own, winner)
+    assert compiler.decide(kernel, own, kept) == winner and winner["stores_ahead"] == 0
+    assert compiler.decide(kernel, other, kept) == winner | {"stores_ahead": 16}
+
+
 def test_records_are_shipped_for_the_benchmark():
     benchmark = {entry.op for entry in suites.shipped()["model layers"]}
     tuned = {stored.target for stored in map(records.read, SHIPPED) if stored.workload in benchmark}
@@ -226,7 +235,7 @@ def test_a_shipped_record_replays(path, tmp_path):
     assert (
         path == records.path_for(w, target.name, records.shipped_folder()) and stored.seconds < stored.default_seconds
     )
-    assert compiler.schedule(kernel, target, stored.decisions).decisions == stored.decisions
+    assert compiler.decide(kernel, target, stored.decisions).items() >= stored.decisions.items()
     if not set(target.features) <= set(HOST.features):
         pytest.skip(f"this processor cannot run {target.name}")
     function = Library(compiler.build(kernel, target, stored.decisions, tmp_path)).function()

@@ -38,6 +38,13 @@ def finalists(kernel: Op, target: Target, in_use: Record | None, best: Sequence[
     return [compiler.decide(kernel, target, each) for each in ({}, jit.decisions_for(kernel, target, in_use), *best)]
 
 
+def to_record(kernel: Op, target: Target, decisions: Decisions) -> Decisions:
+    """Less the prefetch distances at their defaults, as a record serves other processors, which have their own."""
+    others = {name: value for name, value in decisions.items() if not name.endswith("_ahead")}
+    defaults = compiler.decide(kernel, target, others)
+    return {name: value for name, value in decisions.items() if name in others or defaults.get(name) != value}
+
+
 def around_the_default(entry: Entry, target: Target, count: int, seed: int) -> list[Decisions]:
     """The default, and variations of it: `count` in all."""
     default = compiler.decide(entry.kernel, target, {})

@@ -38,6 +38,9 @@ class Laboratory:
         arguments = task.entry.kernel, self.target, in_use, [trial.decisions for trial in task.best(count)]
         return self._builders.submit(BUILD_LIMIT, drawing.finalists, *arguments).result()
 
+    def to_record(self, task: Task, decisions: Decisions) -> Decisions:
+        return self._builders.submit(BUILD_LIMIT, drawing.to_record, task.entry.kernel, self.target, decisions).result()
+
     def build(self, task: Task, decisions: Decisions) -> Future[Built]:
         folder = self.folder / str(next(self._numbers))
         return self._builders.submit(

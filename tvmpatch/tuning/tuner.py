@@ -152,7 +152,7 @@ class Tuner:
         )
         to_beat = incumbent if winner == default else min(incumbent, task.default_seconds)
         if winner != current and seconds < MARGIN * to_beat:
-            timed = winner.decisions, seconds, task.default_seconds, self.hardware
+            timed = self._laboratory.to_record(task, winner.decisions), seconds, task.default_seconds, self.hardware
             if keep(records.Record(task.entry.op, self.target.name, *timed), self.logs, beaten=in_use):
                 task.seconds, task.outcome = seconds, "new record"
 
