@@ -215,11 +215,11 @@ def test_the_search_changes_streaming_only_where_it_would_notice(batch, offered)
 
 def test_a_record_leaves_each_processor_its_own_prefetching():
     kernel = entries.parse(FIELDS | {"op": "fold"}).kernel
-    own, other = (targets.X86_LEVELS[0]._replace(foresees=each) for each in (True, False))
-    winner = compiler.decide(kernel, own, {"unroll": 4, "loads_ahead": 8})
+    own, other = (targets.X86_LEVELS[0]._replace(prefetch_level=each) for each in (1, 2))
+    winner = compiler.decide(kernel, own, {"unroll": 4, "stores_ahead": 0})
     kept = drawing.to_record(kernel, own, winner)
-    assert compiler.decide(kernel, own, kept) == winner and winner["stores_ahead"] == 0
-    assert compiler.decide(kernel, other, kept) == winner | {"stores_ahead": 16}
+    assert compiler.decide(kernel, own, kept) == winner and winner["loads_ahead"] == 4
+    assert compiler.decide(kernel, other, kept) == winner | {"loads_ahead": 16}
 
 
 def test_records_are_shipped_for_the_benchmark():

@@ -29,10 +29,8 @@ def aggregate(space: Space) -> None:
         space.mark(inner, Transposed())
     if space.choose("aligned", 0, [1]):
         space.mark(tiles.lanes, Aligned())
-    space.mark(
-        tiles.lanes,
-        Prefetch(lanes * space.choose("stores_ahead", int(not (w.channels_last or space.target.foresees)), [0, 1])),
-    )
+    ahead = int(space.target.prefetch_level > 1 and not w.channels_last)
+    space.mark(tiles.lanes, Prefetch(lanes * space.choose("stores_ahead", ahead, [0, 1])))
     space.unroll(inner, *tiles.registers)
     down = [f"s{rank - 2}"] if unrolled or skewed else []
     sums = space.accumulate("sums", tiles.lanes, down, 11 if unrolled else 1, f"x{rank - 2}" if skewed else None)

@@ -1,11 +1,13 @@
 """A task gathers a few rows of the image, and sums each vector of them in registers."""
 
+import math
+
 from tvmpatch.ops.parts.windows import block_of
 
 from ..graph import inner_taps
 from ..margins import MEAN
 from ..primitives import Prefetch
-from ..space import Loop, Loops, Space
+from ..space import Loop, Loops, Space, sized
 from .common import portions, real_lanes, task_size, tile, transpose, vectorize, volume
 from .phases import loads_per_tap, nest_of, period_of, tries_copies
 
@@ -66,12 +68,13 @@ def gather(space: Space, loops: Loops, parallel: bool) -> None:
 
 
 def _prefetch(space: Space, together: bool, lanes: int) -> Prefetch:
-    """Most processors foresee neither masked loads, nor as many streams as there may be taps."""
-    w, needed = space.op, not space.target.foresees
-    stores = lanes * space.choose("stores_ahead", 16 * needed, [0, 16])
-    loads = lanes * space.choose("loads_ahead", (4 if together else 16) * needed, [0, 4, 8, 16])
+    """Some processors do not foresee masked loads, and none foresees as many streams as there may be taps."""
+    w, near = space.op, together or space.target.prefetch_level == 1
+    stores = lanes * space.choose("stores_ahead", 16, [0])
+    loads = lanes * space.choose("loads_ahead", 4 if near else 16, [0, 4, 8, 16])
     planes = w.order.index("c") < min(map(w.order.index, "ko"))
-    if planes and space.choose("channels_ahead", int(needed and w.axes[-1].size is None), [0, 1]):
+    short = w.axes[-1].size is None or (w.fastest[0] == "o" and math.prod(map(sized, w.along("o").values())) <= 512)
+    if planes and space.choose("channels_ahead", int(short), [0, 1]):
         return Prefetch(stores, space.step(0, "c"), NEXT_CHANNEL, loads)
     return Prefetch(stores, loads)
 

@@ -31,7 +31,8 @@ def cost_volume(space: Space) -> None:
     vectorize(space, [tiles.lanes], lanes)
     if space.choose("aligned", int(not skewed and w.axes[-1].kernel == 1 and lanes > 8), [0, 1]):
         space.mark(tiles.lanes, Aligned())
-    space.mark(tiles.lanes, Prefetch(lanes * space.choose("vectors_ahead", int(not space.target.foresees), [0, 1, 2])))
+    ahead = int(space.target.prefetch_level > 1)  # L1 is for the tiles
+    space.mark(tiles.lanes, Prefetch(lanes * space.choose("vectors_ahead", ahead, [0, 1, 2])))
     space.unroll(across, *tiles.registers)
     sums = space.accumulate("sums", tiles.lanes, [f"k{rank - 2}"] if overlapping else [], 16)
     if skewed:

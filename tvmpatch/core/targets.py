@@ -14,8 +14,7 @@ class Target(NamedTuple):
     vector_bytes: int
     registers: int
     features: tuple[str, ...] = ()  # what a processor needs beyond the baseline, by LLVM's names
-    # Whether it follows many streams of reads by itself, and is slowed by prefetches that stop at L2. Zen 5 does both.
-    foresees: bool = False
+    prefetch_level: int = 2  # the cache that prefetches fill. Zen 5 is slowed by those that stop at L2.
 
     @property
     def tvm(self) -> dict[str, Any]:
@@ -51,7 +50,9 @@ def x86(features: tuple[str, ...], **options: Any) -> Target:
     elif set(AVX2) <= set(features):
         name, cpu, width, registers = "x86-64-avx2", "x86-64-v3", 32, 16
     base = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": cpu}
-    return Target(name, json.dumps(base | options), width, registers, features, options.get("mcpu") == "znver5")
+    return Target(
+        name, json.dumps(base | options), width, registers, features, 1 if options.get("mcpu") == "znver5" else 2
+    )
 
 
 def aarch64(features: tuple[str, ...] = (), **options: Any) -> Target:
@@ -102,4 +103,5 @@ def host() -> Target:
         best = x86((*AVX512, "avx512vbmi"), mattr=["+avx512vbmi"])
     else:
         best = next(level for level in X86_LEVELS if flags >= set(level.features))
-    return best._replace(foresees=cpu_info().get("vendor_id") == "AuthenticAMD" and int(cpu_info()["cpu family"]) >= 26)
+    is_zen_5 = cpu_info().get("vendor_id") == "AuthenticAMD" and int(cpu_info()["cpu family"]) >= 26
+    return best._replace(prefetch_level=1) if is_zen_5 else best

@@ -32,7 +32,7 @@ MOST_VECTORS = 12  # in one step of a loop; more would only lengthen the compila
 def vectorize(body: tirx.Stmt, target: Target, parameters: Sequence[tirx.Var]) -> tirx.Stmt:
     """Rewrite a flattened statement."""
     masked_bits = 8 if target.has_masks else 32 if "avx2" in target.features else 128
-    machine = 8 * target.vector_bytes, masked_bits, 1 if target.foresees else 2
+    machine = 8 * target.vector_bytes, masked_bits, target.prefetch_level
     small = stacked(body)
 
     def distance(factors: int | Distance) -> Expr | None:
