@@ -52,7 +52,7 @@ def applies(w: Any) -> bool:
     vector of them. One channel's taps are worse to read for having the others' between them. With a free size, tiles
     are too often half empty at a larger stride."""
     last = w.axes[-1]
-    most = {"ncok": int(last.kernel > 2), "nock": 2, "nokc": 3 * (w.channels < 8)}[w.order]
+    most = {"ncok": int(2 < last.kernel < 7), "nock": 2, "nokc": 3 * (w.channels < 8)}[w.order]
     overlap = last.dilation == 1 and last.stride <= min(last.kernel - 1, most, 3 if last.size else 1)
     suits = len(w.axes) == 2 and last.kernel <= 7 and sized(last.windows) >= 10 and not w.channels_last
     bounded = all(axis.before is not None and axis.stride <= 8 for axis in w.axes)
