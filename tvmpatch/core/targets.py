@@ -50,9 +50,8 @@ def x86(features: tuple[str, ...], **options: Any) -> Target:
     elif set(AVX2) <= set(features):
         name, cpu, width, registers = "x86-64-avx2", "x86-64-v3", 32, 16
     base = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": cpu}
-    return Target(
-        name, json.dumps(base | options), width, registers, features, 1 if options.get("mcpu") == "znver5" else 2
-    )
+    prefetch_level = 1 if options.get("mcpu") == "znver5" else 2
+    return Target(name, json.dumps(base | options), width, registers, features, prefetch_level)
 
 
 def aarch64(features: tuple[str, ...] = (), **options: Any) -> Target:
