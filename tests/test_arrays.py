@@ -1,6 +1,7 @@
 """Arrays as users have them, and arguments that are wrong."""
 
 import mmap
+import weakref
 
 import numpy as np
 import pytest
@@ -125,6 +126,17 @@ def test_a_recycled_tensor_is_an_ordinary_one(use, monkeypatch):
         assert storage.resizable() and not storage.is_shared() and storage.nbytes() == y.nbytes and (y == 2).all()
         del y, storage
     assert len(recycling._blocks) == 1
+
+
+def test_a_storage_that_has_grown_is_let_go_while_another_is_reused(monkeypatch):
+    monkeypatch.setattr(recycling, "_blocks", {})
+    x = torch.ones(1, 1, 1024, 1024)
+    grown = tvmpatch.extract(x, 1)
+    tvmpatch.extract(x, 1)
+    storage = weakref.ref(grown.resize_(4 * x.numel()).untyped_storage())
+    del grown
+    tvmpatch.extract(x, 1)
+    assert storage() is None
 
 
 @pytest.mark.parametrize("call", CALLS)

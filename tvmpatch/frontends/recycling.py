@@ -6,6 +6,7 @@ blocks are remembered, and the next call looks for one whose result is gone.
 
 import abc
 import os
+from collections.abc import Callable
 from typing import Self
 
 LIMIT = int(os.environ.get("TVMPATCH_RECYCLE_MB", 256)) * 2**20  # of the blocks that are remembered
@@ -20,9 +21,11 @@ class Block(abc.ABC):
     def serves(self, nbytes: int) -> bool:
         """Whether it suits such a result, and nothing uses it."""
 
-    def is_spoilt(self) -> bool:
-        """Whether a program has made it unfit for any later result."""
-        return False
+    @classmethod
+    def forget(cls, unfit: Callable[[Self], bool]) -> None:
+        for block in _blocks.copy():
+            if type(block) is cls and unfit(block):
+                _blocks.pop(block, False)
 
     @classmethod
     def claim(cls, nbytes: int) -> Self | None:
@@ -32,7 +35,7 @@ class Block(abc.ABC):
                 return block
         room = LIMIT - nbytes if nbytes <= LIMIT else LIMIT
         for block in reversed(_blocks.copy()):
-            if block.is_spoilt() or (room := room - block.nbytes) < 0:
+            if (room := room - block.nbytes) < 0:
                 _blocks.pop(block, False)
         return None
 

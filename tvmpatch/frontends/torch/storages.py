@@ -12,10 +12,11 @@ from ..recycling import Block
 class _Storage(Block):
     def __init__(self, nbytes: int) -> None:
         self.nbytes, self.storage = nbytes, sys.modules["torch"].UntypedStorage(nbytes, device="cpu")
-        self._held_once = object()
+        self._held_once = object()  # to compare counts of references with, as they differ between Pythons
         pages.ask_for_huge(self.storage.data_ptr(), nbytes)
 
     def is_spoilt(self) -> bool:
+        """Whether a program has made it unfit for any later result."""
         return self.storage.nbytes() != self.nbytes or not self.storage.resizable() or self.storage.is_shared()
 
     def serves(self, nbytes: int) -> bool:
@@ -31,6 +32,7 @@ class _Storage(Block):
 def recycled(shape: Shape, strides: Shape, dtype: Any) -> Array:
     """With no strides, it is contiguous."""
     nbytes = math.prod(shape) * dtype.itemsize
+    _Storage.forget(_Storage.is_spoilt)  # one may have grown, or hold shared memory
     block = _Storage.claim(nbytes) or _Storage(nbytes)
     result = sys.modules["torch"].empty(0, dtype=dtype, device="cpu").set_(block.storage, 0, shape, strides)
     block.remember()
