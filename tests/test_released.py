@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import oracle
+import oracle_moving
 import pytest
 import torch
 
@@ -98,3 +99,62 @@ def test_pickled_modules():
     for module, (twin, inputs) in zip(pickle.loads((STORED / "modules.pickle").read_bytes()), twins, strict=True):
         assert repr(module) == repr(twin)
         torch.testing.assert_close(module(*inputs), twin(*inputs))
+
+
+# The next release stored one model's calls of every function whose windows move.
+MOVING = STORED.with_name("0.2.0")
+RESULTS = {name: torch.from_numpy(x) for name, x in np.load(MOVING / "results.npz").items()}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("file", ["trace.pt", "program.pt2"])
+def test_a_saved_model_with_moving_windows(file):
+    model = torch.jit.load(MOVING / file) if file == "trace.pt" else torch.export.load(MOVING / file).module()
+    x = RESULTS["x"].clone().requires_grad_()
+    results = model(x)
+    torch.testing.assert_close([*results], [RESULTS[f"result{i}"] for i in range(8)])
+    (gradient,) = torch.autograd.grad(sum(each.square().sum() for each in results), x)
+    torch.testing.assert_close(gradient, RESULTS["gradient"], rtol=1e-4, atol=1e-4)
+
+
+def test_a_pickled_deformable_convolution():
+    (layer, correlation), x = pickle.loads((MOVING / "modules.pickle").read_bytes()), RESULTS["x"]
+    torch.testing.assert_close(layer(x, x[:, :6] - 0.5, x[:, :3]), RESULTS["result0"])
+    assert repr(correlation) == repr(layers.FlowNet2Correlation(2, 1, 2))
+
+
+def test_a_workload_file_of_moving_windows_and_tiles():
+    listed = entries.read(MOVING / "calls.json")
+    assert [entry.fields for entry in listed] == json.loads((MOVING / "calls.json").read_text())
+    for entry in listed:
+        assert entry.op.to_json() == entry.fields.get("kernel", entry.op.to_json())
+    kinds = {"lookup", "sample", "attention", "attention_gradients", "cut", "blend", "combine"}
+    assert {entry.op.name for entry in listed} == kinds
+
+
+def test_records_of_moving_windows_serve_todays_calls():
+    spread = entries.parse({"name": "splat", "op": "splat", "shape": [1, 32, 40, 48], "reduce": "sum"})
+    read = {"name": "read", "op": "sample", "shape": [1, 32, 40, 48], "taps": 9, "weighted": True}
+    for entry in (spread, *(entries.parse(read | {"grad": i}) for i in (0, 2))):
+        with warnings.catch_warnings(action="error"):
+            record = records.find(entry.kernel, X86_LEVELS[0], MOVING / "records")
+            assert record.path.is_relative_to(MOVING) and records.is_exact(record, entry.kernel)
+            assert jit.decisions_for(entry.kernel, X86_LEVELS[0], record) == record.decisions
+
+
+def test_a_kit_report_of_moving_windows(cli, tmp_path):
+    assert "Kept 1 record" in cli("adopt", MOVING / "report.json", "--logs", tmp_path)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the bundle is for x86-64")
+def test_a_bundle_of_moving_windows():
+    kernels, x = tvmpatch.load(MOVING / "bundle"), RESULTS["x"]
+    positions, weights, heads = 7 * x[:, :6].reshape(2, 1, 3, 2, 6, 7), x[:, None, :3], x.reshape(2, 6, 7, 2, 4)
+    centres, first_tap = positions[:, 0, 0], positions[:, :, :1]
+    pairs = [
+        (kernels["costs"](x, x * x, centres), oracle_moving.lookup(x, x * x, centres, [range(-1, 2)] * 2)),
+        (kernels["read"](x, positions, weights), oracle_moving.sample(x, positions, weights)),
+        (kernels["spread"](x, first_tap), oracle_moving.splat(x, first_tap, (6, 7))),
+        (kernels["attend"](*[heads] * 3), oracle_moving.na2d(*[heads] * 3, [3, 3], [1, 1], [1, 1], [False] * 2)),
+    ]
+    torch.testing.assert_close(*zip(*pairs))
