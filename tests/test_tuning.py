@@ -223,19 +223,24 @@ def test_a_record_leaves_each_processor_its_own_prefetching():
 
 
 def test_records_are_shipped_for_the_benchmark():
-    benchmark = {entry.op for entry in suites.shipped()["model layers"]}
-    tuned = {stored.target for stored in map(records.read, SHIPPED) if stored.workload in benchmark}
-    assert tuned == {"x86-64-avx2", "x86-64-avx512"}
+    benchmark = {entry.kernel for entry in suites.shipped()["model layers"]}
+    tuned = {stored.target for stored in map(records.read, SHIPPED) if stored.workload.exact in benchmark}
+    assert tuned == {"x86-64-avx2", "x86-64-avx512", "cuda-sm_90"}
 
 
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_a_shipped_record_replays(path, tmp_path):
-    stored, (target,) = records.read(path), (level for level in targets.X86_LEVELS if level.name == path.parent.name)
+    stored = records.read(path)
+    (target,) = (each for each in (*targets.X86_LEVELS, targets.cuda("sm_90")) if each.name == path.parent.name)
     w, kernel = stored.workload, stored.workload.exact
     assert (
         path == records.path_for(w, target.name, records.shipped_folder()) and stored.seconds < stored.default_seconds
     )
     assert compiler.decide(kernel, target, stored.decisions).items() >= stored.decisions.items()
+    if target.is_cuda:  # the tuner checked its result on the GPU, and it is too large to emulate
+        assert jit.decisions_for(kernel, target, records.find(kernel, target)) == stored.decisions
+        assert b"sm_90" in compiler.build(kernel, target, stored.decisions, tmp_path).read_bytes()
+        return
     if not set(target.features) <= set(HOST.features):
         pytest.skip(f"this processor cannot run {target.name}")
     function = Library(compiler.build(kernel, target, stored.decisions, tmp_path)).function()
