@@ -93,7 +93,7 @@ def combine(
     where, table = where.ravel(), table.ravel()
     exact = patches.dtype.kind in "biu" and weights is None
     terms = patches.reshape(*patches.shape[:2], table.size)
-    terms = terms.astype(object) * 1 if exact else wide(terms) * table
+    terms = terms.astype(object) * 1 if exact else np.where(table == 0, 0, wide(terms)) * table
     total = _sum_at(where, terms, pixels + 1)
     if reduce == "mean" and exact:
         count = np.maximum(np.bincount(where, None, pixels + 1), 1).astype(object)
@@ -117,7 +117,9 @@ def combine_grad(
 ):
     dy = np.moveaxis(dy, -1, 1) if channels_last else dy
     where, table = _readings(dy.shape[2:], kernel, stride, padding, dilation, reduce, weights, pad_mode)
-    return (_grouped(dy, 1)[:, 0][..., where] * table).transpose(permutation(order, len(kernel)))
+    return (np.where(table == 0, 0, _grouped(dy, 1)[:, 0][..., where]) * table).transpose(
+        permutation(order, len(kernel))
+    )
 
 
 def _readings(size, kernel, stride, padding, dilation, reduce, weights, pad_mode):
@@ -213,5 +215,9 @@ def blend(canvas, tiles, shares, origin, stride, channels_last, reduce):
         share = functools.reduce(np.multiply.outer, factors).reshape(tile.shape[1:])
         starts = [*origin[:-1], origin[-1] + i * stride]
         place = target[:, *(slice(at, at + n) for at, n in zip(starts, share.shape))]
-        place[...] = np.where(share > 0, tile, place) if reduce == "pick" else place + wide(tile) * share
+        place[...] = (
+            np.where(share > 0, tile, place)
+            if reduce == "pick"
+            else place + np.where(share == 0, 0, wide(tile)) * share
+        )
     return canvas[None]

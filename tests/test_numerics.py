@@ -1,12 +1,16 @@
 """Long sums, values that are not finite, and weights that vanish."""
 
 import math
+import tempfile
+from pathlib import Path
 
 import cases
 import emulator
 import numpy as np
 import oracle
+import oracle_moving
 import pytest
+import test_onnx
 import torch
 
 import tvmpatch
@@ -105,3 +109,59 @@ def test_constants_round_as_their_type_does(dtype):
         with np.errstate(over="ignore"):
             expected = np.array(value, x.dtype)
         assert tvmpatch.extract(x, 1, padding=1, pad_value=value).ravel()[0].tobytes() == expected.tobytes()
+
+
+def on_every_road(patches, size, **options):
+    """`combine` by a CPU kernel, a CUDA kernel and ONNX, each checked against the oracle."""
+    table = {"weights": options.pop("weights")} if isinstance(options.get("weights"), np.ndarray) else {}
+    op = cases.planned("combine", {"size": size, **options}, patches=patches, **table)
+    case = cases.Case(op.key, op, [patches, *table.values()], oracle.combine(patches, size, **options, **table))
+    case.check(tvmpatch.combine(patches, size, **options, **table))
+    with tempfile.TemporaryDirectory() as folder:
+        emulator.check(case, op.exact, {}, Path(folder))
+    test_onnx.direct(case)
+
+
+@pytest.mark.parametrize("weights", [None, "hann", rng.random((3, 4), np.float32)])
+def test_a_mean_of_the_largest_numbers_is_finite(weights, needs):
+    needs("g++")
+    x = np.full((1, 2, 9, 30), np.finfo(np.float32).min)
+    x[:, 1] *= -1
+    x[0, 0, 4, 4], x[0, 1, 5, 5] = -np.inf, np.nan
+    on_every_road(oracle.extract(x, (3, 4)), (9, 30), reduce="mean", weights=weights)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.complex64])
+def test_so_is_one_in_other_types_and_with_learned_weights(dtype):
+    x = torch.full((1, 1, 9, 30), torch.finfo(dtype).max, dtype=dtype)
+    for weights in (None, torch.rand(3, 3, requires_grad=dtype != torch.complex64)):
+        mean = tvmpatch.combine(tvmpatch.extract(x, 3), (9, 30), reduce="mean", weights=weights)
+        torch.testing.assert_close(mean, x)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+def test_a_term_of_weight_zero_is_left_out_unless_all_are(reduce, needs):
+    needs("g++")
+    weights, patches = np.float32([0, 1, 2, 0]), rng.random((1, 2, 4, 9), np.float32)
+    patches[:, :, 0], patches[:, :, 3] = np.nan, np.inf
+    on_every_road(patches, (12,), reduce=reduce, weights=weights)
+    for learned in (False, True):
+        leaf, table = torch.tensor(patches, requires_grad=True), torch.tensor(weights, requires_grad=learned)
+        result = tvmpatch.combine(leaf, (12,), reduce=reduce, weights=table)
+        assert result.isfinite().all(1)[0].tolist() == [reduce == "sum", *[True] * 10, reduce == "sum"]
+    slopes = torch.zeros(1, 2, 12).index_fill(2, torch.tensor(5), math.inf)
+    (gradient,) = torch.autograd.grad(tvmpatch.combine(leaf, (12,), reduce=reduce, weights=weights), leaf, slopes)
+    assert not gradient[:, :, [0, 3]].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("scale", [None, -0.3, 0.0])
+def test_attention_where_all_of_a_windows_scores_are_vast(dtype, scale):
+    query, key, value = torch.rand(3, 1, 40, 1, 3, dtype=dtype)
+    query[..., 0], key[:, 10:30, :, 0] = 1, -1e30
+    leaves = [x.double().requires_grad_() for x in (query, key, value)]
+    expected = oracle_moving.na1d(*leaves, [5], [1], [1], [False], scale)
+    result = tvmpatch.na1d(query, key, value.requires_grad_(), 5, scale=scale)
+    torch.testing.assert_close(result, expected.to(dtype))
+    (gradient,), (wanted,) = torch.autograd.grad(result.sum(), value), torch.autograd.grad(expected.sum(), leaves[2])
+    torch.testing.assert_close(gradient, wanted.to(dtype))

@@ -20,7 +20,7 @@ def in_place(function: tirx.PrimFunc) -> tirx.PrimFunc:
     def redirected(store: tirx.BufferStore) -> tirx.Stmt:
         if not store.buffer.same_as(out):
             return store
-        (old,) = (load for load in found_in(store.value, tvm.ir.TensorLoad) if load.source.same_as(canvas))
+        old = next(load for load in found_in(store.value, tvm.ir.TensorLoad) if load.source.same_as(canvas))
         return tirx.BufferStore(canvas, store.value, old.indices)
 
     body = tvm_ffi.structural_map(function.body, (tirx.BufferStore, redirected))

@@ -43,6 +43,11 @@ def real_type(dtype: str) -> str:
     return "float64" if info.storage == "float64" or (info.integral and info.size > 2) else "float32"
 
 
+def can_overflow(dtype: str) -> bool:
+    """Whether a few numbers of this type can add up to more than its `real_type` holds."""
+    return not DTYPES[dtype].integral and dtype != "float16"
+
+
 def wide_type(dtype: str) -> str:
     """The type that holds partial sums of products."""
     return dtype if DTYPES[dtype].parts == 2 else real_type(dtype)

@@ -1,6 +1,7 @@
 """What an operator is. Calls, gradients, tuning, export and the benchmark follow from what it states here."""
 
 import dataclasses
+import itertools
 import json
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -99,7 +100,7 @@ class Op:
 
     @property
     def all_gradients(self) -> Gradient | None:
-        """If they share much work on a CPU: one operator whose result stacks them. It needs no derivative."""
+        """If they share much work on a CPU: one operator with a result for each input. It needs no derivative."""
         return None
 
     @property
@@ -160,10 +161,22 @@ class Op:
         """The sizes by which a tuning record counts as nearby."""
         return self.dims[1:]
 
+    @property
+    def needs_exact_sizes(self) -> bool:
+        """Whether a kernel with free sizes would be far slower."""
+        return False
+
     def generalised(self, others: Collection[Self]) -> Self:
         """The kernel for these sizes after those of `others`, which share all else: what has changed is free."""
         columns = zip(self.exact.dims, *(other.dims for other in others))
         return self.exact.with_dims(column[0] if len(set(column)) == 1 else None for column in columns)
+
+    @property
+    def generalisations(self) -> list[Self]:
+        """All the kernels with free sizes that `generalised` may give for these, the most specific first."""
+        batch, *sizes = self.exact.dims
+        kernels = (self.exact.with_dims([batch, *dims]) for dims in itertools.product(*((n, None) for n in sizes)))
+        return [kernel for kernel in kernels if kernel != self.exact]
 
     # What follows.
 

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any
 
 from ..core.dtypes import product_type, real_type
 from ..core.geometry import Dim
@@ -59,8 +59,9 @@ class Aggregate(Shifts, name="aggregate"):
     def products(self) -> Dim:
         return self.volume("ncsx")
 
-    def generalised(self, others: Collection[Self]) -> Self:
-        return self.exact if self.has_few_windows else super().generalised(others)
+    @property
+    def needs_exact_sizes(self) -> bool:
+        return self.has_few_windows
 
     def portable(self, *inputs: Any) -> list[Any]:
         return [shifts.aggregate(self, *inputs)]

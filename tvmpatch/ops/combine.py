@@ -2,15 +2,15 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
-from ..core.dtypes import DTYPES, product_type, real_type, sum_type, wide_type
+from ..core.dtypes import DTYPES, can_overflow, product_type, real_type, sum_type, wide_type
 from ..core.geometry import Dim
 from ..core.op import Buffer, Gradient
 from .parts import padding
 from .parts.late import tirx
-from .parts.numerics import narrow, rounded_quotient, widen
+from .parts.numerics import narrow, rounded_quotient, saturated, weighted, widen
 from .parts.stages import Array, Expr, Index, Term, held, long, placeholder, stage, with_parts
 from .parts.weights import divide, of_a_mean, table, tap_weights
 from .parts.windowed import Patches
@@ -62,6 +62,14 @@ class Combine(Patches, name="combine"):
         return dense and last.stride <= 8 and last.stride < last.kernel and not has_few_windows(last)
 
     @property
+    def headroom(self) -> float:
+        """A power of 2 that a mean's terms are scaled by, so that the sum of the largest numbers stays finite."""
+        terms = math.prod([axis.taps_per_phase for axis in self.axes])
+        if self.reduce != "mean" or not can_overflow(self.dtype) or (terms == 1 and not self.weights):
+            return 1
+        return 0.5 ** terms.bit_length()
+
+    @property
     def _padded_is_modest(self) -> bool:
         """Whether the padded image is not many times as large as the patches, or as the image."""
         if all(type(dim) is int for axis in self.axes for dim in axis[:2]):
@@ -73,8 +81,9 @@ class Combine(Patches, name="combine"):
         usual_first = "ncko", "nock", "ncok", "nokc", *self.options["order"]  # axes of length 1 let several fit
         return [self.replace(order=order) for order in usual_first]
 
-    def generalised(self, others: Collection[Self]) -> Self:
-        return self.exact if self.has_few_windows else super().generalised(others)
+    @property
+    def needs_exact_sizes(self) -> bool:
+        return self.has_few_windows
 
     @property
     def flops(self) -> Dim:
@@ -120,10 +129,23 @@ def _stages(w: Combine, by_window: bool = False, copies: str = "direct", turned:
     value = stage("turned", w.layout("ncko"), widened).__getitem__ if turned else widened
     if exact and overlap:
         return [patches, stage("out", axes, _integer_mean(w.dtype, value, gather, overlap))]
-    sums = gather("sums", lambda index: value(index) * weight(index) if w.weights else value(index))
+    headroom = tirx.const(w.headroom, total_type) if w.headroom < 1 else None
+
+    def term(index: Index) -> Expr:
+        if not w.weights:
+            return value(index) if headroom is None else value(index) * headroom
+        factor = weight(index) if headroom is None else weight(index) * headroom
+        return weighted(value(index), factor) if w.weights == "array" else value(index) * factor
 
     def finish(index: Index) -> Expr:
-        return narrow(sums[index] if overlap is None else divide(sums[index], overlap(index)), w.output.dtype)
+        total = sums[index]
+        if overlap is None:
+            return narrow(total, w.output.dtype)
+        if headroom is None:
+            return narrow(divide(total, overlap(index)), w.output.dtype)
+        return narrow(saturated(divide(total, overlap(index) * headroom), total), w.output.dtype)
+
+    sums = gather("sums", term)
 
     return [patches, *weights.inputs, stage("out", axes, finish)]
 
@@ -154,6 +176,12 @@ def _integer_mean(dtype: str, value: Term, gather: Callable[[str, Term], Array],
     return finish
 
 
+def doubled(xp: Any, half: Any) -> Any:
+    """Twice an array of the library `xp`, and finite wherever that is."""
+    largest = xp.finfo(half.dtype).max
+    return xp.where(xp.isfinite(half), (2 * half).clip(-largest, largest), half)
+
+
 def _with_learned_weights(w: Combine, xp: Any, run: Callable[..., Any], patches: Any, weights: Any) -> list[Any]:
     mean = w.reduce == "mean"
     plain = w.replace(dtype=wide_type(w.dtype), weights=None, reduce="sum", pad_mode="zeros" if mean else w.pad_mode)
@@ -167,8 +195,13 @@ def _with_learned_weights(w: Combine, xp: Any, run: Callable[..., Any], patches:
     read = at_each_tap(xp.broadcast_to(xp.ones_like(weights.sum()), single.output.shape))
     if mean:
         overlap = among_readers(xp.broadcast_to(shares, taps.shape))
-        weighted = overlap != 0
-        shares = xp.where(weighted, shares, read) / xp.where(weighted, overlap, among_readers(read).clip(min=1))
-    inside = xp.where(read == 0, xp.zeros_like(patches), patches)  # or a NaN in the padding would reach the weights
-    total = run(plain, inside * shares)
+        weighs = overlap != 0
+        shares = xp.where(weighs, shares, read) / xp.where(weighs, overlap, among_readers(read).clip(min=1))
+    # A NaN in the padding must not reach the weights' gradient, nor one of weight 0 the result.
+    left_out = (read == 0) | ((shares == 0) & ~xp.isfinite(patches))
+    terms = xp.where(left_out, xp.zeros_like(patches), patches)
+    if mean and DTYPES[w.dtype].kind == "float":  # rounded shares may sum to a little over 1
+        total = doubled(xp, run(plain, terms * (shares / 2)))
+    else:
+        total = run(plain, terms * shares)
     return [total.round() if DTYPES[w.output.dtype].integral else total]

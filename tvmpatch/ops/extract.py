@@ -5,7 +5,7 @@ from typing import Any
 from ..core.dtypes import real_type
 from ..core.op import Buffer, Gradient
 from .parts.late import tirx
-from .parts.numerics import bits_type, narrow, widen
+from .parts.numerics import bits_type, narrow, weighted, widen
 from .parts.padding import repeated, source
 from .parts.stages import Array, Expr, Index, placeholder, stage, when, with_parts, within
 from .parts.weights import divide, of_a_mean, table, tap_weights
@@ -73,7 +73,10 @@ def _stages(w: Extract, *pad_value: Expr) -> list[Array]:
 
     def copy(index: Index) -> Expr:
         at = {f"x{i}": index[f"o{i}"] * a.stride + index[f"k{i}"] * a.dilation for i, a in enumerate(w.axes)}
-        return narrow(padded[index | at] * weight(index | at), w.dtype) if scaled else padded[index | at]
+        if not scaled:
+            return padded[index | at]
+        value, factor = padded[index | at], weight(index | at)
+        return narrow(weighted(value, factor) if w.weights == "array" else value * factor, w.dtype)
 
     return [image, *weights.inputs, stage("out", with_parts(w.output.axes, w.dtype), copy)]
 

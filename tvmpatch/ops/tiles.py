@@ -3,11 +3,11 @@
 import functools
 from typing import ClassVar, Self
 
-from ..core.dtypes import real_type, wide_type
+from ..core.dtypes import can_overflow, real_type, wide_type
 from ..core.op import Buffer
 from .extract import Extract
 from .parts.late import tirx
-from .parts.numerics import bits_type, widen
+from .parts.numerics import bits_type, saturated, weighted, widen
 from .parts.stages import Array, Expr, Index, placeholder, stage, with_parts
 from .parts.windowed import Patches
 from .parts.windows import gathered
@@ -43,6 +43,8 @@ class Blend(_Row, name="blend"):
     in_place = True
     options: ClassVar = Patches.options | {"reduce": ("sum", "pick"), "weights": ("array", "lines")}
 
+    is_mean: bool = True  # whether a pixel's shares sum to 1. Otherwise this adds up a gradient, which may overflow.
+
     @property
     def inputs(self) -> list[Buffer]:
         taps = self.layout("ok")
@@ -66,17 +68,20 @@ def _stages(w: Blend) -> list[Array]:
     patches, shares = placeholder(w.inputs[0], bits), [placeholder(buffer) for buffer in w.inputs[1:]]
     canvas = placeholder(w.output._replace(name="canvas"), bits)
     box = w.replace(axes=tuple(axis._replace(size=axis.span, before=0) for axis in w.axes))
-    axes = with_parts(box.image, w.dtype)
+    axes, real = with_parts(box.image, w.dtype), real_type(w.dtype)
+    # Rounded shares may sum to a little over 1, so a mean of the largest numbers is added up at half its size.
+    halved = w.is_mean and not bits and can_overflow(w.dtype)
 
     def term(index: Index) -> Expr:
         share = functools.reduce(tirx.Mul, (each[index] for each in shares))
         if bits:  # one tile at most has a share, and the canvas starts at 0
             return tirx.Select(share > 0, patches[index], tirx.const(0, bits))
-        return widen(patches[index], w.dtype, real_type(w.dtype)) * share
+        return weighted(widen(patches[index], w.dtype, real), share * tirx.const(0.5, real) if halved else share)
 
     sums = gathered("sums", box, axes, term)
 
     def add(index: Index) -> Expr:
-        return canvas[index | {f"x{i}": index[f"x{i}"] - axis.before for i, axis in enumerate(w.axes)}] + sums[index]
+        old = canvas[index | {f"x{i}": index[f"x{i}"] - axis.before for i, axis in enumerate(w.axes)}]
+        return saturated(old + sums[index] * tirx.const(2, real), old, sums[index]) if halved else old + sums[index]
 
     return [patches, *shares, canvas, stage("out", axes, add)]

@@ -33,6 +33,20 @@ def narrow(value: Expr, dtype: str) -> Expr:
     return value.astype(info.storage)
 
 
+def weighted(value: Expr, weight: Expr) -> Expr:
+    """Their product. A term of weight 0 is left out, even if it is NaN or infinite."""
+    zero = tirx.const(0, str(value.ty.dtype))
+    return tirx.Select(tirx.NE(weight, zero), value, zero) * weight
+
+
+def saturated(mean: Expr, *sums: Expr) -> Expr:
+    """A mean that is finite wherever the sums that it comes from are. Its last rounding could overflow."""
+    dtype = str(mean.ty.dtype)
+    high, low = (tirx.const(float(limit), dtype) for limit in (np.finfo(dtype).max, np.finfo(dtype).min))
+    finite = tirx.all(*(tirx.abs(each) <= high for each in sums))
+    return tirx.Select(finite, tirx.max(tirx.min(mean, high), low), mean)
+
+
 def rounded_quotient(whole: Expr, rest: Expr, count: Expr) -> Expr:
     """`whole + rest / count` in integers, rounded half to even."""
     floor, twice_left = whole + rest // count, rest % count * 2

@@ -11,6 +11,13 @@ import numpy as np
 from ...core.geometry import Axis, Dim
 from ...core.op import Buffer, Op
 
+USUAL_SIDES = 32, 64
+
+
+def _freed(axis: Axis) -> Axis:
+    few = axis.kernel >= 32 and axis.windows <= 4  # then their number shapes the kernel, and seldom changes
+    return axis._replace(size=None, windows=axis.windows if few else None)
+
 
 class Windowed(Op):
     sizes: ClassVar[tuple[str, ...]] = "batch", "channels", "axes"
@@ -64,12 +71,16 @@ class Windowed(Op):
         for i, axis in enumerate(self.axes):
             if any(other.axes[i] != axis for other in others):
                 steady = all(other.axes[i].before == axis.before for other in others)
-                few = axis.kernel >= 32 and axis.windows <= 4  # then their number shapes the kernel, and seldom changes
-                axis = axis._replace(size=None, windows=axis.windows if few else None)
-                axis = axis if steady else axis._replace(before=None)
+                axis = _freed(axis) if steady else _freed(axis)._replace(before=None)
             axes.append(axis)
         side = max(size for other in others for size in other.along("x").values()) ** (1 if len(axes) > 1 else 0.5)
-        return self.exact.replace(axes=tuple(axes), usual=next((n for n in (32, 64) if side <= 0.75 * n), None))
+        return self.exact.replace(axes=tuple(axes), usual=next((n for n in USUAL_SIDES if side <= 0.75 * n), None))
+
+    @property
+    def generalisations(self) -> list[Self]:
+        choices = [(axis, _freed(axis), _freed(axis)._replace(before=None)) for axis in self.axes]
+        freed = [axes for axes in itertools.product(*choices) if axes != self.axes]
+        return [self.exact.replace(axes=axes, usual=usual) for axes in freed for usual in (None, *USUAL_SIDES)]
 
     def check_fields(self) -> None:
         super().check_fields()

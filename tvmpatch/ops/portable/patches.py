@@ -43,15 +43,17 @@ def _padded_length(w: Any, i: int) -> Dim:
 
 def _borders(like: Value, name: str, size: Dim, before: Dim, length: Dim, mode: str) -> list[Value]:
     """The elements that the padding repeats, before the image and after it."""
+    spans = (-before, before), (size, positive(length - before - size))
+    return [source(like.count(name, *span), size, mode) for span in spans]
 
-    def source(position: Value) -> Value:
-        if mode == "replicate":
-            return position.apply("Max", 0).apply("Min", like.size(size - 1))
-        period = like.size(size if mode == "circular" else positive(2 * size - 3) + 1)
-        wrapped = position.apply("Mod", period)
-        return wrapped if mode == "circular" else wrapped.apply("Min", period - wrapped)
 
-    return [source(like.count(name, *span)) for span in ((-before, before), (size, positive(length - before - size)))]
+def source(position: Value, size: Dim, mode: str) -> Value:
+    """The element that the padding repeats at `position`."""
+    if mode == "replicate":
+        return position.apply("Max", 0).apply("Min", position.size(size - 1))
+    period = position.size(size if mode == "circular" else positive(2 * size - 3) + 1)
+    wrapped = position.apply("Mod", period)
+    return wrapped if mode == "circular" else wrapped.apply("Min", period - wrapped)
 
 
 def _windows(w: Any, x: Value, i: int) -> Value:
@@ -79,8 +81,14 @@ def combine(w: Any, patches: Value, *table: Value) -> Value:
     if w.dtype == "bool":
         x = (x > 0).cast(x.dtype)
     weights = table[0].cast(x.dtype) if table else _taper(w, x) if w.weights else None
+
+    def times(weights: Value) -> Value:
+        """A caller's table may hold zeros, whose terms are left out."""
+        return (x * weights).where(weights.apply("Abs") > 0, 0) if table else x * weights
+
     if not mean:
-        return _summed(w, x if weights is None else x * weights)
+        return _summed(w, x if weights is None else times(weights))
+    x = x * w.headroom if w.headroom < 1 else x
     plain, taps = w.replace(pad_mode="zeros"), {"n": 1, "c": 1} | w.layout("ko")
 
     def overlap(weights: Value) -> Value:
@@ -94,7 +102,11 @@ def combine(w: Any, patches: Value, *table: Value) -> Value:
             magnitude = functools.reduce(Value.sum, weights.axes, weights.apply("Abs"))
             weights = weights / magnitude.apply("Max", np.finfo(x.dtype).tiny)
         shared = overlap(weights)
-        result = (_summed(plain, x * weights) / shared).where(shared.apply("Abs") > 0, result if table else 0)
+        result = (_summed(plain, times(weights)) / shared).where(shared.apply("Abs") > 0, result if table else 0)
+    if w.headroom < 1:
+        largest = float(np.finfo(x.dtype).max)
+        restored = (result / w.headroom).apply("Min", largest).apply("Max", -largest)
+        return restored.where(result.apply("Abs") < largest, result)
     return result.apply("Round") if integral else result
 
 
