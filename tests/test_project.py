@@ -24,7 +24,7 @@ LAYERS = {
     "frontends": {"core", "ops", "runtime", "PyTorch"},
     "api": {"core", "ops", "frontends"},
     "torch": {"frontends", "api", "PyTorch"},
-    "tiling": {"core", "runtime", "frontends", "api", "PyTorch"},
+    "tiling": {"core", "ops", "runtime", "frontends", "api", "PyTorch"},
     "workloads": {"core", "runtime", "api"},
     "te": {"core", "ops", "api", "compiler", "tvm"},
     "relax": {"core", "runtime", "frontends", "compiler", "tvm"},

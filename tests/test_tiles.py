@@ -1,18 +1,19 @@
 """`map_tiles`, against a loop over tiles."""
 
 import collections
-import itertools
 import math
 import mmap
 import random
 import tracemalloc
 
+import draws_tiles
 import h5py
 import numpy as np
 import oracle
 import pytest
 import torch
 import zarr
+from oracle_tiles import OnDisk, Packed, hanning, picks, reference
 
 import tvmpatch
 
@@ -28,66 +29,6 @@ def by_tile(tiles):
     return (tiles - tiles.mean(tuple(range(1, tiles.ndim)), keepdims=True))[:, [0, -1]] * 3
 
 
-def reference(
-    function,
-    x,
-    kernel,
-    stride,
-    halo=0,
-    weights="gaussian",
-    mask=None,
-    pad_mode="zeros",
-    pad_value=0,
-    scale=1,
-    pick=False,
-):
-    """`x` is (N, C, *size), and `function` returns whole tiles."""
-    size, rank = np.array(x.shape[2:]), x.ndim - 2
-    kernel, stride, halo = (np.array(oracle.each(value, rank)) for value in (kernel, stride, halo))
-    inner = kernel - 2 * halo
-    lacking = np.maximum(inner - size, 0)
-    pads = [(0, 0), (0, 0), *zip(halo + lacking // 2, halo + lacking - lacking // 2)]
-    mode = {"constant_values": pad_value} if pad_mode == "zeros" else {"mode": oracle.NUMPY_MODES[pad_mode]}
-    padded = np.pad(x, pads, **mode)
-    mask = np.pad(np.ones(size, bool) if mask is None else mask, [*zip(lacking // 2, lacking - lacking // 2)])
-
-    def box(start, extent, scale=scale):
-        return tuple(slice(int(a * scale), int((a + n) * scale)) for a, n in zip(start, extent))
-
-    table = oracle.window_weights(
-        None if isinstance(weights, str) and weights == "constant" else weights, (inner * scale).astype(int)
-    )
-    starts = [sorted({min(at, n - k) for at in range(0, n, s)}) for n, k, s in zip(mask.shape, inner, stride)]
-    results, tables = [], []
-    for start in itertools.product(*starts):
-        if mask[box(start, inner, 1)].any():
-            result = function(padded[..., *box(start, kernel, 1)])[..., *box(halo, inner)]
-            results.append(np.zeros((*result.shape[:2], *(int(n * scale) for n in mask.shape)), result.dtype))
-            tables.append(np.full(results[-1].shape, np.nan))
-            results[-1][..., *box(start, inner)], tables[-1][..., *box(start, inner)] = result, table
-    results, tables = (np.array(each)[..., *box(lacking // 2, size)] for each in (results, tables))
-    if pick:  # what each of the heaviest tiles gives, as there may be ties
-        tables = np.nan_to_num(tables, nan=-1)
-        return results, tables >= tables.max(0) * (1 + 1e-6 * np.where(tables.max(0) < 0, 1, -1))
-    tables = np.nan_to_num(np.where(np.nansum(tables, 0) == 0, ~np.isnan(tables), tables))
-    return (results * tables).sum(0) / np.where(tables.any(0), tables.sum(0), 1)
-
-
-class OnDisk:
-    """Has only a shape, a type and slicing, and counts the writes to each element."""
-
-    def __init__(self, x):
-        self._x, self.shape, self.dtype, self.writes = x, x.shape, x.dtype, np.zeros(x.shape, int)
-
-    def __getitem__(self, index):
-        return self._x[index].copy()
-
-    def __setitem__(self, index, value):
-        assert self._x[index].shape == value.shape
-        self._x[index] = value
-        self.writes[index] += 1
-
-
 def drawn(seed):
     draw = random.Random(seed)
     rank = draw.choice((1, 2, 2, 3))
@@ -95,8 +36,7 @@ def drawn(seed):
     size = [draw.choice((n - 1, n, 2 * n + 1, 3 * n + 2)) for n in inner]
     options = {"halo": halo, "pad_mode": draw.choice(("zeros", *oracle.NUMPY_MODES))}
     options["pad_value"] = 0.5 * (options["pad_mode"] == "zeros")
-    hanning = math.prod(np.ix_(*map(np.hanning, inner)))
-    options["weights"] = draw.choice(("gaussian", "hann", "constant", rng.random(inner), hanning))
+    options["weights"] = draw.choice(("gaussian", "hann", "constant", rng.random(inner), hanning(inner)))
     if draw.random() < 0.3:
         options["mask"] = np.arange(math.prod(size)).reshape(size) % draw.choice((37, 301)) == 0
     return draw, size, [n + 2 * halo for n in inner], [draw.choice((n // 2, n - 1, n)) for n in inner], options
@@ -135,10 +75,118 @@ def test_labels_come_from_the_tile_that_weighs_most(seed):
         chosen = np.broadcast_to(2**63 - 1 - number, tiles.shape)
         return chosen % 2 == 1 if dtype == "bool" else chosen.astype(dtype)
 
-    results, heaviest = reference(labels, x, kernel, stride, pick=True, **options)
     for out in (None, np.empty(x.shape, dtype)):
         result = tvmpatch.map_tiles(labels, x, kernel, stride, out=out, **options)
-        assert result.dtype == dtype and np.all(np.any((results == result) & heaviest, 0))
+        assert result.dtype == dtype and picks(result, labels, x, kernel, stride, **options).all()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_whole_calls_into_poisoned_results(seed, tmp_path):
+    draws_tiles.check(seed, tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_an_image_that_ends_before_the_bands_last_step(dtype):
+    x = np.ones((1, 1, 80, 400), dtype)
+    for out in (None, np.zeros_like(x)):
+        with draws_tiles.poisoned_memory():
+            np.testing.assert_allclose(tvmpatch.map_tiles(same, x, 128, 88, halo=16, out=out), x, 1e-6)
+
+
+def test_a_file_of_scaled_integers_gives_what_its_slices_do():
+    x = np.arange(100).reshape(10, 10) / 100
+    np.testing.assert_allclose(tvmpatch.map_tiles(same, Packed(x), (4, 4), 3), x, strict=True)
+    with pytest.raises(TypeError, match="out must have the type float64, got int16"):
+        tvmpatch.map_tiles(same, x, (4, 4), 3, out=Packed(x))
+
+    class Fickle(OnDisk):
+        def __getitem__(self, index):
+            return self._x[index] if self._x[index].any() else self._x[index].astype(int)
+
+    with pytest.raises(TypeError, match="slices of x must keep one type"):
+        tvmpatch.map_tiles(same, Fickle(x), (4, 4), 3)
+
+
+@pytest.mark.parametrize("kind", ["zarr", "HDF5", "on disk"])
+def test_a_file_that_is_rewritten_under_a_mask_keeps_the_rest(kind, tmp_path):
+    x, mask = rng.random((64, 64)), np.zeros((64, 64), bool)
+    mask[:16, :16] = True
+    image = draws_tiles.held(kind, x, tmp_path / "x")
+    for times, out in ((2, image), (4, draws_tiles.handle(image))):
+        tvmpatch.map_tiles(lambda t: 2 * t, image, (16, 16), 16, mask=mask, out=out)
+        np.testing.assert_allclose(image[...], np.where(mask, times * x, x))
+    other = draws_tiles.held(kind, x + 1, tmp_path / "other")
+    assert not tvmpatch.map_tiles(same, image, (16, 16), 16, mask=mask, out=other)[...][~mask].any()
+
+
+@pytest.mark.parametrize("kind", ["zarr", "HDF5"])
+def test_one_file_cannot_take_two_results(kind, tmp_path):
+    x = rng.random((8, 8))
+    first, second = (draws_tiles.held(kind, 0 * x, tmp_path / name) for name in "ab")
+    for twin in (first, draws_tiles.handle(first)):
+        with pytest.raises(ValueError, match=r"out\[1\] and out\[0\] are one array"):
+            tvmpatch.map_tiles(lambda t: (t, -t), x, (4, 4), 4, out=(first, twin))
+    assert not first[...].any()
+    tvmpatch.map_tiles(lambda t: (t, -t), x, (4, 4), 4, out=(first, second))
+    np.testing.assert_allclose([first[...], second[...]], [x, -x])
+
+
+def test_a_size_that_fits_two_readings_is_decided_by_the_caller():
+    x = torch.rand(1, 1, 96, 128)
+    pooled, halved = torch.nn.AvgPool2d(2), torch.nn.functional.avg_pool2d(x, 2)
+    with pytest.raises(ValueError, match="whole tile at scale=1/2 or the tile without its halo at scale=1: say which"):
+        tvmpatch.map_tiles(pooled, x, 64, 32, halo=16)
+    for decided in ({"scale": 0.5}, {"scale": (0.5, 1 / 2)}, {"out": torch.empty_like(halved)}):
+        torch.testing.assert_close(tvmpatch.map_tiles(pooled, x, 64, 32, halo=16, **decided), halved)
+
+    def several(tiles):
+        return {"half": pooled(tiles), "pair": (tiles, tiles[..., 16:48, 16:48])}
+
+    results = tvmpatch.map_tiles(several, x, 64, 32, halo=16, scale={"half": 0.5, "pair": 1})
+    torch.testing.assert_close(results, {"half": halved, "pair": (x, x)})
+
+
+def test_an_axis_that_one_tile_spans_may_come_back_at_any_size():
+    def decode(tiles):
+        return tiles[:, :, [0, *np.arange(1, 4).repeat(4)]].repeat(2, -1).repeat(2, -2)
+
+    x = rng.random((1, 2, 4, 20, 22))
+    for options in ({}, {"halo": (0, 2, 2), "scale": 2}, {"weights": rng.random((4, 8, 8)), "out": 0 * decode(x)}):
+        np.testing.assert_allclose(tvmpatch.map_tiles(decode, x, (4, 8, 8), 4, **options), decode(x))
+    with pytest.raises(ValueError, match="where a tile is not the whole image"):
+        tvmpatch.map_tiles(decode, x[:, :, :3], (4, 8, 8), 4)
+
+
+def traced_too(x, function, *arguments, **options):
+    """The results of the kernels, and of the way that PyTorch's transforms take."""
+    yield tvmpatch.map_tiles(function, x, *arguments, **options)
+    yield torch.vmap(lambda x: tvmpatch.map_tiles(function, x, *arguments, **options))(x[None])[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("weights", ["gaussian", rng.random((8, 8))])
+def test_a_mean_of_the_largest_numbers_is_finite(dtype, weights):
+    x = torch.full((1, 2, 30, 41), torch.finfo(dtype).min, dtype=dtype)
+    x[:, 1] *= -1
+    x[0, 0, 5, 5], x[0, 1, 9, 9] = -math.inf, math.nan
+    for result in traced_too(x, same, 8, 3, weights=weights):
+        torch.testing.assert_close(result, x, equal_nan=True)
+
+
+def test_a_term_of_weight_zero_is_left_out_unless_all_are():
+    def spoilt(tiles):
+        return torch.nn.functional.pad(tiles[..., 1:-1, 1:-1], [1] * 4, value=math.nan)
+
+    x = torch.rand(1, 1, 20, 20)
+    for result in traced_too(x, spoilt, 8, 4, weights=hanning((8, 8))):
+        torch.testing.assert_close(result, spoilt(x), equal_nan=True)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_trace_does_not_freeze_a_mask():
+    x = torch.rand(1, 1, 8, 8)
+    with pytest.raises(TypeError, match="mask would be frozen"):
+        torch.jit.trace(lambda x: tvmpatch.map_tiles(same, x, 4, 4, mask=x[0, 0] > 0.99), x)
 
 
 def test_labels_are_blended_only_on_request():
@@ -205,7 +253,7 @@ def test_a_halo_makes_a_convolution_seamless():
 
 def test_out_settles_whether_a_scaled_result_has_the_halo():
     x, out = rng.random((1, 1, 20, 20)), np.empty((1, 1, 80, 80))
-    assert tvmpatch.map_tiles(lambda t: t[..., 4:12, 4:12], x, 16, 8, halo=4).shape == x.shape
+    assert tvmpatch.map_tiles(lambda t: t[..., 4:12, 4:12], x, 16, 8, halo=4, scale=1).shape == x.shape
     tvmpatch.map_tiles(lambda t: t[..., 4:12, 4:12].repeat(4, -1).repeat(4, -2), x, 16, 8, halo=4, out=out)
     np.testing.assert_allclose(out, x.repeat(4, -1).repeat(4, -2))
 
@@ -320,7 +368,7 @@ def test_a_vast_tile_on_a_small_image():
 
 OPTIONS = [
     {},
-    {"halo": 1, "pad_mode": "reflect", "channels_last": True, "weights": "hann"},
+    {"halo": 1, "scale": 1, "pad_mode": "reflect", "channels_last": True, "weights": "hann"},
     {"mask": np.arange(42).reshape(7, 6) > 30, "reduce": "pick"},
     {"kernel_size": (9, 4), "pad_value": 2.0, "weights": rng.random((9, 4))},
 ]
@@ -382,6 +430,10 @@ def changing(*results):
         (same, {"weights": np.ones(4)}, "weights must have a tile's shape"),
         (same, {"weights": np.full((4, 4), np.nan)}, "finite"),
         (same, {"weights": torch.ones(4, 4, requires_grad=True)}, "must be constant"),
+        (same, {"scale": 2}, "is the whole tile at scale=1; got scale=2"),
+        (same, {"scale": "1"}, "scale must hold positive numbers"),
+        (lambda t: (t, t), {"scale": [1]}, "scale must have an item for each"),
+        (same, {"halo": 1, "out": X[0] + 1}, "fits neither"),
         (same, {"reduce": "max"}, "reduce must be one of"),
         (same, {"out": [X + 1]}, "out must have the structure"),
         (same, {"out": X.astype("f4")}, "out must have the type float64"),

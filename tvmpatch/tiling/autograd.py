@@ -16,7 +16,8 @@ from ..api.operators import combine, extract
 from ..core.dtypes import real_type
 from ..frontends import arrays
 from ..frontends.torch.tensors import TORCH
-from .kernels import Kernel, Row, Window, form_of
+from ..ops.combine import doubled
+from .kernels import Kernel, Row, Window, blender
 
 
 def pinned(image: Tensor) -> Tensor:
@@ -41,9 +42,12 @@ def add(window: Window, array: Tensor, rows: Sequence[Row], tiles: Tensor, reduc
     """`array`, with the tiles times their shares added in place."""
     if TORCH.is_plain(array, tiles) and not TORCH.is_transformed():
         return _Add.apply(window, rows, reduce, array, tiles)
-    for row, part in zip(rows, _weighted(window, rows, tiles, reduce).split([row.tiles for row in rows])):
+    halved = reduce == "mean" and tiles.is_floating_point()  # as in `blend`, so that a mean cannot overflow
+    terms = _weighted(window, rows, tiles, reduce)
+    for row, part in zip(rows, (terms / 2 if halved else terms).split([row.tiles for row in rows])):
         patches, size = part[*[None] * len(window.size)], [span.stop - span.start for span in window.box(row)]
-        array[_box(window, row)] += combine(patches, size, **_options(window)).to(array.dtype)
+        box, sums = _box(window, row), combine(patches, size, **_options(window)).to(array.dtype)
+        array[box] = doubled(torch, array[box] / 2 + sums) if halved else array[box] + sums
     return array
 
 
@@ -64,7 +68,8 @@ def _weighted(window: Window, rows: Sequence[Row], tiles: Tensor, reduce: str) -
         return math.prod(factors[1:], start=factors[0])
 
     shares = torch.cat([table(row) for row in rows]).unsqueeze(-1 if window.layout.channels_last else 1)
-    return tiles.masked_fill(shares == 0, 0) if reduce == "pick" else tiles * shares
+    counted = tiles.masked_fill(shares == 0, 0)
+    return counted if reduce == "pick" else counted * shares
 
 
 class _Cut(torch.autograd.Function):
@@ -94,8 +99,8 @@ class _Add(torch.autograd.Function):
     def forward(ctx: Any, window: Window, rows: Sequence[Row], reduce: str, array: Tensor, tiles: Tensor) -> Tensor:
         ctx.window, ctx.rows, ctx.reduce = window, rows, reduce
         ctx.mark_dirty(array)
-        dtype, weights = TORCH.dtype(tiles), form_of(rows[0].shares)
-        Kernel("blend", window, array, dtype, weights=weights, reduce=reduce)(rows, TORCH.dense(tiles, dtype))
+        dtype = TORCH.dtype(tiles)
+        blender(window, array, dtype, rows[0], reduce)(rows, TORCH.dense(tiles, dtype))
         return array
 
     @staticmethod

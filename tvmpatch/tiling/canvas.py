@@ -10,8 +10,8 @@ from ..core.dtypes import DTYPES, wide_type
 from ..frontends import arrays
 from ..frontends.base import Array
 from ..runtime.shelter import imported
-from .grid import Layout, Line, Run
-from .kernels import Kernel, Row, Window, form_of
+from .grid import Layout, Line, Run, covered
+from .kernels import Kernel, Row, Window, blender
 from .shares import Shares
 from .stores import Store
 
@@ -53,14 +53,12 @@ class Canvas:
         return Row(run.image, [line.starts[i] for line, i in zip(self.lines, run.corner)], run.tiles, self.shares(run))
 
     def _add(self, rows: Sequence[Row], tiles: Array) -> None:
-        reduce = "pick" if self.pick else "sum"
+        reduce = "pick" if self.pick else "mean"
         if self.library.is_watched(tiles, self.sums):
             self.sums = imported("tvmpatch.tiling.autograd").add(self.window, self.sums, rows, tiles, reduce)
             return
         if self.blend is None:
-            self.blend = Kernel(
-                "blend", self.window, self.sums, self.dtype, weights=form_of(rows[0].shares), reduce=reduce
-            )
+            self.blend = blender(self.window, self.sums, self.dtype, rows[0], reduce)
         self.blend(rows, self.library.dense(tiles, self.dtype))
 
     def finish(self) -> Array:
@@ -89,15 +87,26 @@ class Band(Canvas):
     """Sums for a band, one tile tall, that moves down each image. The rows that leave it are written, once.
 
     `out` may be `x` on disk, which nothing can tell. So rows are held back while a halo may still read them.
+    With `only_under`, which tells the tiles that are run, the rest of `out` keeps its values.
     """
 
-    def __init__(self, blending: Blending, like: Array, out: Store | None, batch: int, halo: int, wraps: bool) -> None:
+    def __init__(
+        self,
+        blending: Blending,
+        like: Array,
+        out: Store | None,
+        batch: int,
+        halo: int,
+        wraps: bool,
+        only_under: np.ndarray | None,
+    ) -> None:
         line, *others = blending.lines
         self.height = line.inner if others else min(line.inner + (batch - 1) * line.stride, line.length)
         self.step = line.stride if others else self.height  # the most rows to finish at a time
         super().__init__(blending, like, out)
         self.result = out or Store("out", arrays.result(self.library, self.shape, self.dtype, [like], None))
         self.image, self.top, self.halo, self.wraps = 0, 0, halo, wraps
+        self.only_under = only_under
         self.held: list[tuple[list[slice], Array]] = []
 
     def _extent(self) -> tuple[int, int, list[int]]:
@@ -123,7 +132,8 @@ class Band(Canvas):
             for spans in self._pieces(rows):
                 part = self._finished(spans, self.top)
                 self.held.append((spans, part.clone() if arrays.is_tensor(part) else part.copy()))
-                self._write(ready)
+                self._release(ready)
+            self._release(ready)  # a step that lies in the padding has no pieces, and may still end the image
             self._roll(done)
             self.image, self.top = (self.image + 1, 0) if ready is None else (self.image, self.top + done)
 
@@ -147,12 +157,24 @@ class Band(Canvas):
             self.sums[rows(start - done, stop - done)] = self.sums[rows(start, stop)]
         self.sums[rows(self.height - done, self.height)] = 0
 
-    def _write(self, ready: int | None) -> None:
+    def _release(self, ready: int | None) -> None:
         """No tile will read the rows above `ready` again, unless it wraps around. None is the image's end."""
         held, self.held = self.held, []
         for spans, part in held:
             if ready is not None and (spans[0].stop > ready or (self.wraps and spans[0].start < self.halo)):
                 self.held.append((spans, part))
-                continue
-            shape = self.layout._replace(batched=False).arrange(1, self.channels, (s.stop - s.start for s in spans))
-            self.result.array[self.layout.arrange(self.image, slice(None), spans)] = part.reshape(shape)
+            else:
+                self._write(spans, part)
+
+    def _write(self, spans: Sequence[slice], part: Array) -> None:
+        layout, size = self.layout._replace(batched=False), [span.stop - span.start for span in spans]
+        index, part = (
+            self.layout.arrange(self.image, slice(None), spans),
+            part.reshape(layout.arrange(1, self.channels, size)),
+        )
+        if self.only_under is not None:
+            new = covered(self.lines, self.only_under, spans).reshape(layout.arrange(1, 1, size))
+            if not new.any():
+                return
+            part = np.where(new, part, self.result.array[index])
+        self.result.array[index] = part

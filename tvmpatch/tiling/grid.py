@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+import numpy as np
+
 Corner = tuple[int, ...]  # a tile's number along each axis
 
 
@@ -37,6 +39,16 @@ class Line(NamedTuple):
 
     def span(self, tile: int) -> slice:
         return slice(self.starts[tile], self.starts[tile] + self.inner)
+
+    def cell(self, tile: int) -> slice:
+        """The image's pixels from the start of a tile to the start of the next."""
+        edges = [*self.starts[tile : tile + 2], self.size]
+        return slice(edges[0], edges[1])
+
+    @property
+    def is_one_tile(self) -> bool:
+        """Whether a tile is this whole axis of the image, with no padding and no halo."""
+        return self.kernel == self.inner == self.size
 
     def meeting(self, span: slice) -> range:
         """The tiles that reach into a span of the canvas."""
@@ -95,6 +107,20 @@ def runs(lines: Sequence[Line], places: Iterable[tuple[int, ...]]) -> list[Run]:
 
 def corners(lines: Sequence[Line]) -> Iterator[Corner]:
     return itertools.product(*(range(len(line.starts)) for line in lines))
+
+
+def covered(lines: Sequence[Line], running: np.ndarray, spans: Sequence[slice]) -> np.ndarray:
+    """Which pixels of a part of the image lie under a tile that is `running`."""
+    found = np.zeros([span.stop - span.start for span in spans], bool)
+    origin = [span.start + line.offset for span, line in zip(spans, lines)]
+    near = [line.meeting(slice(start, start + length)) for line, start, length in zip(lines, origin, found.shape)]
+    for corner in itertools.product(*near):
+        if running[corner]:
+            box = [line.span(tile) for line, tile in zip(lines, corner)]
+            found[tuple(slice(max(side.start - start, 0), side.stop - start) for side, start in zip(box, origin))] = (
+                True
+            )
+    return found
 
 
 class Layout(NamedTuple):

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +15,9 @@ from ..frontends.base import Array
 from . import grid, shares
 from .canvas import Band, Blending, Canvas
 from .grid import Layout, Line, Run
-from .results import Form, by_path, each_array
+from .results import Form, by_path, each_array, scales
 from .source import Source
-from .stores import Store
+from .stores import Out, Store
 
 ERRORS = explaining("map_tiles")  # but never around the caller's function
 
@@ -31,14 +32,19 @@ class Job(NamedTuple):
     running: np.ndarray | None
     padding: tuple[str, complex]
     device: Any
-    outs: dict[str, Store] | None
+    scale: Any
+    outs: dict[str, Out] | None
+
+    @property
+    def images(self) -> int:
+        return self.layout.split(self.x.shape)[0]
 
     def run(self, lines: Sequence[Line], report: Callable[[int, int], None]) -> Any:
         batches = self._batches(lines, report)
         runs, results = next(batches)
         with ERRORS:
             structure, stores = each_array(results, lambda *_: None), _stores(results)
-            forms = self._forms(stores, lines)
+            forms = self._forms(structure, stores, lines)
         placed = [line.aligned(form.factors[i] for form in forms.values()) for i, line in enumerate(lines)]
         if placed != lines:
             return self.run(placed, report)
@@ -55,7 +61,7 @@ class Job(NamedTuple):
 
     def _batches(self, lines: Sequence[Line], report: Callable[[int, int], None]) -> Iterator[tuple[list[Run], Any]]:
         """With no tiles to run there is one empty batch, which tells the results' forms."""
-        images, source = self.layout.split(self.x.shape)[0], Source(self.x, self.layout, lines, *self.padding)
+        images, source = self.images, Source(self.x, self.layout, lines, *self.padding)
         count = images * (math.prod(len(line.starts) for line in lines) if self.running is None else self.running.sum())
         places = (
             (image, *corner)
@@ -75,37 +81,63 @@ class Job(NamedTuple):
             yield runs, self.function(tiles(runs))
         report(count, count)
 
-    def _forms(self, results: dict[str, Store], lines: Sequence[Line]) -> dict[str, Form]:
+    def _forms(self, structure: Any, results: dict[str, Store], lines: Sequence[Line]) -> dict[str, Form]:
         if not results:
             raise ValueError("function must return an array, and returned none")
         if self.outs is not None and self.outs.keys() != results.keys():
             wanted, given = ([f"out{path}" for path in each] for each in (results, self.outs))
             raise ValueError(f"out must have the structure of function's result, {wanted}, got {given}")
-        last = self.layout.channels_last
-        return {
-            path: Form.of(each, lines, last, self.outs[path].shape if self.outs else None)
-            for path, each in results.items()
-        }
+        asked = scales(self.scale, structure, len(lines))
+        return {path: self._form(path, first, lines, asked.get(path)) for path, first in results.items()}
+
+    def _form(self, path: str, first: Store, lines: Sequence[Line], scale: Sequence[Fraction] | None) -> Form:
+        """Where a size fits two readings, the wrong one would scramble the image. So the caller must decide."""
+        forms = readings = Form.readings(first, lines, self.layout.channels_last)
+        if scale is not None:
+            forms = [form for form in readings if form.has_scale(scale, lines)]
+        elif self.outs and len(readings) > 1:
+            forms = [form for form in readings if self._shape(form, lines) == self.outs[path].shape]
+        if len(forms) == 1:
+            return forms[0]
+        described = f"{first.name} has the size {readings[0].size}, which is {' or '.join(map(str, readings))}"
+        if scale is not None:
+            raise ValueError(f"{described}; got scale={self.scale!r}")
+        if self.outs:
+            raise ValueError(f"{described}; out{path}, of shape {self.outs[path].shape}, fits neither")
+        raise ValueError(f"{described}: say which with `scale`")
+
+    def _layout(self, form: Form) -> Layout:
+        """Of the whole result. An image with no channel axis gets none for a single channel."""
+        has_channels = form.layout.has_channels and (self.layout.has_channels or form.channels != 1)
+        return self.layout._replace(has_channels=has_channels)
+
+    def _shape(self, form: Form, lines: Sequence[Line]) -> tuple[int, ...]:
+        size = [int(line.size * factor) for line, factor in zip(lines, form.factors)]
+        return self._layout(form).arrange(self.images, form.channels, size)
 
     def _canvas(self, path: str, form: Form, first: Store, lines: Sequence[Line]) -> Canvas:
         scaled = [line.scaled(factor, form.with_halo, i) for i, (line, factor) in enumerate(zip(lines, form.factors))]
         pick = DTYPES[form.dtype].integral if self.reduce is None else self.reduce == "pick"
-        has_channels = form.layout.has_channels and (self.layout.has_channels or form.channels != 1)
-        layout, shape = (
-            self.layout._replace(has_channels=has_channels),
-            (self.layout.split(self.x.shape)[0], form.channels),
-        )
         out = self.outs[path] if self.outs else None
-        if out and out.shape != (needed := layout.arrange(*shape, [line.size for line in scaled])):
-            raise ValueError(f"{out.name} must have the shape {needed}, got {out.shape}")
+        if out and out.shape != self._shape(form, lines):
+            raise ValueError(f"{out.name} must have the shape {self._shape(form, lines)}, got {out.shape}")
         if out and out.dtype != form.dtype:
             raise TypeError(f"{out.name} must have the type {form.dtype}, got {out.dtype}")
         weights = shares.shares_of(self.weights, scaled, self.running, pick, real_type(form.dtype))
-        blending = Blending(scaled, weights, pick, form.dtype, shape, layout)
+        blending = Blending(scaled, weights, pick, form.dtype, (self.images, form.channels), self._layout(form))
         like = arrays.moved(first.read((slice(0),)), (out or self.x).like)
         if (out or self.x).library.is_watched(like) or (out is None and (pick or wide_type(form.dtype) == form.dtype)):
             return Canvas(blending, like, out)
-        return Band(blending, like, out, self.batch, lines[0].halo, self.padding[0] == "circular")
+        in_place = out is not None and self.running is not None and out.may_be(self.x, self._skipped(lines))
+        wraps = self.padding[0] == "circular"
+        return Band(blending, like, out, self.batch, lines[0].halo, wraps, self.running if in_place else None)
+
+    def _skipped(self, lines: Sequence[Line]) -> Iterator[tuple[slice, ...]]:
+        """Parts of the image that hold all the pixels that no tile covers."""
+        for corner in grid.corners(lines):
+            if self.running is not None and not self.running[corner]:
+                cell = [line.cell(tile) for line, tile in zip(lines, corner)]
+                yield self.layout.arrange(slice(None), slice(None), cell)
 
 
 def _stores(results: Any) -> dict[str, Store]:

@@ -49,7 +49,7 @@ def row_op(op: str, window: Window, dtype: str, channels: int, **fields: Any) ->
 class Kernel:
     """`cut` or `blend`, between one dense array and batches of dense tiles in its library."""
 
-    def __init__(self, op: str, window: Window, array: Array, dtype: str, **fields: str) -> None:
+    def __init__(self, op: str, window: Window, array: Array, dtype: str, **fields: Any) -> None:
         self.library, self.array = arrays.adopt("x", array)
         _, channels, self.size = window.layout.split(array.shape)
         self.w, self.device = row_op(op, window, dtype, channels, **fields), self.library.gpu(array)
@@ -85,6 +85,8 @@ class Kernel:
         return self.w.replace(axes=tuple(axis._replace(size=axis.span, before=0) for axis in axes))
 
 
-def form_of(shares: Sequence[np.ndarray]) -> str:
-    """`blend`'s word for these weights."""
-    return "array" if shares[0].ndim > 2 else "lines"
+def blender(window: Window, array: Array, dtype: str, like: Row, reduce: str) -> Kernel:
+    """For rows with such shares. `reduce` is "mean" or "pick", or "sum" for a gradient."""
+    weights = "array" if like.shares[0].ndim > 2 else "lines"
+    fields = {"reduce": "pick"} if reduce == "pick" else {"is_mean": reduce == "mean"}
+    return Kernel("blend", window, array, dtype, weights=weights, **fields)

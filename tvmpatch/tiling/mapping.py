@@ -9,13 +9,14 @@ import numpy as np
 
 from ..api import checks
 from ..api.checks import Ints
+from ..frontends import arrays
 from ..frontends.base import Array
 from ..runtime.shelter import imported
 from . import grid, shares
 from .grid import Layout, Line
 from .job import ERRORS, Job
 from .results import by_path
-from .stores import Store
+from .stores import Out, Store
 
 VAST = 2**25  # pixels; a tile of fewer is filled in a moment
 
@@ -30,6 +31,7 @@ def map_tiles(
     weights: Any = "gaussian",
     reduce: str | None = None,
     halo: Ints = 0,
+    scale: Any = None,
     mask: Array | None = None,
     pad_mode: str = "zeros",
     pad_value: complex = 0,
@@ -42,17 +44,14 @@ def map_tiles(
 
     Floating-point results are blended by weighted mean, and the others come from the tile that weighs most. `function`
     may change the channels, the type and the scale, and may return several arrays. `x` and `out` may be on disk.
+    With a `halo`, a result's size may not tell its `scale`, which must then be given.
     """
     with ERRORS:
         image = Store("x", x).intact()
         layout = _layout(image.shape, kernel_size, stride, checks.flag("channels_last", channels_last))
         lines = _lines(layout.split(image.shape)[2], kernel_size, stride, halo)
         checks.pad_value(pad_mode, pad_value, image.dtype)
-        outs = (
-            None if out is None else {path: Store(f"out{path}", each).intact() for path, each in by_path(out).items()}
-        )
-        for i, store in enumerate(stores := list((outs or {}).values())):
-            store.check_writable([image, *stores[:i]])
+        outs = None if out is None else _outs(out, image)
         job = Job(
             function,
             image,
@@ -63,11 +62,21 @@ def map_tiles(
             None if mask is None else _running(Store("mask", mask).intact(), lines),
             (pad_mode, pad_value),
             None if device is None else imported("torch").device(device),
+            scale,
             outs,
         )
     with _progress(checks.flag("progress", progress)) as report:
         result = job.run(lines, report)
     return result if out is None else out
+
+
+def _outs(out: Any, image: Store) -> dict[str, Out]:
+    found: dict[str, Out] = {}
+    for path, each in by_path(out).items():
+        store = Out(f"out{path}", each).intact()
+        store.check_writable(image, [*found.values()])
+        found[path] = store
+    return found
 
 
 def _layout(shape: Sequence[int], kernel_size: Ints, stride: Ints, channels_last: bool) -> Layout:
@@ -102,6 +111,8 @@ def _lines(size: Sequence[int], kernel_size: Ints, stride: Ints, halo: Ints) -> 
 
 def _running(mask: Store, lines: Sequence[Line]) -> np.ndarray | None:
     """Which tiles hold something true; None if all do."""
+    if not arrays.TORCH.follows_python(mask.given):
+        raise TypeError("mask would be frozen into the trace; if it is a constant, pass it as a NumPy array")
     if mask.dtype != "bool":
         raise TypeError(f"mask must have the type bool, got {mask.dtype}")
     if mask.shape != (size := tuple(line.size for line in lines)):

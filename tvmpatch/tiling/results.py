@@ -1,9 +1,12 @@
 """What the function returns: its structure, and each array's channels, type and scale."""
 
+import math
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+from ..api import checks
 from ..frontends.base import Array
 from .grid import Layout, Line
 from .stores import Store
@@ -25,6 +28,40 @@ def by_path(structure: Any) -> dict[str, Any]:
     return found
 
 
+def scales(scale: Any, structure: Any, rank: int, path: str = "") -> dict[str, tuple[Fraction, ...]]:
+    """By path, the factors along each axis of the results whose scale is given. `scale` may have the results'
+    structure, and otherwise holds for them all."""
+    if scale is None:
+        return {}
+    if not isinstance(structure, Mapping | tuple | list):
+        return {path: tuple(map(_factor, checks.per_axis(f"scale{path}", scale, rank)))}
+    parts = _keyed(structure)
+    nested = isinstance(scale, Mapping) if isinstance(structure, Mapping) else isinstance(scale, tuple | list)
+    given = _keyed(scale) if nested else dict.fromkeys(parts, scale)
+    if given.keys() != parts.keys():
+        raise ValueError(f"scale{path} must have an item for each of function's results, {[*parts]}, got {scale!r}")
+    found: dict[str, tuple[Fraction, ...]] = {}
+    for key, part in parts.items():
+        found |= scales(given[key], part, rank, f"{path}[{key!r}]")
+    return found
+
+
+def _keyed(structure: Any) -> dict[Any, Any]:
+    return dict(structure if isinstance(structure, Mapping) else enumerate(structure))
+
+
+def _factor(scale: Any) -> Fraction:
+    """The nearest simple fraction, so that `1 / 3` means a third."""
+    if not isinstance(scale, numbers.Real) or not 0 < float(scale) < math.inf:
+        raise ValueError(f"scale must hold positive numbers, got {scale!r}")
+    return Fraction(float(scale)).limit_denominator(2**16)
+
+
+def _is_whole(factor: Fraction) -> bool:
+    """Whether it enlarges or shrinks by a whole number."""
+    return 1 in factor.as_integer_ratio()
+
+
 class Form(NamedTuple):
     """Of one result. The first batch tells it, and the others must agree."""
 
@@ -36,32 +73,34 @@ class Form(NamedTuple):
     with_halo: bool
 
     @classmethod
-    def of(cls, first: Store, lines: Sequence[Line], channels_last: bool, wanted: Sequence[int] | None) -> "Form":
-        """`wanted` is the shape of its `out`, if it has one."""
+    def readings(cls, first: Store, lines: Sequence[Line], channels_last: bool) -> list["Form"]:
+        """The forms that fit the first batch. With a halo there may be two: whole tiles, and their inner parts."""
         if len(first.shape) - len(lines) not in (1, 2):
             axes = "(tiles, *size, C)" if channels_last else "(tiles, C, *size)"
             raise ValueError(f"{first.name} must be {axes} with {len(lines)} spatial axes, got the shape {first.shape}")
         layout = Layout(channels_last, has_channels=len(first.shape) == len(lines) + 2)
         _, channels, size = layout.split(first.shape)
         forms = []
-        for with_halo in (True, False):
+        for with_halo in (True, False) if any(line.halo for line in lines) else (True,):
             factors = tuple(Fraction(n, line.kernel if with_halo else line.inner) for n, line in zip(size, lines))
-            if all(factor and 1 in factor.as_integer_ratio() for factor in factors):
+            if 0 not in size and all(_is_whole(each) or line.is_one_tile for each, line in zip(factors, lines)):
                 forms.append(cls(first.dtype, layout, channels, size, factors, with_halo))
         if not forms:
             whole, inner = (tuple(getattr(line, name) for line in lines) for name in ("kernel", "inner"))
-            sizes = f"{whole}" + f" or its inner part's, {inner}" * (inner != whole)
+            sizes = f"{whole}" if inner == whole else f"{whole} or its inner part's, {inner}"
             raise ValueError(
-                f"{first.name} must have the shape of the tiles, with a tile's size {sizes}, "
-                f"times or over a whole number on each axis; got the shape {first.shape}"
+                f"{first.name} must have the shape of the tiles, with a tile's size {sizes}, times or over a whole "
+                f"number on each axis where a tile is not the whole image; got the shape {first.shape}"
             )
+        return forms
 
-        def unlikeliness(form: Form) -> tuple[bool, bool]:
-            size = [line.size * factor for line, factor in zip(lines, form.factors)]
-            fits = any(list((wanted or ())[i : i + len(size)]) == size for i in range(3))
-            return not fits, any(factor != 1 for factor in form.factors)
+    def has_scale(self, scale: Sequence[Fraction], lines: Sequence[Line]) -> bool:
+        return all(own == asked or line.is_one_tile for own, asked, line in zip(self.factors, scale, lines))
 
-        return min(forms, key=unlikeliness)
+    def __str__(self) -> str:
+        factors = [*map(str, self.factors)]
+        scale = factors[0] if len(set(factors)) == 1 else f"({', '.join(factors)})"
+        return f"{'the whole tile' if self.with_halo else 'the tile without its halo'} at scale={scale}"
 
     def inner_parts(self, tiles: Store, count: int, lines: Sequence[Line]) -> Array:
         """`lines` are at this result's scale."""

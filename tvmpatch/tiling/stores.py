@@ -1,8 +1,9 @@
 """The arrays that `map_tiles` reads and writes: a library's, or anything else with a shape, a type and slicing."""
 
+import os
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,31 +15,64 @@ HOST = np.empty(0)
 
 
 class Store:
+    """One that is not `in_memory` is reached only by slicing, like an array of zarr or HDF5."""
+
     def __init__(self, name: str, x: Any) -> None:
         self.name, self.given = name, x
         self.in_memory = hasattr(x, "__dlpack__") or not all(hasattr(x, a) for a in ("shape", "dtype", "__getitem__"))
         self.library, self.array = adopted(name, x) if self.in_memory else (arrays.NUMPY, x)
         self.like = self.array if self.in_memory else HOST  # has the library and the device of its parts
         self.shape = tuple(map(int, self.array.shape))
-        self.dtype = known_type(name, self.library.dtype(self.array) if self.in_memory else np.dtype(x.dtype).name)
+        self.dtype = known_type(name, self.library.dtype(self.array) if self.in_memory else self._type_on_disk())
+
+    def _type_on_disk(self) -> str:
+        """The type that slicing gives. NIfTI and netCDF state that of the stored integers, which they scale."""
+        return np.asarray(self.array[(slice(0, 1),) * len(self.shape)]).dtype.name
 
     def read(self, index: tuple[Any, ...]) -> Array:
-        return self.array[index] if self.in_memory else adopted(self.name, np.asanyarray(self.array[index]))[1]
+        if self.in_memory:
+            return self.array[index]
+        part = adopted(self.name, np.asanyarray(self.array[index]))[1]
+        if arrays.NUMPY.dtype(part) != self.dtype:
+            raise TypeError(f"slices of {self.name} must keep one type, and were {self.dtype} but now {part.dtype}")
+        return part
 
-    def intact(self) -> "Store":
+    def intact(self) -> Self:
         if self.library is arrays.TORCH:
             arrays.TORCH.intact(self.array)
         return self
 
-    def check_writable(self, others: Sequence["Store"]) -> None:
+
+class Out(Store):
+    """An array that receives a result."""
+
+    def _type_on_disk(self) -> str:
+        """The stored type, as a file that scales its values would round them in silence."""
+        return np.dtype(self.array.dtype).name
+
+    def check_writable(self, x: Store, other_outs: Sequence[Store]) -> None:
         if not self.in_memory:
+            if same := [other.name for other in other_outs if _identity(other.given) == _identity(self.given)]:
+                raise ValueError(f"{self.name} and {same[0]} are one array, and each result needs its own")
             return
+        others = [x, *other_outs]
         if not self.library.is_writable(self.array):
             raise ValueError(f"{self.name} must be writable, and is read-only")
         if shared := [other.name for other in others if other.in_memory and self._meets(other)]:
             raise ValueError(f"{self.name} must not overlap {shared[0]}, in memory or in a mapped file")
 
-    def _meets(self, other: "Store") -> bool:
+    def may_be(self, x: Store, parts: Iterable[tuple[slice, ...]]) -> bool:
+        """Whether it could be another handle of `x`. Addresses tell that in memory, and on disk only the values in
+        those `parts` can."""
+        if (self.in_memory and x.in_memory) or self.shape != x.shape:
+            return False
+        if self.library is not arrays.NUMPY or x.library is not arrays.NUMPY:
+            return False
+        if _identity(self.given) == _identity(x.given):
+            return True
+        return all(np.array_equal(self.array[part], x.array[part], equal_nan=True) for part in parts)
+
+    def _meets(self, other: Store) -> bool:
         pair = self, other
         if not all(each.library is not arrays.TORCH or arrays.TORCH.is_plain(each.array) for each in pair):
             return False
@@ -50,6 +84,16 @@ class Store:
             (arrays.TORCH if each.library is arrays.TORCH else arrays.NUMPY).span(each.array) for each in pair
         )
         return pages.meet(written, read) or pages.meet_in_a_file(written, [read])
+
+
+def _identity(x: Any) -> Hashable:
+    """What two handles of one array on disk have in common."""
+    library = type(x).__module__.partition(".")[0]
+    if library == "h5py":
+        return x.id
+    if library == "zarr" and hasattr(x, "store_path"):
+        return os.path.realpath(str(x.store_path).removeprefix("file://"))
+    return id(x)
 
 
 def adopted(name: str, x: Any) -> tuple[Frontend, Array]:
