@@ -30,7 +30,8 @@ class Case:
     canvas: np.ndarray | None = None  # what a kernel that works in place starts from
 
     def check(self, result):
-        result, dtype = result.reshape(self.expected.shape), self.op.output.dtype
+        """Several results are stacked."""
+        result, dtype = np.reshape(result, self.expected.shape), self.op.output.dtype
         if self.expected.dtype == object:  # exact integers; a sum wraps as NumPy's does
             assert not np.any((result.astype(object) - self.expected) % 2**64), self.description
         elif self.is_copy:

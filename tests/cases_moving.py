@@ -23,6 +23,8 @@ def draw_call(seed, kind=None, dtype=None, wild=True):
     groups, channels = rng.choice((1, 1, 2, 3)), rng.choice((1, 3, 8, 16, 17, 32, 40, 70))
     size, out = ([rng.choice((1, 2, 5, 7, 16, 37)[: 7 - rank]) for _ in range(rank)] for _ in range(2))
     pad_mode = rng.choice(("zeros", "zeros", "replicate"))
+    pad_mode = "reflect" if seed % 7 == 5 else pad_mode
+    wild = wild and pad_mode != "reflect"  # ONNX would clamp such a position sooner, and so reflect it elsewhere
 
     def values(*shape, dtype=dtype):
         return generator.uniform(-2, 2, shape).astype(numpy_type(dtype))
@@ -69,7 +71,8 @@ def draw(seed, kind=None, dtype=None):
     rng, (function, arrays, options) = random.Random(f"kernel {seed}"), draw_call(seed, kind, dtype)
     op, operands, _ = plan(function, {name: Spec(x.shape, x.dtype.name) for name, x in arrays.items()}, options)
     role, index = rng.choice(("forward", "gradient", "gradient", "tangent")), rng.randrange(len(operands))
-    if role == "forward" and function in ("lookup", "sample") and rng.random() < 0.3:
+    for_an_image = role == "gradient" and op.inputs[index].name in ("a", "b", "image")
+    if op.name != "attention" and (role == "forward" or for_an_image or function == "splat") and rng.random() < 0.3:
         arrays[operands[-1]].flat[rng.randrange(arrays[operands[-1]].size)] = math.nan
     (leaves, result), name = expected(function, arrays, options), op.inputs[index].name
     known = {buffer.name: arrays[operand] for buffer, operand in zip(op.inputs, operands)}
@@ -88,7 +91,7 @@ def draw(seed, kind=None, dtype=None):
             (result,) = torch.autograd.grad(result, d_out, tangent)
         op, names, _ = op.gradients[name] if role == "gradient" else op.tangent(name)
         inputs = [known[each] for each in names]
-    result = result.detach().numpy().reshape(op.output.shape)
+    result = result.detach().numpy().reshape(op.output.shape if len(op.results) == 1 else (-1, *op.output.shape))
     inputs = [x.reshape(buffer.shape) for x, buffer in zip(inputs, op.inputs)]
     if rng.random() < 0.3 and (other := next(iter(op.layouts), None)):
         pairs = zip([*inputs, result], [*op.inputs, op.output], [*other.inputs, other.output])

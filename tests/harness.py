@@ -54,8 +54,7 @@ def run_on_cpu(case, kernel, target, decisions, folder, threads=0):
     with mock.patch("tvmpatch.compiler.simd.streaming.MIB", 0), mock.patch("tvmpatch.compiler.cpu.SMALL", 2**14):
         function = Library(compiler.build(kernel, target, decisions, folder)).function()
     for at_end in (True, False):
-        buffers = [
-            guarded(x, at_end) for x in (*case.inputs, poisoned(case.op.output) if case.canvas is None else case.canvas)
-        ]
+        results = map(poisoned, case.op.results) if case.canvas is None else [case.canvas]
+        buffers = [guarded(x, at_end) for x in (*case.inputs, *results)]
         function(*(x.ctypes.data for x in buffers), *case.op.scalars(kernel), threads)
-        case.check(buffers[-1])
+        case.check(buffers[len(case.inputs) :])

@@ -6,21 +6,29 @@ import torch
 
 
 def read(image, positions, pad_mode):
-    """`(N, G, C, *size)` at `(N, G, rank, Q)`, as `(N, G, C, Q)`."""
+    """`(N, G, C, *size)` at `(N, G, rank, Q)`, as `(N, G, C, Q)`. A point at NaN reads 0 here."""
     size, total = image.shape[3:], 0
     flat, lost = image.flatten(3), positions.isnan().any(2, keepdim=True)
-    positions = torch.where(lost, 0, positions.clamp(-1e12, 1e12))
+    positions = torch.where(lost, 0, positions.clamp(-(2.0**52), 2.0**52))
     for steps in itertools.product((0, 1), repeat=len(size)):
         place, share, inside = 0, 1, True
         for position, step, extent in zip(positions.unbind(2), steps, size):
             fraction = position - position.floor().detach()
             pixel = position.floor().long() + step
+            if pad_mode == "reflect":
+                period = max(2 * extent - 2, 1)
+                pixel = torch.minimum(pixel % period, period - pixel % period)
             place = place * extent + pixel.clamp(0, extent - 1)
             share = share * (fraction if step else 1 - fraction)
             inside = inside & (((pixel >= 0) & (pixel < extent)) | (pad_mode == "replicate"))
         values = flat.gather(3, place[:, :, None].expand(*flat.shape[:3], -1))
         total = total + torch.where(inside[:, :, None], values, 0) * share[:, :, None]
-    return total * torch.where(lost, torch.nan, 1)
+    return torch.where(lost, 0, total)
+
+
+def nan_where_lost(result, positions, axis):
+    """Added, so that the images' gradients get nothing from those points."""
+    return result + torch.where(positions.isnan().any(axis), torch.nan, 0)
 
 
 def lookup(a, b, centres, shifts, groups=1, normalize=False, pad_mode="zeros"):
@@ -30,14 +38,17 @@ def lookup(a, b, centres, shifts, groups=1, normalize=False, pad_mode="zeros"):
         (own * read(other, around + torch.tensor(s)[:, None], pad_mode)).sum(2) for s in itertools.product(*shifts)
     ]
     shape = len(a), groups, *map(len, shifts), *a.shape[2:]
-    return torch.stack(costs, 2).reshape(shape) / (own.shape[2] if normalize else 1)
+    return nan_where_lost(torch.stack(costs, 2), around[:, :, None], 3).reshape(shape) / (
+        own.shape[2] if normalize else 1
+    )
 
 
-def sample(image, positions, weights=None, reduce=None, pad_mode="zeros", channels_last=False):
+def sample(image, positions, weights=None, reduce=None, pad_mode="zeros", channels_last=False, reads_nan=True):
     image = image.movedim(-1, 1) if channels_last else image
     batch, groups, taps, rank, *out = positions.shape
     flat = positions.reshape(batch, groups, taps, rank, -1).transpose(2, 3).flatten(3)
     values = read(image.unflatten(1, (groups, -1)), flat, pad_mode).unflatten(3, (taps, *out))
+    values = nan_where_lost(values, positions[:, :, None], 4) if reads_nan else values
     values = (values if weights is None else values * weights[:, :, None]).flatten(1, 2)
     values = values.sum(2) if reduce else values
     return values.movedim(1, -1) if channels_last else values
@@ -48,7 +59,7 @@ def splat(values, positions, size, weights=None, pad_mode="zeros", channels_last
     image = values.new_zeros(shape, requires_grad=True)
     reduce = "sum" if values.ndim == positions.ndim - 2 else None
     with torch.enable_grad():
-        read = sample(image, positions, weights, reduce, pad_mode, channels_last)
+        read = sample(image, positions, weights, reduce, pad_mode, channels_last, reads_nan=False)
         return torch.autograd.grad(read, image, values, create_graph=True)[0]
 
 

@@ -4,6 +4,7 @@ import math
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 from emulator import counts
 
@@ -78,6 +79,26 @@ def test_counts(entry, tmp_path, needs):
     assert found.get("shared loads", 0) <= (0.2 if entry.op.name == "cost_volume" else 0.3)
     assert found.get("per element moved", 0) <= 17  # half of what an H100 can issue while it moves a float32
     assert entry.fields["op"] != "fold" or found.get("instructions", 0) <= 36
+
+
+WIDE = {  # whose partial sums overfill shared memory; the last one's dot products do too
+    "31x31": {"op": "na2d", "shape": [1, 32, 32, 1, 16], "kernel_size": 31},
+    "queries": {"op": "na3d", "shape": [1, 8, 12, 12, 1, 16], "kernel_size": [5, 9, 9], "grad": 1},
+    "keys": {"op": "na3d", "shape": [1, 8, 12, 12, 1, 16], "kernel_size": [5, 9, 9], "grad": 2},
+    "prime": {"op": "na1d", "shape": [1, 1100, 1, 16], "kernel_size": 1031},
+    "lookup": {"op": "lookup", "shape": [1, 8, 12, 12], "shifts": [-55, 56], "pad_mode": "replicate"},
+}
+
+
+@pytest.mark.parametrize("name", WIDE)
+def test_a_wide_windows_work_is_in_proportion_to_its_taps(name, tmp_path, needs):
+    """The general schedule works a score out again for each channel that it weighs."""
+    needs("g++")
+    op = entries.parse({"name": name, **WIDE[name]}).op
+    trace = counts.trace(op, tmp_path)
+    queries_of_a_block = -(-op.points // trace.blocks)
+    accesses = np.unique(trace.accesses["block"], return_counts=True)[1].max() / queries_of_a_block
+    assert trace.threads == 256 and accesses <= 12 * op.terms * op.channels
 
 
 def test_the_counts_show_a_poor_schedule(tmp_path, needs):

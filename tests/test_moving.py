@@ -149,7 +149,7 @@ def test_autocast_keeps_the_image_narrow_and_the_positions_wide():
         assert tvmpatch.na1d(*[x.bfloat16()] * 2, x, 3).dtype == torch.float32
         moved = layer(x, torch.zeros(1, 18, 5, 5, dtype=torch.bfloat16))
     moved.sum().backward()
-    torch.testing.assert_close(moved.float(), torch.conv2d(x, layer.weight, layer.bias, padding=1), atol=0.02, rtol=0)
+    torch.testing.assert_close(moved, torch.conv2d(x, layer.weight, layer.bias, padding=1))
     assert [*layer.state_dict()] == ["weight", "bias"] and layer.weight.grad.dtype == torch.float32
 
 
@@ -158,6 +158,8 @@ def test_autocast_keeps_the_image_narrow_and_the_positions_wide():
     [
         (lambda m, q, k, v: m.na1d(q, k, v, [260], [2], [1], [True]), [(1, 262, 1, 4)] * 3),
         (lambda m, a, b, c: m.lookup(a, b, 9 * c, [range(-9, 9)] * 2), [(1, 4, 3, 5), (1, 4, 20, 9), (1, 2, 3, 5)]),
+        (lambda m, q, k, v: m.na2d(q, k, v, [17, 19], [1, 1], [1, 1], [False] * 2), [(1, 17, 19, 1, 9)] * 3),
+        (lambda m, a, b, c: m.lookup(a, b, 9 * c, [range(-3500, 3500)]), [(1, 2, 3), (1, 2, 20), (1, 1, 3)]),
         (lambda m, a, b, c: m.lookup(a, b, c, [range(2)], normalize=True), [(1, 5000, 3), (1, 5000, 4), (1, 1, 3)]),
         (lambda m, x, p: m.sample(x, 3 * p, reduce="sum"), [(1, 4, 3), (1, 1, 700, 1, 5)]),
     ],
@@ -168,9 +170,9 @@ def test_long_sums(call, shapes, tmp_path, monkeypatch, needs):
     wanted, runs, run = with_gradients(lambda *xs: call(oracle_moving, *xs), tensors), [], arrays.TORCH.run
     monkeypatch.setattr(arrays.TORCH, "run", lambda *arguments: runs.append(arguments) or run(*arguments))
     torch.testing.assert_close(with_gradients(lambda *xs: call(tvmpatch, *xs), tensors), wanted)
-    for op, given, (result,) in runs:
+    for op, given, results in runs:
         emulated = emulator.run(emulator.build(op.exact, {}, tmp_path), op, op.exact, [*map(arrays.as_numpy, given)])
-        torch.testing.assert_close(torch.from_numpy(emulated).view_as(result), result)
+        torch.testing.assert_close(torch.tensor(np.ravel(emulated)), torch.stack(results).ravel())
 
 
 def test_wild_positions():
@@ -180,6 +182,50 @@ def test_wild_positions():
     np.testing.assert_equal(
         tvmpatch.sample(image, positions, pad_mode="replicate").ravel(), [1, 4, 1, 4, np.nan, 1, 4, 1]
     )
+
+
+@pytest.mark.parametrize("pad_mode", ["zeros", "replicate", "reflect"])
+def test_a_point_at_nan_adds_nothing_to_an_image(pad_mode):
+    x, positions = torch.rand(1, 4, 12, 14, requires_grad=True), 10 * torch.rand(1, 1, 1, 2, 12, 14)
+    lost, kept = positions.clone(), torch.ones(12, 14)
+    lost[..., 1, 7, 9], kept[7, 9] = math.nan, 0
+    found = with_gradients(lambda x, p: tvmpatch.splat(x, p, (12, 14), pad_mode=pad_mode), [x, lost.requires_grad_()])
+    others = with_gradients(
+        lambda x, p: tvmpatch.splat(x * kept, p, (12, 14), pad_mode=pad_mode), [x, positions.requires_grad_()]
+    )
+    torch.testing.assert_close(found, others)
+    for read in (
+        lambda p: tvmpatch.sample(x, p, pad_mode=pad_mode),
+        lambda p: tvmpatch.lookup(x, x * x, p[:, 0, 0], SHIFTS, pad_mode=pad_mode),
+    ):
+        assert (read(lost).isnan() == (kept == 0)).all()
+        gradients = (torch.autograd.grad(each.sum(), x) for each in (read(lost), read(positions) * kept))
+        torch.testing.assert_close(*gradients)
+
+
+def test_terms_that_meet_in_a_pixel_are_added_as_index_add_does():
+    values, positions = torch.full((1, 1, 2160, 3840), 0.1), torch.zeros(1, 1, 1, 2, 2160, 3840)
+    theirs = torch.zeros(1).index_add_(0, torch.zeros(values.numel(), dtype=torch.int64), values.flatten())
+    assert abs(tvmpatch.splat(values, positions, (2, 2)).sum() - 829_440) <= abs(theirs - 829_440)
+    assert tvmpatch.splat(values.double(), positions, (2, 2)).sum().item() == pytest.approx(829_440, 1e-7)
+
+
+@pytest.mark.parametrize("heads", [1, 2])
+def test_attentions_gradients_are_three_ordinary_tensors(heads):
+    leaves = [torch.rand(2, 9, heads, 8, requires_grad=True) for _ in range(3)]
+    tvmpatch.na1d(*leaves, 3).square().sum().backward()
+    query, key, value = (x.grad for x in leaves)
+    assert all(x.untyped_storage().nbytes() == x.nbytes for x in (query, key, value))
+    before = query.clone(), key.clone()
+    value.resize_(4 * value.numel()).zero_()
+    assert torch.equal(query, before[0])
+    query.untyped_storage().resize_(0)
+    assert torch.equal(key, before[1])
+
+
+def test_nattens_none_is_its_default():
+    x = torch.rand(1, 9, 2, 4)
+    assert torch.equal(tvmpatch.na1d(x, x, x, 3, None, None, None), tvmpatch.na1d(x, x, x, 3))
 
 
 def test_on_a_pixel_the_slope_is_towards_the_next():
@@ -259,6 +305,12 @@ X, P = np.ones((1, 4, 5, 6), np.float32), np.ones((1, 2, 3, 2, 7), np.float32)
         (lambda: tvmpatch.sample(X.astype(int), P), "image must be float16, bfloat16"),
         (lambda: tvmpatch.sample(X, P[:, :, :, :1]), r"positions must have the shape \(1, 2, 3, 2, 7\)"),
         (lambda: tvmpatch.sample(X[:, :3], P), "2 groups must divide the 3 channels"),
+        (lambda: tvmpatch.sample(X, X[..., :2]), r"be \(N, G, K, rank, \*out\), in pixels.*grid_sample"),
+        (lambda: tvmpatch.sample(X[:, :, None], P[..., :3]), r"as \(N, G, K, rank, \*out\), in pixels"),
+        (lambda: tvmpatch.CorrBlock(X, X, 2**31 - 1), "too small for 2147483647 levels"),
+        (lambda: tvmpatch.CorrBlock(X, X.astype(float), 1), "fmap1 and fmap2 must have one type"),
+        (lambda: tvmpatch.CorrBlock(X, torch.tensor(X), 1), "must be alike"),
+        (lambda: tvmpatch.deform_conv2d(X, X, X.astype(float)), "input and weight must have one type"),
         (lambda: tvmpatch.sample(X, P, P), r"weights must have the shape \(1, 2, 3, 7\)"),
         (lambda: tvmpatch.sample(X, P, reduce="mean"), "reduce must be one of 'sum'"),
         (lambda: tvmpatch.sample(X[:, :, :0], P), "image must not be empty"),
@@ -266,7 +318,7 @@ X, P = np.ones((1, 4, 5, 6), np.float32), np.ones((1, 2, 3, 2, 7), np.float32)
         (lambda: tvmpatch.lookup(X, X[:, :2], X[:, :2], range(2)), r"b must have the shape \(1, 4, 5, 6\)"),
         (lambda: tvmpatch.lookup(X, X[..., 0], X[:, :2], range(2)), "b must have the shape"),
         (lambda: tvmpatch.lookup(X, X, X, range(2)), r"centres must have the shape \(1, 2, 5, 6\)"),
-        (lambda: tvmpatch.lookup(X, X, X[:, :2], range(2), pad_mode="reflect"), "pad_mode must be one of"),
+        (lambda: tvmpatch.lookup(X, X, X[:, :2], range(2), pad_mode="circular"), "pad_mode must be one of"),
         (lambda: tvmpatch.na1d(X, X, X, 3, dilation=2), "na1d: kernel_size times dilation must be at most the size"),
         (lambda: tvmpatch.na1d(X, X, X, 2, stride=3), "stride must be at most kernel_size"),
         (lambda: tvmpatch.na2d(X, X, X, 2), "with 2 spatial axes"),
@@ -281,9 +333,12 @@ def test_a_bad_argument(call, message):
         call()
 
 
-def test_both_ways_of_the_flow_block_agree(monkeypatch):
-    a, b = (torch.rand(2, 8, *size, dtype=torch.float64, requires_grad=True) for size in ((5, 6), (9, 11)))
-    coords = torch.rand(2, 2, 5, 6, dtype=torch.float64) * 40 - 15
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_both_ways_of_the_flow_block_agree(dtype, monkeypatch):
+    torch.manual_seed(0)
+    a, b = (torch.rand(2, 8, *size, dtype=dtype, requires_grad=True) for size in ((5, 6), (9, 11)))
+    coords = torch.rand(2, 2, 5, 6, dtype=dtype) * 40 - 15
+    coords[0, 0, 1, 1] = math.nan
     coords[0, :, 0, :4] = torch.tensor([[3, 3, -math.inf, 1e20], [math.inf, -1e20, 3, 3]])
     with torch.no_grad():
         a[1, 0, 2, 2] = math.inf  # it must not reach its neighbours in the long image
@@ -295,8 +350,10 @@ def test_both_ways_of_the_flow_block_agree(monkeypatch):
         finite = with_gradients(
             lambda a, b, c: tvmpatch.CorrBlock(a[:1], b[:1], 3, 2)(c[:1]), [a, b, coords.requires_grad_()]
         )
+        assert finite[1].isfinite().all() and finite[2].isfinite().all()
         found.append([finite, block(coords).flatten(2)[1, :, [13, 15]]])
-    torch.testing.assert_close(*found)
+    tolerance = {"rtol": 1e-5, "atol": 1e-4} if dtype == torch.float32 else {}
+    torch.testing.assert_close(*found, equal_nan=True, **tolerance)
 
 
 def test_both_ways_of_the_stereo_block_agree(monkeypatch):

@@ -28,11 +28,13 @@ def moving(space: Space) -> None:
     queries = space.choose("queries", 128 if planes else 16, [8, 16, 32, 64, 128])
     passes = [stage for stage in stages if "q" not in space.loops(stage)]
     copies = [stage for stage in passes if stage.endswith("_plane")]
-    if space.algorithm == "planes":
-        for plane in copies:
-            for reader in space.sch.get_consumers(plane):
-                space.reads(space.sch.get(reader).name_hint, plane, _own_head)
-        head, task = _scatter_into_plane(space, last, queries) if w.scatters else _tasks(space, queries)
+    for plane in copies:
+        for reader in space.sch.get_consumers(plane):
+            space.reads(space.sch.get(reader).name_hint, plane, _own_head)
+    if w.scatters and (space.algorithm == "planes" or len(w.results) > 1):
+        head, task = _scatter_into_plane(space, last, queries)
+    elif space.algorithm == "planes":
+        head, task = _tasks(space, queries)
     else:
         for stage in passes:
             _pass(space, space.loops(stage), _source(space, stage, space.loops(stage)))
@@ -77,12 +79,20 @@ def _tasks(space: Space, queries: int) -> tuple[Loop, Loop]:
 
 
 def _scatter_into_plane(space: Space, stage: str, queries: int) -> tuple[Loop, Loop]:
-    loops = space.loops("out")
-    tasks = [loops.pop("n"), loops.pop("g")]
-    space.sch.reorder(*tasks, *loops.values())
+    """A task adds up one head, and then copies it to each result."""
+    sch, results, heads = space.sch, [result.name for result in space.op.results], []
+    for result in results:
+        loops = space.loops(result)
+        heads.append(loops.pop("g"))
+        sch.reorder(loops.pop("n"), heads[-1], *loops.values())
+    if len(heads) > 1:
+        sch.merge(*heads)
+    for result in results:
+        batch, head, *inner = sch.get_loops(result)
+        _fill(space, dict(zip(loops, inner)))
+    tasks = [batch, head]
     space.parallel(*tasks)
     space.mark(tasks[0], Boxed())
-    _fill(space, loops)
     space.place(stage, tasks[-1])
     cleared, loops = inverted(space, stage)
     _fill(space, cleared)

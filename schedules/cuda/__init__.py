@@ -26,5 +26,6 @@ RULES = {
     ("aggregate", "separable"): Rule(aggregate, margins.of_spreading, boxes.applies),
     **{(name, "rows"): Rule(moving, margins.none, has_rows) for name in MOVING},
     **{(name, "direct"): Rule(moving, margins.none) for name in MOVING},
+    ("attention_gradients", "rows"): Rule(moving, margins.none),
 }
 GENERAL, PLAIN = Rule(general, margins.none), Rule(plain, margins.none)

@@ -1,5 +1,6 @@
 """Runs CUDA libraries on the CPU. Their host code is the real one, on driver.cc, and g++ takes NVRTC's place."""
 
+import contextlib
 import functools
 import os
 import re
@@ -71,6 +72,16 @@ def program(name):
 def build(kernel, decisions, folder, flags=SANITIZERS, edit=lambda text: text):
     with Compiler(flags, edit).installed():
         return compiler.build(kernel, TARGET, decisions, folder)
+
+
+@contextlib.contextmanager
+def little_shared_memory():
+    """So that a small moving window goes the way of a vast one: in parts, and with tiles in scratch memory."""
+    with (
+        mock.patch.multiple("tvmpatch.schedules.cuda.moving", SHARED_BYTES=256, PART=5),
+        mock.patch.multiple("tvmpatch.compiler.cuda.spill", LIMIT=128, BLOCKS=3),
+    ):
+        yield
 
 
 def call(machine, library, offset, arrays, scalars, **settings):

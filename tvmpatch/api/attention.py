@@ -19,9 +19,9 @@ def _of_rank(rank: int) -> Callable[..., Array]:
         key: Spec,
         value: Spec,
         kernel_size: Ints,
-        stride: Ints = 1,
-        dilation: Ints = 1,
-        is_causal: bool | Sequence[bool] = False,
+        stride: Ints | None = 1,
+        dilation: Ints | None = 1,
+        is_causal: bool | Sequence[bool] | None = False,
         scale: float | None = None,
     ) -> Plan:
         """Each query of `(N, *size, heads, D)` attends to a window of keys, which slides inwards at the border.
@@ -37,6 +37,8 @@ def _of_rank(rank: int) -> Callable[..., Array]:
         checks.shaped("value", value, query.shape, "of the query")
         batch, *size, heads, channels = query.shape
         heads, channels = checks.fixed("the heads", heads), checks.fixed("the channels of a head", channels)
+        stride, dilation = (1 if each is None else each for each in (stride, dilation))  # NATTEN takes None for these
+        is_causal = False if is_causal is None else is_causal
         named = {"kernel_size": kernel_size, "stride": stride, "dilation": dilation}
         causal = [checks.flag("is_causal", each) for each in checks.per_axis("is_causal", is_causal, rank)]
         neighbours = tuple(zip(*(checks.integers(name, each, rank) for name, each in named.items()), causal))

@@ -15,6 +15,7 @@ from .checks import Ints
 from .function import public
 
 PAD_MODES = Lookup.options["pad_mode"]
+LAYOUT = "(N, G, K, rank, *out), in pixels and in the axes' order (unlike a grid of grid_sample)"
 
 
 class _LookupForm(Form):
@@ -74,7 +75,7 @@ class _SampleForm(Form):
         points, groups, taps, weighted = (options.pop(key, default) for key, default in self.extra.items())
         batch, _, size = checks.image("shape", image, options.get("channels_last", False))
         leading = batch, checks.integer("groups", groups), checks.integer("taps", taps)
-        points = size if points is None else checks.shape("points", points)
+        points = size if points is None else checks.shape("points", points) or (1,)
         inputs = {"image": image, "positions": Spec((*leading, len(size), *points), "float32")}
         weights = {"weights": Spec((*leading, *points), real_type(image.dtype))}
         return inputs | (weights if checks.flag("weighted", weighted) else {}), options
@@ -142,7 +143,9 @@ def splat(
     _check_axes(positions)
     rank, last = positions.shape[3], checks.flag("channels_last", channels_last)
     if rank < 1 or rank > 3:
-        raise ValueError(f"positions must hold 1 to 3 coordinates along axis 3, got the shape {positions.shape}")
+        raise ValueError(
+            f"positions must hold 1 to 3 coordinates along axis 3, as {LAYOUT}, got the shape {positions.shape}"
+        )
     checks.axes("values", values, len(positions.shape) - 2, len(positions.shape) - 1)
     reduced, size = len(values.shape) == len(positions.shape) - 2, tuple(checks.sizes("size", size, int(rank)))
     batch, channels = values.shape[0], values.shape[-1 if last else 1]
@@ -166,7 +169,7 @@ def _sampling(
     """With the shape of the values."""
     _check_axes(positions)
     _, groups, taps, _, *out = positions.shape
-    checks.shaped("positions", positions, (batch, groups, taps, len(size), *out), "for this image")
+    checks.shaped("positions", positions, (batch, groups, taps, len(size), *out), f"for this image, as {LAYOUT}")
     groups, taps = checks.fixed("the groups", groups), checks.fixed("the taps", taps)
     if weights is not None and not isinstance(weights, Spec):
         raise TypeError(f"weights must be an array, got {weights!r}")
@@ -194,8 +197,10 @@ def _sampling(
 
 
 def _check_axes(positions: Spec) -> None:
-    if len(positions.shape) < 4:
-        raise ValueError(f"positions must be (N, G, K, rank, *out), got the shape {positions.shape}")
+    """A grid of `grid_sample`, `(N, H, W, 2)`, could pass for one query's taps, and would be misread in silence."""
+    is_like_a_grid = len(positions.shape) == 4 and positions.shape[3] == 2
+    if len(positions.shape) < 4 or is_like_a_grid:
+        raise ValueError(f"positions must be {LAYOUT}, with at least one axis in out; got the shape {positions.shape}")
 
 
 def _precision(name: str, positions: Spec) -> str:

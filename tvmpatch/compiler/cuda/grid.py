@@ -55,7 +55,7 @@ def on_grid(function: tirx.PrimFunc) -> Launch:
         blocks, bindings, body = merge(loop, block)
         body = tvm_ffi.structural_map(body, (tirx.AttrStmt, lambda bound: _unbound(bound, thread)))
         body = sequence(*bindings, rewrite_loops(body, Tasks, lambda inner: _shared_out(inner, thread, count)))
-    for axis in (_axis(thread, "threadIdx.x", count), _axis(block, "blockIdx.x", blocks)):
+    for axis in (grid_axis(thread, "threadIdx.x", count), grid_axis(block, "blockIdx.x", blocks)):
         body = tirx.AttrStmt(axis, "thread_extent", axis.dom.extent, body)
     return Launch(function.with_body(tirx.stmt_seq(*declarations, body)), blocks, count)
 
@@ -87,6 +87,6 @@ def _task(loop: tirx.For, counter: Any, exists: bool = False) -> tuple[Any, tirx
     return tasks, body if exists else tirx.IfThenElse(counter < tasks, body, None)
 
 
-def _axis(variable: Any, tag: str, extent: Any) -> tirx.IterVar:
+def grid_axis(variable: Any, tag: str, extent: Any) -> tirx.IterVar:
     zero = tirx.IntImm("int64", 0)
     return tirx.IterVar(tvm.ir.Range.from_min_extent(zero, zero + extent), variable, tirx.IterVar.ThreadIndex, tag)

@@ -26,6 +26,7 @@ from .banks import lay_out
 from .constants import exactly
 from .flight import without_branches
 from .grid import Launch, into_passes, on_grid
+from .spill import spilled
 
 NARROW = 2**30  # indices below this fit 32 bits, with room for a tile to overshoot
 
@@ -71,8 +72,10 @@ def _lowered(name: str, flat: tirx.PrimFunc, target: Target, fast: bool) -> Vari
             passes.ConvertSSA(),
             *([passes.ForceNarrowIndexToInt32()] if fast and not _holds_int64(flat) else []),
             s_tir.transform.ThreadSync("shared"),
-            passes.LowerIntrin(),
         )
+        launch, more_scratch = spilled(launch._replace(function=function))
+        scratch += more_scratch  # only one pass has tiles
+        function = run(launch.function, passes.LowerIntrin())
         launches.append(launch._replace(function=function.with_body(exactly(without_branches(function.body)))))
     return Variant(launches, scratch, fast, fast and wide.needs_alignment(flat.body))
 

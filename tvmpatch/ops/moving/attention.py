@@ -106,7 +106,7 @@ class Attention(Multilinear, name="attention"):
     def portable(self, *inputs: Any) -> list[Any]:
         return [moving.attention(self, *inputs)] if self.result == "mixed" and not self.moving else super().portable()
 
-    def stages(self, rows: Rows, *words: Any) -> Array:
+    def stages(self, rows: Rows, *words: Any) -> list[Array]:
         """Stages: those of `window` and `softmax`, then the taps' `weights`."""
         pair = {None: None, "query": ("direction", "key"), "key": ("query", "direction")}[self.moving]
         pair = ("mixed", "value") if self.result == "direction" else pair
@@ -114,8 +114,8 @@ class Attention(Multilinear, name="attention"):
         other = {"mixed": "value", "value": "mixed", "direction": "key" if self.moving == "query" else "query"}
         weights = stage("weights", rows.per_query(self.taps), changed if pair else plain).__getitem__
         if self.scatters:
-            return rows.scatter(weights, rows.read(other[self.result]), window)
-        return rows.mix(weights, other[self.result], window)
+            return [rows.scatter(weights, rows.read(other[self.result]), window)]
+        return [rows.mix(weights, other[self.result], window)]
 
     def softmax(self, rows: Rows, window: Window, word: Expr, pair: tuple[str, str] | None) -> tuple[Term, Term]:
         """It, and its derivative along the dot products of a `pair` of inputs. Stages: the `scores`, their `peak`, the
@@ -123,13 +123,21 @@ class Attention(Multilinear, name="attention"):
         scale = tirx.reinterpret(rows.real, word.astype(bits_type(rows.real)))
         scores, axes, query = rows.dots("scores", "query", "key", window), rows.per_query(self.taps), rows.per_query({})
 
-        def score(index: Index) -> Expr:
-            return when(window.conditions(index), scores(index) * scale, tirx.const(-math.inf, rows.real))
+        # The scale's size is applied after the peak is taken off. A processor may fuse `score * scale - peak`, and
+        # then a large peak would not cancel.
+        one = tirx.const(1, rows.real)
+        sign = tirx.Select(scale < 0, -one, one)
 
-        peak = greatest("peak", query, self.taps, score)
-        odds = stage("odds", axes, lambda index: decay(score(index) - peak[index]))
+        def if_seen(index: Index, score: Expr) -> Expr:
+            return when(window.conditions(index), score, tirx.const(-math.inf, rows.real))
+
+        def below_peak(index: Index) -> Expr:
+            return if_seen(index, (scores(index) * sign - peak[index]) * tirx.abs(scale))
+
+        peak = greatest("peak", query, self.taps, lambda index: if_seen(index, scores(index) * sign))
+        odds = stage("odds", axes, lambda index: decay(below_peak(index)))
         total = summed("total", query, self.taps, odds.__getitem__)
-        share = stage("share", query, lambda index: tirx.const(1, rows.real) / total[index])
+        share = stage("share", query, lambda index: one / total[index])
         if pair:
             changes = rows.dots("changes", *pair, window)
             mean = summed("mean", query, self.taps, lambda index: odds[index] * changes(index))
@@ -159,4 +167,5 @@ class Attention(Multilinear, name="attention"):
         query, rank = {"q": self.points}, len(self.size)
         corners = [stage(f"corner{i}{suffix}", (axes or {}) | query, functools.partial(first, i)) for i in range(rank)]
         ends = [stage(f"end{i}{suffix}", query, functools.partial(own, i=i)) for i in range(rank)]
-        return Window(self.taps, position, counts, self.size, any(axis.causal for axis in self.along))
+        leaves = any(axis.causal for axis in self.along)
+        return Window(self.taps, position, counts, self.size, "replicate" if leaves else None)

@@ -7,7 +7,7 @@ from ...core.op import Buffer, Gradient
 from ..parts.late import tirx
 from ..parts.stages import Array, Expr, Index, long, stage, when
 from .attention import Attention
-from .rows import Rows
+from .rows import Rows, by_group
 
 VALUE, QUERY, KEY = range(3)  # along the axis j, as among attention's inputs
 
@@ -23,14 +23,15 @@ class AttentionGradients(Attention, name="attention_gradients"):
 
     @property
     def results(self) -> list[Buffer]:
-        return [Buffer("out", self.dtype, {"j": 3} | self.places[1].axes)]
+        return [self.places[1]._replace(name=name) for name in ("d_value", "d_query", "d_key")]
 
     @property
     def gradients(self) -> dict[str, Gradient]:
         return {}
 
-    def stages(self, rows: Rows, *words: Any) -> Array:
-        """Stages: those of `softmax`, its derivative `changed`, `sums_of_query`, and the `terms` and `weights`."""
+    def stages(self, rows: Rows, *words: Any) -> list[Array]:
+        """Stages: those of `softmax`, its derivative `changed`, `sums_of_query`, the `terms` and `weights`, and
+        their `sums`, which the results copy."""
         window = self.window()
         plain, changed = self.softmax(rows, window, words[0], ("mixed", "value"))
         changed = stage("changed", rows.per_query(self.taps), changed).__getitem__
@@ -50,7 +51,13 @@ class AttentionGradients(Attention, name="attention_gradients"):
         weights = stage("weights", rows.per_query({"j": 3} | self.taps), weight)
         terms = stage("terms", rows.per_query({"j": 3}) | {"c": self.channels}, row)
         places = self.window("_by_gradient", {"j": 3}, lambda index: tirx.EQ(index["j"], long(QUERY)))
-        return rows.scatter(weights.__getitem__, terms.__getitem__, places._replace(counts=counts))
+        stacked = by_group({"j": 3} | self.output.axes)
+        sums = rows.scattered("sums", stacked, weights.__getitem__, terms.__getitem__, places._replace(counts=counts))
+
+        def gradient(j: int) -> Array:
+            return rows.out(lambda index: sums[index | {"j": j}], j)
+
+        return [gradient(j) for j in (VALUE, QUERY, KEY)]
 
 
 def _by_gradient(index: Index, value: Expr, query: Expr, key: Expr) -> Expr:

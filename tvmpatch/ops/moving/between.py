@@ -1,29 +1,57 @@
 """Reading between pixels: a position's corner, and the shares of the pixels around it."""
 
+import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import ClassVar, Self
 
+from ...core.geometry import Dim
 from ...core.op import Buffer
 from ..parts.late import tirx
-from ..parts.stages import Array, Expr, Index, long, stage
+from ..parts.stages import Array, Expr, Index, long, stage, within
 from .form import Multilinear
-from .rows import Rows
+from .rows import Rows, Window
 
 FAR = 2.0**52  # beyond every image, and whole in both types
+LOST = -2 * FAR  # where a point lies that is left out
 
 
 class Interpolating(Multilinear):
     """Its one place is an array of positions, whose axis i runs over the image's axes. The sum is differentiated along
     that many `directions`, which are slots shaped like the positions."""
 
-    options: ClassVar = {"pad_mode": ("zeros", "replicate"), "precision": ("float32", "float64")}
+    options: ClassVar = {"pad_mode": ("zeros", "replicate", "reflect"), "precision": ("float32", "float64")}
 
     precision: str = "float32"  # the positions' type
     pad_mode: str = "zeros"
     directions: int = 0
+    skips_nan: bool = dataclasses.field(default=False, kw_only=True)  # for the derivatives of an image's sum
+
+    images: ClassVar[tuple[str, ...]]  # the slots that are images
+
+    @property
+    def leaves_out_nan(self) -> bool:
+        """A point at NaN reads NaN, but adds nothing to an image. So that sum's own derivatives leave it out too."""
+        return self.skips_nan or self.result in self.images
+
+    def for_slot(self, slot: str) -> Self:
+        return self.replace(result=slot, skips_nan=self.leaves_out_nan and slot not in self.images)
+
+    def window(self, taps: dict[str, Dim], corners: list[Array], offset: Callable[[Index, int], Expr]) -> Window:
+        """`offset` is a tap's, from its query's corner along an axis."""
+
+        def position(index: Index, i: int) -> Expr:
+            return corners[i][index] + offset(index, i)
+
+        def counts(index: Index, i: int) -> list[Expr]:
+            if self.pad_mode == "zeros":
+                return [within(position(index, i), self.size[i])]
+            is_last = i == len(self.size) - 1
+            return [corners[i][index] > long(int(LOST))] if self.leaves_out_nan and is_last else []
+
+        return Window(taps, position, counts, self.size, "reflect" if self.pad_mode == "reflect" else "replicate")
 
     @property
     def direction_slots(self) -> list[Buffer]:
@@ -40,18 +68,24 @@ class Interpolating(Multilinear):
 
     def between(self, rows: Rows) -> tuple[list[Array], Array]:
         """The stages `cornerI`, of whole positions, and `shares`. If the result is a direction, the second has an axis
-        i, and holds the slopes along it. A NaN lies at pixel 0, and has NaN for its shares."""
+        i, and holds the slopes along it. A NaN is `LOST` if it is left out. Otherwise it lies at pixel 0, and has
+        NaN for its shares."""
         (buffer,), rank = self.places, len(self.size)
         axes = {name: extent for name, extent in buffer.axes.items() if name not in "iq"}
-        far, one = tirx.const(FAR, self.precision), tirx.const(1, rows.real)
+        far, lost, one = tirx.const(FAR, self.precision), tirx.const(LOST, self.precision), tirx.const(1, rows.real)
 
-        def position(index: Index, i: int) -> Expr:
+        def bounded(index: Index, i: int) -> Expr:
             given = rows.inputs[buffer.name][index | {"i": i}]
             return tirx.Select(given > far, far, tirx.Select(given < -far, -far, given))
 
+        def position(index: Index, i: int) -> Expr:
+            near = bounded(index, i)
+            return tirx.Select(near <= far, near, lost) if self.leaves_out_nan else near
+
         def corner(i: int, index: Index) -> Expr:
-            known = tirx.all(*(position(index, axis) <= far for axis in range(rank)))
-            return tirx.Select(known, tirx.floor(position(index, i)), tirx.const(0, self.precision)).astype("int64")
+            known = tirx.all(*(bounded(index, axis) <= far for axis in range(rank)))
+            unknown = lost if self.leaves_out_nan else tirx.const(0, self.precision)
+            return tirx.Select(known, tirx.floor(bounded(index, i)), unknown).astype("int64")
 
         def along(index: Index, i: int, direction: str | None) -> Expr:
             exact = position(index, i).astype(max(self.precision, rows.real))

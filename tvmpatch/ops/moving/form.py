@@ -46,7 +46,8 @@ class Multilinear(Op):
         """The sum's derivative along a direction for that input, and the new slot that holds the direction."""
         raise NotImplementedError
 
-    def stages(self, rows: Rows, *words: Any) -> Array:
+    def stages(self, rows: Rows, *words: Any) -> list[Array]:
+        """The results."""
         raise NotImplementedError
 
     @property
@@ -66,11 +67,15 @@ class Multilinear(Op):
     def gradients(self) -> dict[str, Gradient]:
         others = {slot.name: (self, slot.name) for slot in self.slots if slot.name != self.result}
         others |= {place.name: moved for place in self.places if (moved := self.moved(place.name))}
-        ops = {name: op.replace(result=slot) for name, (op, slot) in others.items()}
+        ops = {name: op.for_slot(slot) for name, (op, slot) in others.items()}
         return {
             name: Gradient(op, tuple("d_out" if each.name == self.result else each.name for each in op.inputs))
             for name, op in ops.items()
         }
+
+    def for_slot(self, slot: str) -> Self:
+        """The same sum, with another result."""
+        return self.replace(result=slot)
 
     @property
     def exact(self) -> Self:
@@ -92,7 +97,7 @@ class Multilinear(Op):
 
     def define(self, *words: Any, dense: bool = False, planes: bool = False) -> list[Array]:
         rows = Rows(self, dense, planes)
-        return [*rows.inputs.values(), self.stages(rows, *words)]
+        return [*rows.inputs.values(), *self.stages(rows, *words)]
 
     @property
     def flops(self) -> Dim:

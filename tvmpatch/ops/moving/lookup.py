@@ -10,12 +10,14 @@ from ..parts.late import tirx
 from ..parts.stages import Array, Expr, Index, long, stage, summed, when, within
 from ..portable import moving
 from .between import Interpolating
-from .rows import Rows, over_image
+from .rows import Rows
 
 
 class Lookup(Interpolating, name="lookup"):
     """The sum of `costs[s, q] * a[q] * b[centres[q] + s]`. A query's shifts share one fraction, so its window's taps
     are whole pixels, and only the few costs are interpolated."""
+
+    images = "a", "b"
 
     shifts: tuple[tuple[int, int, int], ...] = ()  # for each axis: the first, the step and their number
     normalize: bool = False
@@ -69,16 +71,16 @@ class Lookup(Interpolating, name="lookup"):
     def portable(self, *inputs: Any) -> list[Any]:
         return [moving.lookup(self, *inputs)] if (self.result, self.directions) == ("costs", 0) else super().portable()
 
-    def stages(self, rows: Rows, *words: Any) -> Array:
+    def stages(self, rows: Rows, *words: Any) -> list[Array]:
         """Stages: those of `between`; then `dots` at the taps, or for an image's gradient the taps' `weights`."""
         corners, shares = self.between(rows)
-        window = over_image(self, {**self.taps}, lambda index, i: corners[i][index] + self.offset(i, index[f"t{i}"]))
+        window = self.window({**self.taps}, corners, lambda index, i: self.offset(i, index[f"t{i}"]))
 
         def total(terms: Iterable[Expr]) -> Expr:
             found = functools.reduce(tirx.Add, terms)
             return found * tirx.const(1 / self.channels, rows.real) if self.normalize else found
 
-        if self.result in ("a", "b"):
+        if self.result in self.images:
             costs = rows.read("costs")
 
             def reaching(index: Index) -> Expr:
@@ -93,7 +95,9 @@ class Lookup(Interpolating, name="lookup"):
                 "weights", rows.per_query(window.taps), lambda at: total(reaching(at | u) for u in self.corners)
             )
             weight = weights.__getitem__
-            return rows.mix(weight, "b", window) if self.result == "a" else rows.scatter(weight, rows.read("a"), window)
+            if self.result == "a":
+                return [rows.mix(weight, "b", window)]
+            return [rows.scatter(weight, rows.read("a"), window)]
 
         dots = rows.dots("dots", "a", "b", window)
 
@@ -105,6 +109,7 @@ class Lookup(Interpolating, name="lookup"):
             return total(at_corner(index | corner) for corner in self.corners)
 
         if self.result == "costs":
-            return rows.out(cost)
+            return [rows.out(cost)]
         given, over = rows.read("costs"), {"g": self.groups, **self.counts}
-        return rows.out(summed("sums", self.output.axes, over, lambda index: given(index) * cost(index)).__getitem__)
+        sums = summed("sums", self.output.axes, over, lambda index: given(index) * cost(index))
+        return [rows.out(sums.__getitem__)]

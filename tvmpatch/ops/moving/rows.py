@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from ...core.dtypes import real_type
 from ...core.geometry import Dim
-from ..parts.late import tirx
 from ..parts.numerics import narrow, widen
-from ..parts.stages import Array, Expr, Index, Term, long, placeholder, scattered, stage, summed, when, within
+from ..parts.padding import source
+from ..parts.stages import Array, Expr, Index, Term, long, placeholder, scattered, stage, summed, when
 
 LANES = 16  # the partial sums of a dot product
 
@@ -19,26 +19,17 @@ class Window(NamedTuple):
     position: Callable[[Index, int], Expr]  # of a tap, along an axis
     counts: Callable[[Index, int], list[Expr]]  # the conditions along that axis for the tap to count
     size: tuple[Dim, ...]
-    leaves: bool = True  # whether a position may lie outside. A tap that counts there reads the nearest pixel.
+    outside: str | None  # the `pad_mode` that gives a pixel for a position outside; None if all lie inside
 
     def pixel(self, index: Index) -> Index:
         positions = (self.position(index, i) for i in range(len(self.size)))
         return index | {
-            f"x{i}": tirx.max(tirx.min(position, long(size) - 1), long(0)) if self.leaves else position
+            f"x{i}": source(position, size, self.outside) if self.outside else position
             for i, (position, size) in enumerate(zip(positions, self.size))
         }
 
     def conditions(self, index: Index, axes: int = 3) -> list[Expr]:
         return [each for i in range(len(self.size))[:axes] for each in self.counts(index, i)]
-
-
-def over_image(w: Any, taps: dict[str, Dim], position: Callable[[Index, int], Expr]) -> Window:
-    """With the operator's `pad_mode`."""
-
-    def counts(index: Index, i: int) -> list[Expr]:
-        return [within(position(index, i), w.size[i])] if w.pad_mode == "zeros" else []
-
-    return Window(taps, position, counts, w.size)
 
 
 class Rows:
@@ -61,7 +52,7 @@ class Rows:
             return widen(array[index], buffer.dtype, self.real)
 
         if self.planes and "x0" in buffer.axes:
-            return stage(f"{name}_plane", _by_group(buffer.axes), element).__getitem__
+            return stage(f"{name}_plane", by_group(buffer.axes), element).__getitem__
         if not self.dense or "c" not in buffer.axes or [*buffer.axes][-1] == "c":
             return element
         return stage(f"{name}_rows", _last(buffer.axes, "c"), element).__getitem__
@@ -110,30 +101,27 @@ class Rows:
     def scatter(self, weight: Term, values: Term, window: Window) -> Array:
         """The result, which is an image."""
         result = self.w.output
-        axes = _by_group(result.axes) if self.planes else _last(result.axes, "c") if self.dense else result.axes
-        places = {name: lambda index, name=name: window.pixel(index)[name] for name in self.w.pixels}
-        direct = result.dtype == self.real and [*axes] == [*result.axes]
-        over = {"q": self.w.points} | window.taps
-        sums = scattered(
-            "out" if direct else "sums",
-            axes,
-            over,
-            places,
-            lambda index: weight(index) * values(index),
-            window.conditions,
-        )
-        return sums if direct else self.out(sums.__getitem__)
+        axes = by_group(result.axes) if self.planes else _last(result.axes, "c") if self.dense else result.axes
+        if result.dtype == self.real and [*axes] == [*result.axes]:
+            return self.scattered("out", axes, weight, values, window)
+        return self.out(self.scattered("sums", axes, weight, values, window).__getitem__)
 
-    def out(self, element: Term) -> Array:
-        result = self.w.output
-        return stage("out", result.axes, lambda index: narrow(element(index), result.dtype))
+    def scattered(self, name: str, axes: dict[str, Dim], weight: Term, values: Term, window: Window) -> Array:
+        places = {axis: lambda index, axis=axis: window.pixel(index)[axis] for axis in self.w.pixels}
+        over = {"q": self.w.points} | window.taps
+        return scattered(name, axes, over, places, lambda index: weight(index) * values(index), window.conditions)
+
+    def out(self, element: Term, number: int = 0) -> Array:
+        result = self.w.results[number]
+        return stage(result.name, result.axes, lambda index: narrow(element(index), result.dtype))
 
 
 def _last(axes: dict[str, Dim], name: str) -> dict[str, Dim]:
     return {key: extent for key, extent in axes.items() if key != name} | {name: axes[name]}
 
 
-def _by_group(axes: dict[str, Dim]) -> dict[str, Dim]:
+def by_group(axes: dict[str, Dim]) -> dict[str, Dim]:
+    """In the order that makes each group's share dense."""
     return _last({name: axes[name] for name in "ng"} | axes, "c")
 
 

@@ -13,12 +13,14 @@ from ..parts.late import tirx
 from ..parts.stages import Array, Expr, Index, stage
 from ..portable import moving
 from .between import Interpolating
-from .rows import Rows, over_image
+from .rows import Rows
 
 
 class Sample(Interpolating, name="sample"):
     """The sum of `values[k, q] * weights[k, q] * image[positions[k, q]]`. If `reduced`, a query's `taps` k share one
     value."""
+
+    images = ("image",)
 
     taps: int = 1
     weighted: bool = False
@@ -68,21 +70,21 @@ class Sample(Interpolating, name="sample"):
             return super().portable()
         return [(moving.splat if self.scatters else moving.sample)(self, *inputs)]
 
-    def stages(self, rows: Rows, *words: Any) -> Array:
+    def stages(self, rows: Rows, *words: Any) -> list[Array]:
         """Stages: those of `between`, perhaps `weighted`, and for a gradient that has no channels the `dots`."""
         corners, shares = self.between(rows)
         taps = {"k": self.taps} | {f"u{i}": 2 for i in range(len(self.size))}
-        window = over_image(self, taps, lambda index, i: corners[i][index] + index[f"u{i}"])
+        window = self.window(taps, corners, lambda index, i: index[f"u{i}"])
         if self.weighted and self.result != "weights":
             weights, plain = rows.read("weights"), shares
             shares = stage("weighted", plain.axes, lambda index: plain[index] * weights(index))
         if self.result == "values":
-            return rows.mix(shares.__getitem__, "image", window)
+            return [rows.mix(shares.__getitem__, "image", window)]
         if self.result == "image":
-            return rows.scatter(shares.__getitem__, rows.read("values"), window)
+            return [rows.scatter(shares.__getitem__, rows.read("values"), window)]
         dots = rows.dots("dots", "values", "image", window)
 
         def total(index: Index) -> Expr:
             return functools.reduce(tirx.Add, (shares[index | u] * dots(index | u) for u in self.corners))
 
-        return rows.out(total)
+        return [rows.out(total)]

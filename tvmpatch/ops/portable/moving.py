@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from ...core.dtypes import real_type
+from .patches import source
 from .values import Value, stack, total
 
 FAR = 2**30  # beyond every image that a graph can hold
+LOST = -2 * FAR  # where a point lies that is left out
 
 
 def lookup(w: Any, a: Value, b: Value, centres: Value) -> Value:
@@ -85,13 +87,17 @@ def _rows(w: Any, image: Value) -> Value:
 def _places(w: Any, positions: Sequence[Value], names: list[str]) -> Value:
     """The rows at those positions, along the axes of those names."""
     like = positions[0]
-    place, outside = like.count("n", 0, w.batch) * w.groups + like.count("g", 0, w.groups), []
-    for position, size in zip(positions, map(like.size, w.size)):
-        nearest = position.apply("Min", size - 1).apply("Max", 0)
-        place = place * size + nearest
-        outside += [nearest.apply("Equal", position, dtype="bool")] * (getattr(w, "pad_mode", None) == "zeros")
-    for inside in outside:
-        place = place.where(inside, like.size(w.batch * w.groups * math.prod(w.size)))
+    pad_mode = getattr(w, "pad_mode", None)
+    place, conditions = like.count("n", 0, w.batch) * w.groups + like.count("g", 0, w.groups), []
+    for position, size in zip(positions, w.size):
+        pixel = source(position, size, "reflect" if pad_mode == "reflect" else "replicate")
+        place = place * like.size(size) + pixel
+        if pad_mode == "zeros":
+            conditions.append(pixel.apply("Equal", position, dtype="bool"))
+        elif getattr(w, "leaves_out_nan", False):
+            conditions.append(position > (LOST - FAR) // 2)
+    for counts in conditions:
+        place = place.where(counts, like.size(w.batch * w.groups * math.prod(w.size)))
     return place.arrange(names)
 
 
@@ -100,7 +106,10 @@ def _between(w: Any, positions: Value) -> tuple[list[Value], list[Value]]:
     bounded = positions.constant(FAR).where(
         positions > FAR, positions.constant(-FAR).where(positions < -FAR, positions)
     )
-    whole = (bounded := bounded.cast(max(w.precision, real_type(w.dtype)))).apply("Floor")
+    bounded = bounded.cast(max(w.precision, real_type(w.dtype)))
+    if w.leaves_out_nan:
+        bounded = bounded.where(bounded < 2 * FAR, LOST)
+    whole = bounded.apply("Floor")
     parts = whole.where(whole < 2 * FAR, 0).cast("int64"), (bounded - whole).cast(real_type(w.dtype))
     corners, fractions = ([each.take("i", each.size(i)) for i in range(len(w.size))] for each in parts)
     return corners, fractions
