@@ -166,6 +166,20 @@ def test_the_choice_of_nvrtc(monkeypatch):
         nvrtc.find(targets.cuda("sm_70"))
 
 
+@pytest.mark.parametrize(
+    ("gpu", "code"), [("sm_103", "sm_100"), ("sm_121", "sm_120"), ("sm_110", "compute_100"), ("sm_130", "compute_120")]
+)
+def test_a_gpu_that_nvrtc_does_not_know(gpu, code, tmp_path, monkeypatch):
+    early, late = nvrtc.installed()
+    monkeypatch.setattr(early, "architectures", ["sm_80", "sm_90", "sm_100", "sm_120"])
+    assert nvrtc.code_for(targets.cuda(gpu), early.architectures) == code
+    assert nvrtc.find(targets.cuda(gpu)) is (late if gpu in late.architectures else early)
+    monkeypatch.setattr(nvrtc.gpu, "version", lambda: (12, 8))  # a driver that cannot run the later one's code
+    kernel = cases.draw(0, "extract", style="small").op.exact
+    library = compiler.build(kernel, targets.cuda(gpu), {}, tmp_path).read_bytes()
+    assert (f"-arch {code} " if code.startswith("sm") else f".target sm_{code[8:]}").encode() in library
+
+
 def test_nvrtc_is_found_outside_pythons_packages(python):
     (folder,) = {file.locate().parent for file in metadata.files("nvidia-cuda-nvrtc-cu12") if ".so" in file.name}
     script = """

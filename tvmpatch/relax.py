@@ -54,7 +54,7 @@ def _run(family: str, *arguments: Any) -> None:
     if any(x.device.type != "cpu" or not x.is_contiguous() for x in tensors):
         raise ValueError(f"in Relax, {op.name} takes contiguous tensors on the CPU, got some on {tensors[0].device}")
     if 0 not in needed[-1][0]:
-        kernel, scalars, _ = jit.prepared(op, None)
+        kernel, scalars, *_ = jit.prepared(op, None)
         kernel(*(x.data_ptr() for x in tensors), *scalars, NUMPY.context(None))
         for observer in jit.observers:
             observer(op)

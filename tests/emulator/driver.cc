@@ -17,7 +17,7 @@
 #include "grid.h"
 
 enum { SUCCESS, INVALID_VALUE, NOT_INITIALIZED = 3, INVALID_DEVICE = 101, INVALID_CONTEXT = 201, NO_BINARY_FOR_GPU = 209,
-       NOT_FOUND = 500, ILLEGAL_ADDRESS = 700, CAPTURE_UNSUPPORTED = 900 };
+       NOT_FOUND = 500, ILLEGAL_ADDRESS = 700, NOT_SUPPORTED = 801, CAPTURE_UNSUPPORTED = 900 };
 enum Kind { ON_DEVICE, MANAGED, PINNED };
 
 namespace {
@@ -76,7 +76,7 @@ int allocate(void** address, size_t bytes, Kind kind) {
 extern "C" {
 
 // For the tests to set and to read.
-int emulator_version = 13000, emulator_pointer_queries;
+int emulator_version = 13000, emulator_pointer_queries, emulator_has_pools = 1;
 int emulator_has_context(int device) { return primary[device] != nullptr; }
 int emulator_queued(Stream* handle) { return resolve(handle)->queue.size(); }
 void emulator_capture(Stream* stream, int on) { stream->capturing = on, captures += on ? 1 : -1; }
@@ -111,7 +111,8 @@ int cuLaunchHostFunc(Stream* handle, void (*function)(), void*) { return enqueue
 int cuMemAlloc_v2(void** address, size_t bytes) { return allocate(address, bytes, ON_DEVICE); }
 int cuMemAllocManaged(void** address, size_t bytes, unsigned) { return allocate(address, bytes, MANAGED); }
 int cuMemHostAlloc(void** address, size_t bytes, unsigned) { return captures && capture_mode != 2 ? CAPTURE_UNSUPPORTED : allocate(address, bytes, PINNED); }
-int cuMemAllocAsync(void** address, size_t bytes, Stream*) { return allocate(address, bytes, ON_DEVICE); }
+int cuMemAllocAsync(void** address, size_t bytes, Stream*) { return emulator_has_pools ? allocate(address, bytes, ON_DEVICE) : NOT_SUPPORTED; }
+int cuMemFree_v2(char* address) { return allocations.erase(address), free(address), SUCCESS; }
 int cuMemFreeAsync(char* address, Stream* handle) { return enqueue(resolve(handle), [=] { allocations.erase(address), free(address); }); }
 
 // Pinned memory is read when the copy runs. The rest is staged at once, which a graph cannot repeat.

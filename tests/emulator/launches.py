@@ -16,14 +16,16 @@ from tvmpatch.runtime.library import Library
 X = np.random.default_rng(0).random((2, 3, 8, 8), np.float32)
 PATCHES = oracle.extract(X, 2)
 WEIGHTS = [[1, 2], [3, 4]]
-VERSION, QUERIES = (ctypes.c_int.in_dll(DRIVER, f"emulator_{name}") for name in ("version", "pointer_queries"))
+VERSION, QUERIES, HAS_POOLS = (
+    ctypes.c_int.in_dll(DRIVER, f"emulator_{name}") for name in ("version", "pointer_queries", "has_pools")
+)
 
 
 @pytest.fixture(autouse=True)
 def compiler():
     with (found := emulator.Compiler()).installed():
         yield found
-    VERSION.value = 13000
+    VERSION.value, HAS_POOLS.value = 13000, 1
 
 
 def current():
@@ -118,6 +120,19 @@ def test_a_bundle(tmp_path):
     function = Library(tmp_path / "gpu/libtvmpatch_gpu.so", "tvmpatch_gpu_last_error").function("tvmpatch_gpu_cut")
     with pytest.raises(ValueError, match="not in GPU memory"):
         function(X.ctypes.data, (host := np.empty(PATCHES.shape, "f")).ctypes.data, len(host), 0)
+
+
+def test_a_gpu_with_no_memory_pools(tmp_path):
+    """These sums are float32 in scratch memory. A call takes that from its arrays' library, and so need not wait."""
+    values, positions = X.astype("float16"), np.zeros((2, 1, 1, 2, 8, 8), np.float32)
+    entry = {"name": "spread", "op": "splat", "shape": X.shape, "dtype": "float16", "reduce": "sum"}
+    spread = tvmpatch.load(tvmpatch.export([entry], tmp_path / "gpu", "cuda:sm_90"))["spread"]
+    HAS_POOLS.value = 0
+    with side_stream(0) as stream:
+        called = tvmpatch.splat(LikeCuPy.of(values), LikeCuPy.of(positions), (8, 8))
+        assert DRIVER.emulator_queued(stream) == 3
+        for result in (called, spread(LikeCuPy.of(values), LikeCuPy.of(positions))):
+            np.testing.assert_allclose(result.get()[..., 0, 0], X.sum((2, 3)), 2e-3)
 
 
 def test_a_stored_kernel_needs_no_compiler(fresh, monkeypatch):

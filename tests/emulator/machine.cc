@@ -17,7 +17,7 @@ int main(int argc, char** argv) {
   if (!library) fail(dlerror());
   cuDevicePrimaryCtxRetain(&context, 0), cuCtxPushCurrent_v2(context);
   int offset = atoi(argv[2]), arrays = atoi(argv[3]), files = getenv("EMULATOR_TRACE") ? 0 : arrays;
-  int64_t w[MOST_WORDS + 2] = {};  // the stream and the device are 0
+  int64_t w[MOST_WORDS + 2] = {};  // the stream, the device and the scratch memory are 0
   size_t bytes[MOST_WORDS];
   for (int i = 0; 4 + i < argc; i++) w[i] = strtoull(argv[4 + i], nullptr, 10);
   for (int i = 0; i < arrays; i++) {

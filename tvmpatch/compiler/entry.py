@@ -2,8 +2,11 @@
 
     int symbol(void* inputs..., void* results..., int64_t free sizes..., int64_t constants..., int64_t context)
 
-`context` is the thread count on a CPU (0 for OpenMP's). On a GPU it is the stream, and `int64_t device` follows it:
-the number of the GPU that holds the arrays, or -1 if the caller does not know.
+`context` is the thread count on a CPU (0 for OpenMP's). On a GPU it is the stream, and two more arguments follow:
+
+- `device` is the number of the GPU that holds the arrays, or -1 if the caller does not know.
+- `scratch` is the address of the kernel's scratch memory, or 0 to have the driver provide it. A kernel that needs any
+  also has `int symbol_scratch(free sizes..., constants..., int64_t* bytes)`.
 """
 
 from typing import NamedTuple

@@ -93,7 +93,9 @@ def _kernel(i: int, function: Function, targets: Sequence[Target]) -> str:
     entry, arrays = function.entry, function.arrays
     names, shapes, w = list(arrays), list(function.shapes().values()), entry.op
     pointers = [f"arrays[{names.index(name)}]" for name in (*entry.plan.operands, *function.results)]
-    sizes = [*map(str, w.scalars(entry.kernel)), "context", *["-1"] * function.on_gpu]
+    sizes = [*map(str, w.scalars(entry.kernel)), "context"]
+    if function.on_gpu:  # the driver tells the device, and provides any scratch memory
+        sizes += ["-1", "0"]
     parameters = ", ".join(["void*"] * len(pointers) + ["int64_t"] * len(sizes))
     symbols = [kernel_symbol(i, level) for level in range(len(targets))]
 

@@ -1,6 +1,7 @@
 """An array library, as a kernel needs it: an address, a device, and somewhere to put the result."""
 
 import abc
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -61,6 +62,10 @@ class Frontend(abc.ABC):
             gpu.upload(values.tobytes(), self.address(result), self.gpu(like) or 0, self.context(like))
         return result
 
+    def scratch(self, nbytes: int, like: Array) -> Array:
+        """For a GPU kernel. The library may hold all of the GPU's free memory, and reuses it in the stream's order."""
+        return self.empty((nbytes // 4,), "float32", like)
+
     def is_writable(self, x: Array) -> bool:
         return True
 
@@ -100,7 +105,10 @@ class Frontend(abc.ABC):
         permuted: Sequence[bool] = [False] * len(inputs)
         if not all(map(self.is_dense, inputs)):
             op, permuted = self.fit(op, [*inputs, *results])
-        kernel, scalars, dtypes = jit.prepared(op, self.gpu(results[0]))
+        kernel, scalars, dtypes, scratch_bytes = jit.prepared(op, self.gpu(results[0]))
+        if scratch_bytes:
+            scratch = self.scratch(scratch_bytes, results[0])
+            kernel = functools.partial(kernel, scratch=self.address(scratch))
         read = self.readable(inputs, dtypes, permuted)
         kernel(*map(self.address, read), *map(self.address, results), *scalars, self.context(results[0]))
         for observer in jit.observers:

@@ -33,17 +33,23 @@ class Repeating(Frontend):
         return self.context_of(x)()
 
     def repeat(self, op: Op, inputs: Sequence[Array], result: Array) -> Repeat | None:
-        """What gave this result, for inputs of the same signature."""
-        if len(op.results) > 1 or 0 in result.shape:
+        """What gave this result, or this tuple of results, for inputs of the same signature."""
+        like, *more = result if len(op.results) > 1 else [result]
+        if 0 in like.shape:
             return None
-        op, permuted = self.fit(self.as_asked(op, result), [*inputs, result])
-        kernel, scalars, dtypes = jit.prepared(op, self.gpu(result))
-        allocate, context = self.allocator(result), self.context_of(result)
-        address, observers = self.address, jit.observers
+        op, permuted = self.fit(self.as_asked(op, like), [*inputs, like, *more])
+        kernel, scalars, dtypes, scratch_bytes = jit.prepared(op, self.gpu(like))
+        if scratch_bytes:
+            kernel = self._with_scratch(kernel, self.allocator(self.scratch(scratch_bytes, like)))
+        allocate, *allocate_more = map(self.allocator, (like, *more))
+        address, context, observers = self.address, self.context_of(like), jit.observers
 
         def call(first: Array, *others: Array) -> Array:
             result = allocate()
-            if others:
+            if allocate_more:
+                result = result, *(each() for each in allocate_more)
+                kernel(*map(address, (first, *others, *result)), *scalars, context())
+            elif others:
                 kernel(address(first), *map(address, others), address(result), *scalars, context())
             else:
                 kernel(address(first), address(result), *scalars, context())
@@ -54,6 +60,13 @@ class Repeating(Frontend):
         if all(laid or (self.is_dense(x) and self.dtype(x) == to) for x, to, laid in zip(inputs, dtypes, permuted)):
             return call
         return lambda *inputs: call(*self.readable(inputs, dtypes, permuted))
+
+    def _with_scratch(self, kernel: jit.Kernel, allocate: Callable[[], Array]) -> jit.Kernel:
+        def launch(*words: int) -> None:
+            scratch = allocate()
+            kernel(*words, scratch=self.address(scratch))
+
+        return launch
 
     def repeat_call(self, op: Op, inputs: Sequence[Array], result: Array) -> Repeat | None:
         """Likewise for a public function, which may have to record a gradient."""

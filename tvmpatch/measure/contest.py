@@ -11,6 +11,7 @@ from ..core.op import Op
 from ..frontends import arrays
 from ..frontends.base import Array
 from ..runtime import jit
+from ..runtime.library import scratch_bytes
 from . import data, timing
 from .timing import Call
 
@@ -68,8 +69,12 @@ def entrant(function: jit.Kernel, op: Op, kernel: Op) -> Entrant:
 
     def bound(inputs: Sequence[Array], results: Sequence[Array]) -> Call:
         library, held = arrays.adopt("out", results[0])[0], (*inputs, *results)
-        where = library.context(results[0]), *([] if (device := library.gpu(results[0])) is None else [device])
-        words = *map(library.address, held), *op.scalars(kernel), *where
+        device, scalars = library.gpu(results[0]), op.scalars(kernel)
+        words = *map(library.address, held), *scalars, library.context(results[0])
+        if device is not None:
+            nbytes = scratch_bytes(function, scalars)
+            held += (library.scratch(nbytes, results[0]),) if nbytes else ()
+            words += device, library.address(held[-1]) if nbytes else 0
         return lambda held=held: function(*words)  # type: ignore[misc]  # holding the arrays keeps them alive
 
     return bound

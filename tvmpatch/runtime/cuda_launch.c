@@ -5,7 +5,8 @@
 #include <pthread.h>
 #include <string.h>
 
-enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_BINARY_FOR_GPU = 209, DEVICE_ORDINAL = 9 }; /* the driver's numbers */
+enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_BINARY_FOR_GPU = 209, NOT_SUPPORTED = 801 }; /* the driver's errors */
+enum { DEVICE_ORDINAL = 9 };                                                                 /* one of its attributes */
 enum { MOST_DEVICES = 256 };
 
 #define FUNCTIONS(F)                                                                                              \
@@ -20,6 +21,9 @@ enum { MOST_DEVICES = 256 };
   F(cuPointerGetAttribute, void*, int, const void*)                                                               \
   F(cuLibraryLoadData, void**, const void*, void*, void*, unsigned, void*, void*, unsigned)                       \
   F(cuLibraryGetKernel, void**, void*, const char*)                                                               \
+  F(cuMemAlloc_v2, int64_t*, size_t)                                                                              \
+  F(cuMemFree_v2, int64_t)                                                                                        \
+  F(cuStreamSynchronize, void*)                                                                                   \
   F(cuMemAllocAsync, int64_t*, size_t, void*)                                                                     \
   F(cuMemFreeAsync, int64_t, void*)                                                                               \
   F(cuLaunchKernel, void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void*)
@@ -68,20 +72,40 @@ static int push_primary_context(int device) {
   return cuCtxPushCurrent_v2(context);
 }
 
-/* Scratch memory comes and goes in the stream's order. */
-static int enqueue(const Image* image, Work work, void* stream) {
+static int enqueue_passes(const Image* image, Work work, void* stream) {
   int64_t words[MOST_WORDS];
   void* parameters[MOST_WORDS + 1] = {0}; /* a 32-bit one is the low half of its word */
   int count = work.word_count, error = 0;
   memcpy(words, work.words, count * sizeof *words);
-  for (int i = 0; i < work.scratch_count && !error; i++)
-    count += !(error = cuMemAllocAsync(&words[count], work.scratch_bytes[i] ? work.scratch_bytes[i] : 1, stream));
+  for (int i = 0; i < work.scratch_count; i++) {
+    words[count++] = work.scratch;
+    work.scratch += work.scratch_bytes[i];
+  }
   for (int i = 0; i < count; i++) parameters[i] = &words[i];
   for (const Pass* pass = work.passes; pass < work.passes + work.pass_count && !error; pass++)
     if (pass->blocks)
       error = cuLaunchKernel(image->kernels[pass->kernel], pass->blocks, 1, 1, pass->threads, 1, 1, 0, stream, parameters, NULL);
-  while (count > work.word_count) cuMemFreeAsync(words[--count], stream);
   return error;
+}
+
+/* The driver's scratch memory comes and goes in the stream's order. A GPU with no memory pools, such as a fractional
+   vGPU, cannot do that, so there the call waits for its work. */
+static int enqueue(const Image* image, Work work, void* stream) {
+  if (work.scratch || !work.scratch_count) return enqueue_passes(image, work, stream);
+  int64_t bytes = 0;
+  for (int i = 0; i < work.scratch_count; i++) bytes += work.scratch_bytes[i];
+  int error = cuMemAllocAsync(&work.scratch, bytes, stream);
+  const int has_pools = error != NOT_SUPPORTED;
+  if (!has_pools) error = cuMemAlloc_v2(&work.scratch, bytes);
+  if (error) return error;
+  error = enqueue_passes(image, work, stream);
+  if (has_pools) {
+    cuMemFreeAsync(work.scratch, stream);
+    return error;
+  }
+  const int late_error = cuStreamSynchronize(stream);
+  cuMemFree_v2(work.scratch);
+  return error ? error : late_error;
 }
 
 int tvmpatch_launch(Image* image, Work work, void* stream, int device, const void* result) {

@@ -23,7 +23,11 @@ typedef struct {
   int pass_count, word_count, scratch_count;
   const Pass* passes;
   const int64_t *words, *scratch_bytes;
+  int64_t scratch; /* where the pieces lie end to end; if it is 0, the driver is asked for memory */
 } Work;
+
+/* The room that a piece of scratch memory takes, so that the next one is aligned. */
+static inline int64_t padded(int64_t bytes) { return (bytes / 256 + 1) * 256; }
 
 /* `device` holds the arrays. If it is negative, the driver is asked where `result` lies. */
 HIDDEN int tvmpatch_launch(Image* image, Work work, void* stream, int device, const void* result);

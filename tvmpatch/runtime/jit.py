@@ -2,23 +2,33 @@
 
 import functools
 import inspect
+import itertools
 import json
 import logging
+import multiprocessing
 import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core import targets
 from ..core.op import Op
 from ..core.plan import REMEMBERED
 from ..core.targets import Target
 from . import cache, gpu, nvrtc, records, shelter, toolchain, worker
+from .library import scratch_bytes
 
 Kernel = Callable[..., None]
-Call = tuple[Kernel, tuple[int, ...], list[str]]  # with its scalars, and its inputs' types
+
+
+class Call(NamedTuple):
+    kernel: Kernel
+    scalars: tuple[int, ...]
+    dtypes: list[str]  # of its inputs
+    scratch_bytes: int  # on a GPU, for the kernel's keyword `scratch`
+
 
 EXACT_SIZES = 3  # image sizes of one window that get a kernel of their own; later ones share a size-generic kernel
 PATIENCE = 2  # seconds that a caller waits before it is told why
@@ -31,6 +41,7 @@ _kernels: dict[tuple[Op, Target], shelter.Work[Kernel]] = {}
 _exact: dict[tuple[Op, Target], set[Op]] = {}
 dependents: list[dict[Any, Any]] = [_calls, _kernels, _exact]  # the tables that follow from the records
 _lock = threading.RLock()
+_first_process = os.getpid()
 
 
 def _new_lock() -> None:
@@ -45,7 +56,8 @@ os.register_at_fork(after_in_child=_new_lock)
 def prepared(op: Op, device: int | None) -> Call:
     if (known := _calls.get((id(op), device))) is None:
         kernel = kernel_for(op, _target(device))
-        known = op, (loaded(kernel, device), op.scalars(kernel), [buffer.dtype for buffer in op.inputs])
+        function, scalars = loaded(kernel, device), op.scalars(kernel)
+        known = op, Call(function, scalars, [buffer.dtype for buffer in op.inputs], scratch_bytes(function, scalars))
         if len(_calls) >= REMEMBERED:
             _calls.clear()
         _calls[id(op), device] = known
@@ -69,7 +81,14 @@ def loaded(kernel: Op, device: int | None) -> Kernel:
     if loading.error:
         _kernels.pop((kernel, _target(device)), None)  # the next call may find a compiler
     function = loading.result()
-    return function if device is None else lambda *words: function(*words, device)
+    if device is None:
+        return function
+
+    @functools.wraps(function)
+    def on_device(*words: int, scratch: int = 0) -> None:
+        function(*words, device, scratch)
+
+    return on_device
 
 
 @functools.cache
@@ -153,6 +172,29 @@ def _family(op: Op) -> Op:
 
 
 def kernel_for(op: Op, target: Target) -> Op:
+    """A short-lived process would compile in vain, so there a size-generic kernel from the cache stands in."""
+    if op.needs_exact_sizes:
+        return op.exact
+    kernel = _preferred(op, target)
+    if not _is_short_lived() or (kernel, target) in _kernels or _is_tuned(kernel, target):
+        return kernel
+    candidates = [kernel, *op.generalisations]
+    loaded = (each for each in candidates if (each, target) in _kernels)
+    stored = (each for each in candidates if cache.holds(_recipe(each, target, False)[0]))
+    return next(itertools.chain(loaded, stored), kernel)
+
+
+def _is_short_lived() -> bool:
+    """Whether this is a forked child or a pool's worker. A DataLoader starts new ones for every epoch."""
+    return os.getpid() != _first_process or multiprocessing.current_process().daemon
+
+
+def _is_tuned(kernel: Op, target: Target) -> bool:
+    record = records.find(kernel, target)
+    return record is not None and records.is_exact(record, kernel)
+
+
+def _preferred(op: Op, target: Target) -> Op:
     """The batch is always free. So are the sizes that keep changing, unless these very ones were tuned."""
     exact = op.exact
     with _lock:
@@ -160,5 +202,4 @@ def kernel_for(op: Op, target: Target) -> Op:
         if exact in seen or len(seen) < EXACT_SIZES:
             seen.add(exact)
             return exact
-    record = records.find(exact, target)
-    return exact if record and records.is_exact(record, exact) else op.generalised(seen)
+    return exact if _is_tuned(exact, target) else op.generalised(seen)

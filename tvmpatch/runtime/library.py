@@ -1,7 +1,7 @@
 """Calling into a compiled library. ctypes releases the GIL for each call."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,4 +31,14 @@ class Library:
                 raise ERRORS.get(status, RuntimeError)(self._error().decode())
 
         vars(call)["address"] = ctypes.cast(function, ctypes.c_void_p).value
+        if hasattr(self._handle, f"{symbol}_scratch"):
+            vars(call)["scratch"] = self.function(f"{symbol}_scratch")
         return call
+
+
+def scratch_bytes(kernel: Callable[..., None], scalars: Sequence[int]) -> int:
+    """The memory that a GPU kernel wants from its caller: see `compiler.entry`."""
+    nbytes = ctypes.c_int64(0)
+    if hasattr(kernel, "scratch"):
+        kernel.scratch(*scalars, ctypes.addressof(nbytes))
+    return nbytes.value

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import importlib.util
+from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 
@@ -29,13 +30,14 @@ class Nvrtc:
         return f"NVRTC {self.major}.{self.minor}"
 
     def compile(self, source: str, target: Target) -> bytes:
-        """A cubin, which unlike PTX also runs on the earlier drivers of its major version."""
-        options = (c_char_p * 2)(f"--gpu-architecture={target.tvm['arch']}".encode(), b"--std=c++17")
+        """Machine code if it can, which unlike PTX also runs on the earlier drivers of its major version."""
+        architecture = code_for(target, self.architectures) or ""
+        options = (c_char_p * 2)(f"--gpu-architecture={architecture}".encode(), b"--std=c++17")
         self._library.nvrtcCreateProgram(byref(program := c_void_p()), source.encode(), b"kernel.cu", 0, None, None)
         try:
             if self._library.nvrtcCompileProgram(program, len(options), options):
                 raise RuntimeError(f"{self} failed:\n{self._get('ProgramLog', program)[:-1].decode()}")
-            return self._get("CUBIN", program)
+            return self._get("CUBIN" if architecture.startswith("sm_") else "PTX", program)
         finally:
             self._library.nvrtcDestroyProgram(byref(program))
 
@@ -51,16 +53,33 @@ def majors() -> list[int]:
     return [major for major in MAJORS if driver is None or major <= driver[0]]
 
 
+def code_for(target: Target, known: Sequence[str]) -> str | None:
+    """What to build for a GPU, given the architectures that a compiler knows. A GPU runs the machine code of earlier
+    ones of its major version, and its driver compiles the PTX of any earlier one."""
+    architecture = target.tvm["arch"]
+    if architecture.removesuffix("a") in known:
+        return architecture
+    wanted, *numbers = (int(each.removeprefix("sm_").removesuffix("a")) for each in (architecture, *known))
+    earlier = max((number for number in numbers if number < wanted), default=None)
+    if earlier is None:
+        return None
+    return f"sm_{earlier}" if earlier // 10 == wanted // 10 else f"compute_{earlier}"
+
+
 def find(target: Target) -> Nvrtc:
-    """The earliest that knows the target."""
+    """One that the driver is new enough for; then that with the nearest code; then the earliest."""
     architecture, found = target.tvm["arch"], installed()
     if not found:
         raise RuntimeError(f"tvmpatch needs NVRTC {' or '.join(map(str, MAJORS))} to build a CUDA kernel. {INSTALL}")
-    for each in found:
-        if architecture.removesuffix("a") in each.architectures:
-            return each
-    known = (f"{each} builds for {each.architectures[0]} to {each.architectures[-1]}" for each in found)
-    raise RuntimeError(f"cannot build for {architecture}: {', and '.join(known)}. {INSTALL}")
+    codes = {each: code for each in found if (code := code_for(target, each.architectures))}
+    if not codes:
+        known = (f"{each} builds for {each.architectures[0]} to {each.architectures[-1]}" for each in found)
+        raise RuntimeError(f"cannot build for {architecture}: {', and '.join(known)}. {INSTALL}")
+
+    def drawbacks(each: Nvrtc) -> tuple[bool, ...]:
+        return each.major not in majors(), codes[each].startswith("compute"), codes[each] != architecture
+
+    return min(codes, key=drawbacks)
 
 
 def for_this_machine(target: Target) -> Nvrtc:

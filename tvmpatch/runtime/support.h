@@ -31,3 +31,5 @@ static inline int64_t times(int64_t a, int64_t b) {
 }
 
 static inline int64_t floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0); }
+
+static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }

@@ -22,8 +22,13 @@ EXPORTED {entry} {{
 }}
 """
 CHOICE = """  if ({conditions})
-    return tvmpatch_launch(&image, (Work){{{counts}, (Pass[]){passes}, words, (int64_t[]){scratch}}},
+    return tvmpatch_launch(&image, (Work){{{counts}, (Pass[]){passes}, words, (int64_t[]){scratch}, scratch}},
                            (void*)context, device, {result});"""
+SCRATCH = """EXPORTED int {symbol}_scratch({parameters}) {{
+  *bytes = {total};
+  return OK;
+}}
+"""
 ESCAPES = [f"\\{byte:o}" for byte in range(256)]
 
 
@@ -42,26 +47,33 @@ def source(kernel: Op, variants: Sequence[Variant], image: Image, symbol: str) -
 
     def choice(variant: Variant) -> str:
         passes = (_braced([names.index(each.name), each.threads, _in_c(each.blocks)]) for each in variant.launches)
-        nbytes = (f"times({_in_c(buffer.ty.shape[0])}, {buffer.dtype.bits // 8})" for buffer in variant.scratch)
         return CHOICE.format(
             conditions=" && ".join(_conditions(variant, signature)) or 1,
             counts=f"{len(variant.launches)}, {len(words)}, {len(variant.scratch)}",
             passes=_braced(passes),
-            scratch=_braced([*nbytes, 0]),
+            scratch=_braced([*_scratch_bytes(variant), 0]),
             result=signature.pointers[-1],
         )
 
-    return SOURCE.format(
+    text = SOURCE.format(
         code="".join(map(ESCAPES.__getitem__, image.code)),
         names=_braced(f'"{name}"' for name in names),
         count=len(names),
         architecture=image.target.tvm["arch"],
         version=1000 * image.major + 10 * image.minor,
-        entry=signature.entry(symbol, "int64_t device"),
+        entry=signature.entry(symbol, "int64_t device", "int64_t scratch"),
         words=_braced(words),
         scratch=len(variants[-1].scratch),
         choices="\n".join(map(choice, variants)),
     )
+    if not variants[-1].scratch:  # a kernel that has any has only one variant
+        return text
+    parameters = ", ".join([*(f"int64_t {name}" for name in signature.scalars), "int64_t* bytes"])
+    return text + SCRATCH.format(symbol=symbol, parameters=parameters, total=" + ".join(_scratch_bytes(variants[-1])))
+
+
+def _scratch_bytes(variant: Variant) -> list[str]:
+    return [f"padded(times({_in_c(each.ty.shape[0])}, {each.dtype.bits // 8}))" for each in variant.scratch]
 
 
 def _conditions(variant: Variant, signature: Signature) -> Iterable[str]:
@@ -81,4 +93,5 @@ def _in_c(node: Any) -> str:
     if isinstance(node, tirx.IntImm | tirx.Var):
         return str(node.value) if isinstance(node, tirx.IntImm) else node.name
     form = {tirx.Add: "({} + {})", tirx.Sub: "({} - {})", tirx.Mul: "times({}, {})", tirx.FloorDiv: "floor_div({}, {})"}
+    form[tirx.Min] = "least({}, {})"
     return form[type(node)].format(_in_c(node.a), _in_c(node.b))
