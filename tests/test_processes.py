@@ -206,3 +206,58 @@ check()
 """
     (line,) = python(START + script).splitlines()
     assert line.startswith("WARNING:tvmpatch:") and "compiling" in line
+
+
+ODD_PROCESSES = {
+    "a module that hides Python's": """
+os.mkdir("own")
+for name in ("logging", "numpy", "tvm"):
+    open(f"own/{name}.py", "w").write("raise ImportError('not this one')")
+import importlib.metadata, platformdirs
+sys.path.insert(0, "own")
+""",
+    "a deleted working directory": """
+os.mkdir("gone"), os.chdir("gone"), os.rmdir("../gone")
+""",
+    "closed streams": """
+os.close(0), os.close(1)
+""",
+}
+
+
+@pytest.mark.parametrize("oddity", ODD_PROCESSES)
+def test_a_first_call_in_an_odd_process(oddity, fresh, python):
+    python(START + ODD_PROCESSES[oddity] + "check(); check(2)")
+
+
+def test_a_workers_death_is_reported_with_its_own_error(python):
+    script = """
+from tvmpatch.runtime import worker
+def reason(*call):
+    try:
+        worker.call(*call)
+    except RuntimeError as error:
+        return str(error)
+assert "Fatal Python error: Aborted" in reason("os:abort")
+worker.MAIN = worker.MAIN.replace("tvmpatch.compiler", "a_missing_package")
+assert "No module named 'a_missing_package'" in reason("os:getpid")
+"""
+    python(START + script)
+
+
+def test_a_generic_kernel_in_the_cache_serves_a_data_loaders_workers(fresh, python):
+    script = """
+import torch
+from tvmpatch.runtime import cache, worker
+def cut(sizes):
+    image = np.random.rand(1, 2, *sizes)
+    assert np.array_equal(tvmpatch.sliding_window(image, 3)[..., 0, 0], image[..., :-2, :-2])
+    return len(worker._idle)
+def epoch(first):
+    sizes = [(first + i, 2 * first - i) for i in range(6)]
+    return max(torch.utils.data.DataLoader(sizes, None, num_workers=1, collate_fn=cut))
+assert epoch(10) == 1 and len(cache.libraries()) == 4
+assert epoch(20) == epoch(90) == 0 and len(cache.libraries()) == 4
+assert cut((33, 33)) == 1 and len(cache.libraries()) == 5  # the program itself still gets a size's own kernel
+"""
+    python(START + script)

@@ -2,10 +2,12 @@
 
 import json
 import math
+import os
 import pickle
 import platform
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import oracle
@@ -16,11 +18,13 @@ import torch
 import tvmpatch
 import tvmpatch.torch as layers
 from tvmpatch.core.targets import X86_LEVELS, host
+from tvmpatch.deploy import bundle
 from tvmpatch.runtime import jit, records
 from tvmpatch.workloads import entries
 
 STORED = Path(__file__).with_name("released") / "0.1.0"
 X = np.random.default_rng(0).random((2, 3, 5, 6), np.float32)
+needs_its_pytorch = pytest.mark.skipif(torch.__version__ < "2.13", reason="PyTorch cannot load a later one's program")
 
 
 def test_a_workload_file():
@@ -75,6 +79,7 @@ def test_a_bundle():
     np.testing.assert_allclose(kernels["join"](patches.reshape(2, 27, 30), size=(5, 6)), x, 1e-6)
 
 
+@needs_its_pytorch
 def test_an_exported_program():
     x, shifts = torch.tensor(X, requires_grad=True), [range(-1, 2)] * 2
     patches, mixed = torch.export.load(STORED / "program.pt2").module()(x)
@@ -82,6 +87,17 @@ def test_an_exported_program():
     expected = oracle.aggregate(oracle.cost_volume(X, X, shifts, fill=-2.5), X, shifts)
     np.testing.assert_allclose(mixed.detach(), expected, 1e-5)
     assert torch.autograd.grad(patches.sum(), x)[0].max() == 9
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the bundle is for x86-64")
+def test_a_bundle_that_is_whole_is_not_called_damaged(monkeypatch):
+    monkeypatch.setattr(bundle, "_opened", {})
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as under conda-forge's Python
+    assert "cut" in tvmpatch.load(STORED / "bundle")
+    monkeypatch.setattr(bundle, "_opened", {})
+    monkeypatch.setattr(bundle, "Library", mock.Mock(side_effect=OSError("libgomp.so.1: no such file")))
+    with pytest.raises(OSError, match="is whole, but this system cannot load it: libgomp"):
+        tvmpatch.load(STORED / "bundle")
 
 
 def test_pickled_modules():
@@ -107,7 +123,7 @@ RESULTS = {name: torch.from_numpy(x) for name, x in np.load(MOVING / "results.np
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("file", ["trace.pt", "program.pt2"])
+@pytest.mark.parametrize("file", ["trace.pt", pytest.param("program.pt2", marks=needs_its_pytorch)])
 def test_a_saved_model_with_moving_windows(file):
     model = torch.jit.load(MOVING / file) if file == "trace.pt" else torch.export.load(MOVING / file).module()
     x = RESULTS["x"].clone().requires_grad_()

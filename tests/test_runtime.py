@@ -59,6 +59,39 @@ def test_the_cc_extra_needs_no_system_compiler(libgomp, fresh, python):
     assert python(CALL + textwrap.dedent(script), libgomp, PATH="", CC="") == "cc"
 
 
+@pytest.mark.parametrize("has_a_cache", [True, False])
+def test_the_cc_extra_needs_no_home_folder(has_a_cache, tmp_path, python):
+    """Not even root can make a folder in /proc."""
+    ours = tmp_path / "cache" if has_a_cache else ""
+    python(CALL + "check()", PATH="", CC="", HOME="/proc/none", XDG_CACHE_HOME="", TVMPATCH_CACHE_DIR=ours)
+    assert has_a_cache == any(tmp_path.glob("cache/kernels-compiler/*"))
+
+
+def test_a_user_with_no_home_folder_at_all(python, tmp_path):
+    script = """
+        import os, pwd
+        pwd.getpwuid = {}.__getitem__
+        for name in ("HOME", "XDG_CACHE_HOME", "XDG_DATA_HOME", "TVMPATCH_CACHE_DIR", "TVMPATCH_LOGS"):
+            os.environ.pop(name, None)
+        check()
+    """
+    python(CALL + textwrap.dedent(script))
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("lack", ["del os.sched_getaffinity", "sys.modules['fcntl'] = None"])
+def test_another_system_is_told_that_it_needs_linux(lack, python):
+    script = f"""
+        import os, sys
+        {lack}
+        try:
+            import tvmpatch
+        except ImportError as error:
+            print(error)
+    """
+    assert "runs on Linux only" in python(script)
+
+
 def test_the_key_covers_the_processor_the_tools_and_the_source(fresh, monkeypatch):
     check()
     kernel, target, _ = fresh[0]

@@ -104,9 +104,10 @@ def test_a_workers_start_is_not_part_of_a_time_limit(monkeypatch):
 
 def test_a_job_that_hangs_ends_with_a_tuner_that_is_killed(tmp_path):
     script = """
-import time
+import fcntl, os, time
 from tvmpatch.tuning.workers import Workers
 def hang():
+    fcntl.flock(os.open("held", os.O_CREAT), fcntl.LOCK_EX)
     open("hanging", "w").close()
     time.sleep(300)
 Workers(1).submit(300, hang).result()
@@ -114,7 +115,8 @@ Workers(1).submit(300, hang).result()
     process = subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, stderr=subprocess.PIPE)
     until(lambda: (tmp_path / "hanging").exists() or process.poll() is not None)
     process.kill()
-    assert process.communicate(timeout=60)[1] == b""  # the worker holds that pipe too
+    assert process.communicate(timeout=60)[1] == b""
+    subprocess.run(["flock", "--wait", "60", tmp_path / "held", "true"], check=True)  # the worker's end releases it
 
 
 def test_nothing_is_kept_unless_it_beats_the_default_and_time_goes_where_it_is_spent(fresh, monkeypatch):

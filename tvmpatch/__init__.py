@@ -1,5 +1,6 @@
 """Operators that slide a window over an image, compiled and tuned with TVM."""
 
+from . import _linux  # noqa: F401
 from .api.attention import na1d, na2d, na3d
 from .api.correlation import correlation, correlation_grad, spatial_correlation_sample
 from .api.deformable import deform_conv2d, multi_scale_deformable_attn

@@ -17,6 +17,9 @@ from ..runtime.library import Library
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+# What a missing, cut or edited file raises. Any other error is the system's, such as a lack of permission.
+DAMAGE = FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, TypeError, LookupError
+CLOSE_ON_EXEC = 1  # for `memfd_create`
 
 _opened: dict[str, Library] = {}  # by checksum
 
@@ -27,7 +30,7 @@ def read_manifest(directory: Path) -> dict[str, Any]:
         version = manifest["format"]
         if version == FORMAT and not all(Path(name).name == name for name in manifest["files"]):
             raise ValueError("it names a file outside the bundle")
-    except (OSError, ValueError, TypeError, KeyError) as error:
+    except DAMAGE as error:
         raise ValueError(f"{directory / MANIFEST} is missing, damaged or not a tvmpatch manifest: {error!r}") from None
     if version != FORMAT:
         raise ValueError(
@@ -56,18 +59,29 @@ def load(directory: str | os.PathLike[str]) -> dict[str, "Kernel"]:
             raise ValueError(f"{name} does not match its checksum")
         if kernels_checksum(manifest) != manifest["checksum"]:
             raise ValueError(f"{MANIFEST} does not match its checksum")
-        if manifest["machine"] != platform.machine():
-            raise RuntimeError(f"{directory} is for {manifest['machine']}, and this machine is {platform.machine()}")
-        if checksum not in _opened:
-            # The loader knows libraries by path, and would not notice that a new export has replaced one.
-            descriptor = os.memfd_create(name)
-            with open(descriptor, "wb", closefd=False) as file:
-                file.write(content)
-            _opened[checksum] = Library(f"/proc/self/fd/{descriptor}", f"{manifest['prefix']}_last_error")
-        on_gpu = manifest["targets"][0]["name"].startswith("cuda")
-        return {key: Kernel(key, each, _opened[checksum], on_gpu) for key, each in manifest["kernels"].items()}
-    except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:
+        machine = manifest["machine"]
+    except DAMAGE as error:
         raise ValueError(f"the bundle {directory} is damaged: {error!r}; export it again") from None
+    if machine != platform.machine():
+        raise RuntimeError(f"{directory} is for {machine}, and this machine is {platform.machine()}")
+    if checksum not in _opened:
+        try:
+            _opened[checksum] = Library(_in_memory(content), f"{manifest['prefix']}_last_error")
+        except OSError as error:
+            raise OSError(f"the bundle {directory} is whole, but this system cannot load it: {error}") from None
+    on_gpu = manifest["targets"][0]["name"].startswith("cuda")
+    return {key: Kernel(key, each, _opened[checksum], on_gpu) for key, each in manifest["kernels"].items()}
+
+
+def _in_memory(content: bytes) -> str:
+    """A new path that holds it. The loader knows libraries by path, and would not notice that a new export has
+    replaced one. Python has no `os.memfd_create` if it was built for an old C library, as conda-forge's is."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"tvmpatch", CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(content)
+    return f"/proc/self/fd/{descriptor}"
 
 
 class Kernel:

@@ -7,23 +7,31 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import os
+import shutil
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from .files import write_whole
+from .files import own_folder, write_whole
 from .library import Library
-from .shelter import imported
 
 LIMIT = 256 * 2**20  # bytes; the least recently used libraries go first
 LIBRARY, PART = ("[0-9a-f]" * 32 + ending for ending in (".so", ".*.part"))
 CHECKSUM_BYTES = 32
+COMPILER = "kernels-compiler"  # the folder beside that of the kernels
 
 
 def folder() -> Path:
-    root = os.environ.get("TVMPATCH_CACHE_DIR") or imported("platformdirs").user_cache_dir("tvmpatch")
-    return Path(root).expanduser().absolute() / "kernels"
+    return own_folder("TVMPATCH_CACHE_DIR", "cache").absolute() / "kernels"
+
+
+def compilers_folder() -> Path | None:
+    """For what a compiler keeps between runs, and links into kernels. None if the cache cannot be written."""
+    with contextlib.suppress(OSError):
+        _make_private(path := folder().with_name(COMPILER))
+        return path if os.access(path, os.W_OK) else None
+    return None
 
 
 def libraries() -> list[Path]:
@@ -34,6 +42,7 @@ def clear() -> int:
     found = libraries()
     for path in [*found, *map(Path, _files(PART))]:
         path.unlink(missing_ok=True)
+    shutil.rmtree(folder().with_name(COMPILER), ignore_errors=True)
     return len(found)
 
 
@@ -54,14 +63,13 @@ def source_digest() -> str:
 
 def fetch(description: str, build: Callable[[Path], Path]) -> Library:
     """The library that `description` stands for. If it is not stored, `build` makes it in the folder it is given."""
-    path = _path_for(description)
     with contextlib.suppress(OSError):
-        if _holds(path):
+        if _holds(path := _path_for(description)):
             return Library(path)
     with tempfile.TemporaryDirectory(prefix="tvmpatch-") as scratch:
         built = build(Path(scratch))
         with contextlib.suppress(OSError):
-            _publish(built.read_bytes(), path)
+            _publish(built.read_bytes(), path := _path_for(description))
             return Library(path)
         return Library(built)
 
@@ -97,16 +105,21 @@ def _is_private(path: Path) -> bool:
     return status.st_uid == os.geteuid() and not status.st_mode & 0o022
 
 
+def _make_private(path: Path) -> None:
+    """Make one of the cache's folders."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.mkdir(mode=0o700, exist_ok=True)
+    if not _is_private(path):
+        raise PermissionError(path)
+
+
 def _is_whole(content: bytes) -> bool:
     return hashlib.sha256(content[:-CHECKSUM_BYTES]).digest() == content[-CHECKSUM_BYTES:]
 
 
 def _publish(content: bytes, path: Path) -> None:
     """The checksum follows the library, where the loader ignores it, so one rename publishes both."""
-    path.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    path.parent.mkdir(mode=0o700, exist_ok=True)
-    if not _is_private(path.parent):
-        raise PermissionError(path.parent)
+    _make_private(path.parent)
     _evict(LIMIT - len(content))
     write_whole(path, content + hashlib.sha256(content).digest(), 0o600)
 

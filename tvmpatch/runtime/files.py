@@ -11,6 +11,17 @@ from typing import Any
 from .shelter import imported
 
 
+def own_folder(variable: str, kind: str, *inside: str) -> Path:
+    """The folder that an environment variable names, or else one in the user's folder of that kind: cache or data."""
+    try:
+        given = os.environ.get(variable)
+        return Path(
+            given or Path(getattr(imported("platformdirs"), f"user_{kind}_dir")("tvmpatch"), *inside)
+        ).expanduser()
+    except RuntimeError:  # as in a container that runs under a bare user number
+        raise FileNotFoundError(f"this user has no home folder, so name a folder in {variable}") from None
+
+
 def write_whole(path: Path, content: bytes, mode: int = 0o666) -> None:
     """A reader sees the old file or the new one, even if the writer is killed."""
     part = path.with_name(f"{path.stem}.{secrets.token_hex(6)}.part")

@@ -1,18 +1,18 @@
 """Tuning records: small JSON files that say which decisions were fastest for a workload on an instruction set."""
 
+import contextlib
 import functools
 import hashlib
 import importlib.resources
 import json
 import math
-import os
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..core.op import Op
 from ..core.targets import Target
-from .shelter import imported
+from .files import own_folder
 
 FORMAT = 1
 # A schedule's version is 1 until it drops a choice for some kernels. An earlier version's record keeps the others.
@@ -52,8 +52,7 @@ def earlier(schedule: str, version: int) -> int | None:
 
 
 def user_folder() -> Path:
-    root = os.environ.get("TVMPATCH_LOGS") or Path(imported("platformdirs").user_data_dir("tvmpatch")) / "tuning_logs"
-    return Path(root).expanduser()
+    return own_folder("TVMPATCH_LOGS", "data", "tuning_logs")
 
 
 def shipped_folder() -> Path:
@@ -101,7 +100,9 @@ def skip(path: Path | None, reason: str) -> None:
 
 def in_use(target: Target, logs: Path | None = None, op: str = "*") -> list[Record]:
     """The user's records, then the shipped ones."""
-    folders = (logs or user_folder(), shipped_folder())
+    folders = [shipped_folder()]
+    with contextlib.suppress(FileNotFoundError):  # a user with no home folder has no records
+        folders.insert(0, logs or user_folder())
     found = (read(path) for folder in folders for path in sorted((folder / target.name).glob(f"{op}-*.json")))
     return [record for record in found if record is not None]
 

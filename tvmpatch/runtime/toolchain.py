@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..core.targets import Target
-from . import nvrtc
+from . import cache, nvrtc
 
 RUNTIME = Path(__file__).parent
 FLAGS = ["-O1", "-fPIC", "-fvisibility=hidden"]
@@ -50,10 +50,16 @@ def c_compiler(target: Target) -> list[str]:
 
 
 def execute(*command: str | Path, cwd: Path | None = None) -> str:
-    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    environment = os.environ | _zig_caches() if Path(command[0]).name == "zig" else None
+    result = subprocess.run(command, cwd=cwd, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if result.returncode:
         raise RuntimeError(f"{Path(command[0]).name} failed:\n{result.stderr.strip()}")
     return result.stdout + result.stderr
+
+
+def _zig_caches() -> dict[str, str]:
+    """Zig's own choice needs a writable home folder. A relative path lies in the build's temporary folder."""
+    return {"ZIG_GLOBAL_CACHE_DIR": str(cache.compilers_folder() or "zig-cache"), "ZIG_LOCAL_CACHE_DIR": "zig-cache"}
 
 
 def version(target: Target) -> str:

@@ -5,14 +5,15 @@ Nor does a command schedule in its own process: Z3, which TVM asks for proofs, s
 
 import atexit
 import contextlib
+import fcntl
 import functools
-import multiprocessing
 import multiprocessing.spawn
 import os
 import pickle
 import pkgutil
 import select
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -49,26 +50,35 @@ class Worker:
         self.start()
 
     def start(self) -> None:
-        (self._connection, theirs), self.ended = multiprocessing.Pipe(), False
-        with theirs:
-            arguments = str(theirs.fileno()), "detached" * self._detached, *map(os.path.abspath, sys.path)
+        ours, theirs = (_descriptor_of(end) for end in socket.socketpair())
+        self._connection, self.ended, self._has_answered = Connection(ours), False, False
+        # Its standard error goes to a file. A `Connection` only closes that when it is dropped, with no warning.
+        self._errors = Connection(_descriptor_of(tempfile.TemporaryFile()))  # noqa: SIM115
+        with Connection(theirs):
+            arguments = str(theirs), "detached" if self._detached else "", *_search_path()
             self._process = subprocess.Popen(
-                [multiprocessing.spawn.get_executable(), "-P", "-c", MAIN, *arguments],
+                [multiprocessing.spawn.get_executable(), "-P", "-X", "faulthandler", "-c", MAIN, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                stderr=self._errors.fileno(),
+                pass_fds=[theirs],
+                cwd=_working_directory(),
                 start_new_session=True,  # out of Ctrl-C's reach
             )
         if self._detached:
             self._process.wait()
 
     def ask(self, function: str, pickled_arguments: bytes, seconds: float | None = None) -> Any:
+        request = dict(os.environ), _search_path(), function, pickled_arguments
+        earlier_errors = os.fstat(self._errors.fileno()).st_size if self._has_answered else 0
         try:
-            self._connection.send((dict(os.environ), [*map(os.path.abspath, sys.path)], function, pickled_arguments))
+            self._connection.send(request)
             error, value = self._connection.recv() if self._connection.poll(seconds) else (TimeoutError, "no answer")
         except (EOFError, OSError):
             self.ended = True
-            raise ChildProcessError("the process ended") from None
+            last_words = os.pread(self._errors.fileno(), 2**20, earlier_errors).decode(errors="replace").strip()
+            raise ChildProcessError(last_words or "it left no message, as when it is killed for memory") from None
+        self._has_answered = True
         if error:
             raise error(value)
         return value
@@ -78,6 +88,33 @@ class Worker:
         if self._process.returncode is None:
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
+
+
+def _descriptor_of(file: Any) -> int:
+    """Close the file, and give a copy of its descriptor. That is above 2, as a program may have closed its standard
+    streams, and those numbers mean something else to a new process."""
+    with file:
+        return fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, 3)
+
+
+def _working_directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # it has been deleted
+        return "/"
+
+
+def _search_path() -> list[str]:
+    """The caller's `sys.path`, but first the folders that Python's library and our packages came from. The caller may
+    have put one with its own `logging.py` before them, after it had imported the real one."""
+    library = os.path.dirname(os.__file__)
+    packages = {str(Path(str(sys.modules[name].__file__)).parents[1]) for name in ("tvmpatch", "numpy")}
+    folders = []
+    for entry in sys.path:
+        with contextlib.suppress(FileNotFoundError):  # a relative one, in a working directory that was deleted
+            folders.append(os.path.abspath(entry))
+    own = library, os.path.join(library, "lib-dynload")
+    return sorted(folders, key=lambda folder: (folder not in own, folder not in packages))
 
 
 _idle: list[Worker] = []
@@ -132,13 +169,14 @@ def _ask(function: str, arguments: tuple[Any, ...]) -> Any:
         for worker in _workers():
             try:
                 return worker.ask(function, pickle.dumps(arguments))
-            except ChildProcessError:
+            except ChildProcessError as error:
                 if not worker.ended:  # the function raised it
                     raise
+                reason = error
             finally:
                 if not worker.ended:
                     _idle.append(worker)
-    raise RuntimeError("tvmpatch's compiler process ended with no answer")
+    raise RuntimeError(f"tvmpatch's compiler process ended with no answer: {reason}")
 
 
 def _workers() -> Iterator[Worker]:
