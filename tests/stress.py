@@ -1,11 +1,14 @@
-"""The differential stress run: `python tests/stress.py [--calls N] [--first SEED] [--cuda]`.
+"""The differential stress run: `python tests/stress.py [--calls N] [--first SEED] [--cuda | --public]`.
 
 Each seed is a random call on a random schedule and instruction set, between guard pages, into a poisoned result,
 against the oracle. Every tenth is instead a run of changing sizes, on the kernels that a program would get.
+With `--public`, each seed is a whole call of `map_tiles` or of a layer, against a plain reference.
 A crash is reported with its seed, and the run goes on.
 """
 
 import argparse
+import contextlib
+import functools
 import os
 import random
 import sys
@@ -47,9 +50,9 @@ def check(seed, cuda=False, style=None):
         kernel, decisions = harness.draw_schedule(seed, case.op, target)
     with tempfile.TemporaryDirectory() as folder:
         if cuda:
-            emulator.check(
-                case, kernel, decisions, Path(folder), which=("small", "fast", "fast", "general")[seed // 3 % 4]
-            )
+            with emulator.little_shared_memory() if seed % 15 == 3 else contextlib.nullcontext():
+                which = ("small", "fast", "fast", "general")[seed // 3 % 4]
+                emulator.check(case, kernel, decisions, Path(folder), which=which)
         else:
             harness.run_on_cpu(case, kernel, target, decisions, Path(folder))
 
@@ -68,6 +71,16 @@ def check_changing_sizes(seed, **choices):
     jit.forget()
 
 
+def check_public(seed):
+    import draws_layers  # only now, as it brings JAX
+    import draws_tiles
+
+    if seed % 2:
+        return draws_layers.check(seed // 2)
+    with tempfile.TemporaryDirectory() as folder:
+        draws_tiles.check(seed // 2, Path(folder))
+
+
 def main():
     from tvm.support.popen_pool import PopenPoolExecutor
 
@@ -75,6 +88,7 @@ def main():
     parser.add_argument("--calls", type=int, default=5000)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--cuda", action="store_true", help="run the CUDA kernels, in the emulator")
+    parser.add_argument("--public", action="store_true", help="draw whole calls of map_tiles and of the layers")
     options = parser.parse_args()
     cache = tempfile.TemporaryDirectory()
     os.environ.update(
@@ -85,7 +99,8 @@ def main():
         range(options.first, options.first + options.calls),
     )
     failed = 0
-    for seed, future in [(seed, pool.submit(check, seed, options.cuda)) for seed in seeds]:
+    job = check_public if options.public else functools.partial(check, cuda=options.cuda)
+    for seed, future in [(seed, pool.submit(job, seed)) for seed in seeds]:
         if error := future.exception():
             failed += 1
             print(f"seed {seed}: {type(error).__name__}: {str(error)[-600:]}", flush=True)

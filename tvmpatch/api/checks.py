@@ -1,4 +1,8 @@
-"""Checks of the arguments that the functions share. Each names the argument, what came and what is needed."""
+"""Checks of the arguments that the functions share. Each names the argument, what came and what is needed.
+
+torch.compile follows some of these, and in PyTorch 2.6 it cannot follow a `|` between types or dictionaries, nor
+the properties of an `Axis`.
+"""
 
 import functools
 import math
@@ -25,7 +29,8 @@ PAD_MODES = Patches.options["pad_mode"]
 
 
 def integer(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool | np.bool_) or is_sequence(value) or not hasattr(value, "__index__"):
+    is_whole = isinstance(value, int) or (hasattr(value, "__index__") and not is_sequence(value))
+    if isinstance(value, (bool, np.bool_)) or not is_whole:
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if not least <= (number := operator.index(value)) <= LARGEST:
         raise ValueError(f"{name} must be from {least} to {LARGEST}, got {number}")
@@ -40,7 +45,9 @@ def fixed(name: str, size: Dim) -> int:
 
 
 def is_sequence(value: Any) -> bool:
-    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    if isinstance(value, int):  # torch.compile cannot ask a symbolic one for an attribute
+        return False
+    return isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
 
 
 def per_axis(name: str, value: Any, rank: int) -> list[Any]:
@@ -89,7 +96,7 @@ def word(name: str, value: Any, options: Sequence[str]) -> str:
 
 
 def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+    if not isinstance(value, (int, np.bool_, np.integer)) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
 
@@ -102,7 +109,7 @@ def order(value: Any) -> str:
 
 def number(name: str, value: Any, dtype: str) -> str:
     """A constant for a `dtype` array, as `Workload` keeps it."""
-    if not isinstance(value, numbers.Number | np.bool_) and type(value).__name__ not in ("SymFloat", "SymInt"):
+    if not isinstance(value, (numbers.Number, np.bool_)) and type(value).__name__ not in ("SymFloat", "SymInt"):
         raise TypeError(f"{name} must be a number, got {value!r}")
     kind, given = DTYPES[dtype].kind, value.item() if isinstance(value, np.generic) else value
     if isinstance(given, complex) and kind != "complex":
@@ -167,7 +174,7 @@ def windows(size: Sequence[Dim], crop: bool = False, **arguments: Any) -> tuple[
     pads = paddings(*padding, rank, -LARGEST if crop else 0)
     dilations = [1 if taps == 1 else step for taps, step in zip(kernels, dilations)]
     laid = tuple(map(slide, size, kernels, strides, dilations, pads))
-    if math.prod(kernels) > LARGEST or any(axis.extent > LARGEST for axis in laid):
+    if math.prod(kernels) > LARGEST or any(step * (taps - 1) >= LARGEST for taps, step in zip(kernels, dilations)):
         raise ValueError(
             f"{kernel[0]} {kernel[1]!r} is too large: a window has at most {LARGEST} taps, and spans no more"
         )

@@ -49,18 +49,18 @@ def public(
             while len(args) < count and names[len(args)] in kwargs:
                 args += (kwargs.pop(names[len(args)]),)
             if tables and len(args) == len(positional) and positional[-1] in tables and positional[-1] not in kwargs:
-                args, kwargs = args[:-1], kwargs | {positional[-1]: args[-1]}
+                args, kwargs = args[:-1], {**kwargs, positional[-1]: args[-1]}
             key, arrays, rest = None, args[:count], kwargs
             for table in tables:
                 if hasattr(kwargs.get(table), "shape"):
-                    arrays, rest = (*arrays, kwargs[table]), rest | {table: "array"}
+                    arrays, rest = (*arrays, kwargs[table]), {**rest, table: "array"}
             if out is None and len(args) >= count:
                 library = NUMPY if type(args[0]) is np.ndarray else TORCH
                 if known := library.signature(arrays):
                     key = name, warm.spelling((args[count:], rest)), known
                     if repeat := warm.repeats.get(key):
                         return repeat(*arrays)
-            if (node := calls.fx_node(function, args, kwargs if out is None else kwargs | {"out": out})) is not None:
+            if (node := calls.fx_node(function, args, kwargs if out is None else {**kwargs, "out": out})) is not None:
                 return node
             given, options = checked(args, kwargs)
             result = calls.caller(*given.values())(name, given, options, out)

@@ -1,6 +1,8 @@
 """The array library's own functions, for what goes around an operator. They are those that NumPy, PyTorch, JAX and
 CuPy spell alike."""
 
+import functools
+import itertools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -39,13 +41,50 @@ def spec(x: Array) -> Spec:
     return Spec(tuple(x.shape), dtype_name(x))
 
 
+def are_fixed(like: Array, *sizes: Any) -> bool:
+    """Whether they are numbers, and not the symbols of a graph that serves other sizes too."""
+    if arrays.is_tensor(like) and library(like).compiler.is_dynamo_compiling():  # there a symbol passes for an int
+        shapes = library(like).fx.experimental.symbolic_shapes
+        return hasattr(shapes, "has_static_value") and all(shapes.has_static_value(size) for size in sizes)
+    return all(type(size) is int for size in sizes)
+
+
 def typed(x: Array, dtype: Any) -> Array:
     return x.to(dtype) if arrays.is_tensor(x) else x.astype(dtype, copy=False)
 
 
 def precise(x: Array) -> Array:
-    """As positions need it."""
+    """In float32 at least, as positions and sums need it."""
     return typed(x, library(x).promote_types(x.dtype, library(x).float32))
+
+
+def rounded(x: Array, dtype: Any) -> Array:
+    """A `precise` result in its features' type again."""
+    return typed(x, dtype) if dtype.itemsize < 4 else x
+
+
+def of_one_type(**named: Array) -> list[Array]:
+    """Floats of one library, device and type. Under autocast, two types take the wider."""
+    given = [*named.values()]
+    if not any(map(calls.is_jax, given)):
+        arrays.adopt_all(named)
+    if _is_autocast(given[0]) and all(x.is_floating_point() for x in given):
+        widest = functools.reduce(library(given[0]).promote_types, [x.dtype for x in given])
+        given = [x.to(widest) for x in given]
+    checks.floats(**{name: spec(x) for name, x in zip(named, given)})
+    return given
+
+
+def product(a: Array, b: Array) -> Array:
+    """A matrix product in its factors' own type, which autocast would narrow."""
+    if not _is_autocast(a):
+        return typed(a @ b, a.dtype)  # NumPy would widen bfloat16
+    with library(a).autocast(a.device.type, enabled=False):
+        return a @ b
+
+
+def _is_autocast(x: Array) -> bool:
+    return arrays.is_tensor(x) and not x.is_meta and library(x).is_autocast_enabled(x.device.type)
 
 
 def permuted(x: Array, *order: int) -> Array:
@@ -56,6 +95,13 @@ def dense(x: Array) -> Array:
     return x.contiguous() if arrays.is_tensor(x) else x if calls.is_jax(x) else library(x).ascontiguousarray(x)
 
 
+def copied(x: Array) -> Array:
+    """Dense, and on memory of its own."""
+    if arrays.is_tensor(x):
+        return x.clone(memory_format=library(x).contiguous_format)
+    return x if calls.is_jax(x) else library(x).array(x, order="C")
+
+
 def joined(parts: Sequence[Array], axis: int) -> Array:
     return (
         sys.modules["torch"].cat(parts, axis)
@@ -64,12 +110,35 @@ def joined(parts: Sequence[Array], axis: int) -> Array:
     )
 
 
+def split(x: Array, lengths: Sequence[Any], axis: int) -> Sequence[Array]:
+    if arrays.is_tensor(x):
+        return x.split(lengths, axis)
+    return library(x).split(x, [*itertools.accumulate(lengths[:-1])], axis)
+
+
+def is_in_graph(x: Any) -> bool:
+    """Whether it is a tensor that is being traced, compiled or exported."""
+    return arrays.is_tensor(x) and (library(x).jit.is_tracing() or library(x).compiler.is_compiling())
+
+
+def sizes_in_graph(table: Array) -> list[list[Any]]:
+    """Such a tensor's rows of positive integers, as sizes that the graph reads from it in each run."""
+    torch = library(table)
+    if torch.jit.is_tracing():
+        return [[*row.unbind()] for row in table.long().unbind()]
+    rows = table.tolist()
+    for row in rows:
+        for size in row:
+            torch._check(size >= 1)
+    return rows
+
+
 def halved(x: Array, axis: int) -> Array:
     """The means of pairs along an axis. An odd one out is dropped."""
     pairs, before = x.shape[axis] // 2, (slice(None),) * axis
     x = x[(*before, slice(2 * pairs))].reshape(*x.shape[:axis], pairs, 2, *x.shape[axis + 1 :])
     first, second = x.unbind(axis + 1) if arrays.is_tensor(x) else library(x).moveaxis(x, axis + 1, 0)
-    return (first + second) * 0.5
+    return first * 0.5 + second * 0.5  # their sum could overflow
 
 
 def counting(count: Any, like: Array) -> Array:
@@ -82,4 +151,4 @@ def filled(shape: tuple[Any, ...], value: float, like: Array) -> Array:
 
 
 def _as(like: Array) -> dict[str, Any]:
-    return {"dtype": like.dtype} | ({"device": like.device} if arrays.is_tensor(like) else {})
+    return {"dtype": like.dtype, "device": like.device} if arrays.is_tensor(like) else {"dtype": like.dtype}

@@ -118,7 +118,7 @@ def ragged_tables(
     """Those of the ragged operators, beside `like`; then the offsets of the rows."""
     if arrays.is_tensor(like) and not arrays.TORCH.follows_python(real_sizes):
         raise TypeError("real_sizes would be frozen by this trace or export; give a list, for fixed sizes")
-    image = image._replace(shape=tuple(int(dim) if arrays.is_tensor(dim) else dim for dim in image.shape))
+    image = Spec(tuple(int(dim) if arrays.is_tensor(dim) else dim for dim in image.shape), image.dtype)
     canvas: Any = PLANNERS["sequence_rows"].function(image, kernels, strides, paddings).op
     sizes = real_sizes.tolist() if hasattr(real_sizes, "tolist") else real_sizes
     if (

@@ -200,8 +200,9 @@ class DeformConv2d(_Layer):
 
     def reset_parameters(self) -> None:
         bound = math.prod(self.weight.shape[1:]) ** -0.5
-        for parameter in self.parameters(recurse=False):
-            nn.init.uniform_(parameter, -bound, bound)
+        nn.init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            nn.init.uniform_(self.bias, -bound, bound)
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
         window = self.stride, self.padding, self.dilation
