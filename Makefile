@@ -1,14 +1,21 @@
 BIN = .venv/bin
 TARGET = cpu
 ARCH = sm_90
+CONDA = micromamba
+OLDEST = $(CURDIR)/.venv-oldest
+FRONT_ENDS = arrays contract jax layers layouts moving_roads onnx released torch tracing versions warm
 
-.PHONY: demo test lint stress records kit
+.PHONY: demo test test-oldest lint stress records kit
 
 demo: .venv/.examples
 	$(BIN)/python examples/stereo.py
 
 test: .venv/.test
 	$(BIN)/pytest -n 2 --dist worksteal
+
+# The front ends on the oldest PyTorch and JAX that are supported. The seeded draws test kernels, and are left out.
+test-oldest: $(OLDEST)/.test
+	CONDA_PREFIX=$(OLDEST) $(OLDEST)/bin/pytest -n 2 --dist worksteal -k "not seeded" $(FRONT_ENDS:%=tests/test_%.py)
 
 # mypy sees schedules/ as part of the package only in the installed layout.
 lint: .venv/.test
@@ -19,6 +26,7 @@ lint: .venv/.test
 
 stress: .venv/.test
 	$(BIN)/python tests/stress.py
+	$(BIN)/python tests/stress.py --public --calls 2000
 
 # The shipped records, for this machine or for TARGET. Run it with nothing else running.
 records: .venv/.test
@@ -39,4 +47,10 @@ $(BIN)/python:
 
 .venv/.test: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q torch==2.13.0 -e ".[test]"
+	touch $@
+
+# PyPI's builds of this PyTorch bring CUDA, and conda-forge has one for the CPU. CONDA may be conda or mamba too.
+$(OLDEST)/.test: pyproject.toml
+	$(CONDA) create -q -y -p $(OLDEST) --override-channels -c conda-forge python=3.11 pytorch-cpu=2.6.0 pip
+	$(OLDEST)/bin/pip install -q -e . jax==0.5.0 onnx onnxruntime onnxscript hypothesis pytest pytest-xdist
 	touch $@

@@ -9,6 +9,7 @@ import torch
 
 import tvmpatch
 from tvmpatch.frontends import recycling
+from tvmpatch.frontends.torch import private
 
 X = np.random.default_rng(0).integers(-9, 9, (2, 4, 9, 20)).astype(np.float32)
 
@@ -125,7 +126,7 @@ def test_a_recycled_tensor_is_an_ordinary_one(use, monkeypatch):
         storage = (y := tvmpatch.extract(x * 2, 1)).untyped_storage()
         assert storage.resizable() and not storage.is_shared() and storage.nbytes() == y.nbytes and (y == 2).all()
         del y, storage
-    assert len(recycling._blocks) == 1
+    assert len(recycling._blocks) == private.counts_storage_users
 
 
 def test_a_storage_that_has_grown_is_let_go_while_another_is_reused(monkeypatch):

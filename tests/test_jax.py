@@ -2,6 +2,7 @@
 
 import cases
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from test_torch import CALLS, SHIFTS, inputs, with_gradients
 
 import tvmpatch
 from tvmpatch.frontends.jax.primitive import run
+
+enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 
 
 def close(ours, theirs):
@@ -22,7 +25,7 @@ def close(ours, theirs):
 @pytest.mark.parametrize("name", CALLS)
 def test_transformations_in_any_nesting(name):
     function, tensors = CALLS[name][0], inputs(name)
-    with jax.enable_x64(True):
+    with enable_x64(True):
         arrays = [jnp.asarray(x.detach().numpy()) for x in tensors]
         every = tuple(range(len(arrays)))
         gradient = jax.grad(lambda *xs: jnp.square(function(*xs)).sum(), every)
@@ -36,7 +39,7 @@ def test_transformations_in_any_nesting(name):
 
 
 def test_the_l1_metric():
-    with jax.enable_x64(True):
+    with enable_x64(True):
         arrays = [jnp.asarray(x.detach().numpy()) for x in inputs("cost_volume")]
         check_grads(
             lambda a, b: tvmpatch.cost_volume(a, b, SHIFTS, kernel_size=2, metric="l1", fill=1), arrays, 1, eps=1e-7
@@ -46,7 +49,7 @@ def test_the_l1_metric():
 @pytest.mark.parametrize("seed", range(40))
 def test_seeded_draws(seed):
     case = cases.draw(seed, style="small")
-    with jax.enable_x64(True):
+    with enable_x64(True):
         arrays = [jnp.asarray(x).reshape(buffer.shape) for x, buffer in zip(case.inputs, case.op.inputs)]
         case.check(np.asarray(run(case.op, arrays)[0]))
 
@@ -82,3 +85,44 @@ def test_without_64_bit_types():
         tvmpatch.unfold(jnp.asarray(x), 2, out=jnp.zeros((2, 8, 20)))
     out = np.empty((2, 8, 20), np.float32)
     assert tvmpatch.unfold(jnp.asarray(x), 2, out=out) is out and (out == tvmpatch.unfold(x, 2)).all()
+
+
+def test_gradients_under_shard_map(python):
+    """Each loss is compared with the same on one device. The inputs of a kernel vary alike, or only one does."""
+    script = """
+        import jax, numpy as np, tvmpatch
+        from jax.sharding import Mesh, PartitionSpec as P
+        shard_map = getattr(jax, "shard_map", None) or __import__("jax.experimental.shard_map", fromlist=[""]).shard_map
+        rng, mesh = np.random.default_rng(0), Mesh(np.array(jax.devices()), ("images",))
+        x = rng.random((2, 2, 4, 4), np.float32) * np.float32([1, 10]).reshape(2, 1, 1, 1)
+        shared = rng.random((1, 2, 4, 4), np.float32)
+        losses = [
+            lambda w, x: w[0, 0, 0, 0] * tvmpatch.unfold(x, 2, stride=2),
+            lambda w, x: tvmpatch.unfold(w, 2) * x.mean(),
+            lambda w, x: tvmpatch.correlation(w, x, padding=1) ** 2,
+            lambda w, x: tvmpatch.combine(tvmpatch.extract(x, 2) ** 2, (4, 4), reduce="mean", weights=w[0, 0, :2, :2]),
+            lambda w, x: tvmpatch.sample(x, 3 * w[None, None]),
+            lambda w, x: tvmpatch.na1d(x, w, w * w, 2),
+        ]
+        for loss in losses:
+            mean = lambda w, x: jax.lax.pmean(loss(w, x).mean(), "images")
+            specs = {"mesh": mesh, "in_specs": (P(), P("images"))}
+            expected = jax.grad(lambda w, x: (loss(w, x[:1]).mean() + loss(w, x[1:]).mean()) / 2, (0, 1))(shared, x)
+            ways = [jax.grad(shard_map(mean, out_specs=P(), **specs), (0, 1))]
+            if hasattr(jax, "shard_map"):  # before that, no gradient inside was summed over the mesh
+                ways += [shard_map(jax.grad(mean, (0, 1)), out_specs=(P(), P("images")), **specs)]
+            for gradients in (*ways, jax.jit(ways[-1])):
+                for found, wanted in zip(gradients(shared, x), expected):
+                    np.testing.assert_allclose(found, wanted, 1e-4, 1e-5)
+        if hasattr(jax.sharding, "reshard"):  # with explicit sharding instead
+            gradient = jax.grad(lambda x: (tvmpatch.correlation(x, x, padding=1) ** 2).sum())
+            expected, explicit = gradient(x), jax.make_mesh((2,), ("images",), (jax.sharding.AxisType.Explicit,))
+            with jax.set_mesh(explicit):
+                np.testing.assert_allclose(gradient(jax.device_put(x, P("images"))), expected, 1e-5)
+    """
+    python(script, XLA_FLAGS="--xla_force_host_platform_device_count=2")
+
+
+def test_large_integers_are_not_wrapped_round():
+    with pytest.raises(TypeError, match="b holds integers that need int64"):
+        tvmpatch.cost_volume(jnp.ones((1, 1, 3), jnp.int32), np.full((1, 1, 3), 2**40), range(1))

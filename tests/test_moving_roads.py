@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import test_lookups
 import torch
+from test_jax import enable_x64
 from test_moving import CALLS, expected, inputs, ours
 from test_onnx import Calling, direct, exported, run
 from test_tvm import computed, from_exported_program, relax, te, tvm
@@ -64,9 +65,20 @@ def test_seeded_draws_in_onnx(seed):
     direct(cases_moving.Case(op.key, op, [given[name] for name in operands], wanted))
 
 
+@pytest.mark.parametrize("pad_mode", ["zeros", "replicate", "reflect"])
+def test_a_point_at_nan_adds_nothing_in_onnx(pad_mode):
+    model, x = (
+        Calling(lambda x: tvmpatch.splat(x, 5 * x[:, None, None, :2], (5, 6), pad_mode=pad_mode)),
+        torch.rand(1, 3, 5, 6),
+    )
+    x[0, 1, 2, 2] = torch.nan
+    result = run(exported(model, x, False), x)
+    np.testing.assert_allclose(result, model(x), 1e-5, 1e-6, equal_nan=False)
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_jax(name):
-    with jax.enable_x64(True):
+    with enable_x64(True):
         arrays = [jax.numpy.asarray(x.detach().numpy()) for x in inputs(name)]
         gradients = jax.jit(jax.grad(lambda *xs: (ours(name)(*xs) ** 2).sum(), (0, 1, 2)))(*arrays)
         for found, wanted in zip([ours(name)(*arrays), *gradients], expected(name), strict=True):

@@ -27,10 +27,16 @@ class Calling(torch.nn.Module):
         return self.function(x)
 
 
+def needs_the_new_exporter():
+    if torch.__version__ < "2.8":
+        pytest.skip("this PyTorch's dynamo=True cannot take our operators")
+
+
 def exported(model, x, dynamo, free=(), **options):
     if dynamo:
+        needs_the_new_exporter()
         shapes = (dict.fromkeys(free, torch.export.Dim.DYNAMIC),) if free else None
-        return torch.onnx.export(model, (x,), dynamic_shapes=shapes, verbose=False, **options).model_proto
+        return torch.onnx.export(model, (x,), dynamo=True, dynamic_shapes=shapes, verbose=False, **options).model_proto
     axes = {"x": {i: f"size{i}" for i in free}}
     torch.onnx.export(model, (x,), file := io.BytesIO(), dynamo=False, input_names=["x"], dynamic_axes=axes, **options)
     return onnx.load_from_string(file.getvalue())
@@ -55,8 +61,9 @@ def test_a_model_of_any_batch_and_size(kind, dynamo):
 
 
 def test_a_program_that_was_exported_before():
+    needs_the_new_exporter()
     model, x, _ = models.build(models.Block)
-    graph = torch.onnx.export(torch.export.export(model, (x,)), verbose=False).model_proto
+    graph = torch.onnx.export(torch.export.export(model, (x,)), dynamo=True, verbose=False).model_proto
     np.testing.assert_allclose(run(graph, x), model(x).detach(), 1e-4, 1e-5)
 
 
@@ -80,6 +87,25 @@ def test_every_kind_of_call_at_other_sizes(dynamo):
     graph = exported(Calling(every_kind), inputs[0], dynamo, (0, 2, 3))
     for x in inputs:
         np.testing.assert_allclose(run(graph, x), every_kind(x), 1e-12, 1e-12)
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_padding_that_depends_on_a_free_size(dynamo):
+    def function(x):
+        windows = [(3, 2, "cover"), (2, 3, "cover"), (4, 4, "cover"), (3, 1, "cover"), (2, 3, "same"), (3, 2, "same")]
+        cut = [tvmpatch.extract(x, *window) for window in windows]
+        joined = [tvmpatch.combine(each, x.shape[2:], *window[1:]) for each, window in zip(cut, windows)]
+        return torch.cat([each.flatten() for each in (*cut, *joined)])
+
+    graph = exported(Calling(function), torch.rand(2, 3, 12, 13), dynamo, (0, 2, 3))
+    for x in (torch.rand(1, 3, 2, 14), torch.rand(3, 3, 7, 4)):
+        np.testing.assert_allclose(run(graph, x), function(x), 1e-6)
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.8", reason="this PyTorch's dynamo=True takes our operators")
+def test_an_older_pytorchs_new_exporter_is_refused_by_name():
+    with pytest.raises(Exception, match=r"dynamo=True needs PyTorch 2\.8|No ONNX function found.*tvmpatch.extract"):
+        torch.onnx.export(Calling(lambda x: tvmpatch.unfold(x, 2)), (torch.ones(1, 1, 3, 3),), dynamo=True)
 
 
 @pytest.mark.parametrize("dynamo", [True, False])

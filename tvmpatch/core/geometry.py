@@ -54,4 +54,6 @@ def slide(size: Dim, kernel: int, stride: int, dilation: int, padding: str | tup
 
 def positive(value: Dim) -> Dim:
     """`max(value, 0)` with no comparison, which a symbol could not answer."""
+    if type(value).__name__ == "SymInt":  # PyTorch's symbol, whose solver fails on a quotient of the form below
+        return value.__sym_max__(0)
     return (value + abs(value)) // 2

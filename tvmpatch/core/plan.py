@@ -111,14 +111,15 @@ def remembered_plan(name: str, specs: dict[str, Any], options: dict[str, Any]) -
     return planned
 
 
-class explaining(NamedTuple):
+class explaining:
     """The one place that puts the function's name into the errors of its arguments."""
 
-    name: str
+    def __init__(self, name: str) -> None:
+        self.name = name
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        if isinstance(error, TypeError | ValueError) and error.args:
+        if isinstance(error, (TypeError, ValueError)) and error.args:
             error.args = (f"{self.name}: {error.args[0]}", *error.args[1:])

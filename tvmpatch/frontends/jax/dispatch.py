@@ -20,7 +20,7 @@ def call(name: str, given: dict[str, Any], options: dict[str, Any], out: Any) ->
     with explaining(PLANNERS[name].label):
         if out is not None:
             raise TypeError("out cannot be filled: JAX's arrays never change")
-        inputs = {key: x if calls.is_jax(x) else jnp.asarray(x) for key, x in given.items()}
+        inputs = {key: x if calls.is_jax(x) else _converted(key, x) for key, x in given.items()}
         specs = {key: (x.shape, x.dtype.name) for key, x in inputs.items()}
         if not all(type(dim) is int for shape, _ in specs.values() for dim in shape):
             raise TypeError(f"JAX's symbolic shapes are not supported, got {[shape for shape, _ in specs.values()]}")
@@ -29,6 +29,14 @@ def call(name: str, given: dict[str, Any], options: dict[str, Any], out: Any) ->
             if not _has(buffer.dtype):
                 raise TypeError(f"for the type {op.dtype}, this needs {buffer.dtype}: set jax_enable_x64, or cast it")
         return arrays.returned(_compiled(op, wanted)(*(inputs[operand] for operand in operands)))
+
+
+def _converted(name: str, x: Any) -> jax.Array:
+    """Without its 64-bit types JAX rounds floats, as everywhere. But it would wrap large integers round."""
+    converted = jnp.asarray(x)
+    if isinstance(x, np.ndarray) and x.dtype.kind in "iu" and not np.array_equal(x.astype(converted.dtype), x):
+        raise TypeError(f"{name} holds integers that need {x.dtype}: set jax_enable_x64")
+    return converted
 
 
 def _has(dtype: str) -> bool:

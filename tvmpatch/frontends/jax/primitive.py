@@ -12,7 +12,7 @@ from jax.interpreters import ad, batching, mlir
 from ...core.op import Op
 from ...core.plan import REMEMBERED
 from ..batching import mapped
-from . import xla
+from . import meshes, xla
 
 PRIMITIVE = Primitive("tvmpatch")
 PRIMITIVE.multiple_results = True
@@ -20,7 +20,7 @@ PRIMITIVE.multiple_results = True
 
 def run(op: Op, inputs: Sequence[Any]) -> list[Any]:
     """The arrays have their buffers' shapes and types."""
-    return PRIMITIVE.bind(*inputs, op=op)
+    return PRIMITIVE.bind(*meshes.alike(inputs), op=op)
 
 
 @functools.lru_cache(REMEMBERED)
@@ -61,15 +61,14 @@ def _transpose(cotangents: Sequence[Any], *inputs: Any, op: Op) -> list[Any]:
 
     def gradient(name: str) -> Any:
         each, operands, result = op.gradients[name]
-        return run(each, [known[operand] for operand in operands])[result]
+        return meshes.sharded_like(run(each, [known[operand] for operand in operands])[result], known[name].aval)
 
     return [gradient(buffer.name) if ad.is_undefined_primal(x) else None for buffer, x in zip(op.inputs, inputs)]
 
 
 PRIMITIVE.def_impl(_eagerly)
-PRIMITIVE.def_abstract_eval(
-    lambda *_, op: [jax.core.ShapedArray(each.shape, jnp.dtype(each.dtype)) for each in op.results]
-)
+PRIMITIVE.def_abstract_eval(lambda first, *_, op: [meshes.result_type(first, each) for each in op.results])
+meshes.register(PRIMITIVE)
 mlir.register_lowering(PRIMITIVE, _refuse)
 mlir.register_lowering(PRIMITIVE, mlir.lower_fun(xla.call), platform="cpu")
 ad.primitive_jvps[PRIMITIVE] = _jvp

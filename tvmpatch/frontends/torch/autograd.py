@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._library.autograd import Info, make_autograd_impl
 from torch.autograd import forward_ad
 
 from ...core.op import Op
 from ...core.plan import REMEMBERED, Plan, Shape, Spec
 from ...runtime import jit
 from .. import arrays, warm
-from . import ops
+from . import ops, private
 from .tensors import TORCH
 
 
@@ -85,10 +84,10 @@ class _Call:
     def __call__(self, operands: list[Tensor]) -> Sequence[Tensor]:
         known = not torch.is_grad_enabled() and TORCH.signature(operands)  # or it is differentiated in turn
         if known and (again := warm.repeats.get((self, known))):
-            return [again(*operands)]
+            return ops.listed(again(*operands))
         results = run(self.op, operands, self.wanted, TORCH.is_plain(*operands))
         if known and (self, known) not in warm.repeats:
-            warm.remember((self, known), repeat(self.op, operands, results[0]))
+            warm.remember((self, known), repeat(self.op, operands, arrays.returned(results)))
         return results
 
 
@@ -115,9 +114,9 @@ class _Wiring(NamedTuple):
                 calls.append(_Call(gradient.op, [*map(known.index, gradient.operands)], wanted, [*served.items()]))
         refusal = next((op.why_no_gradient(names[i]) for i, each in asked.items() if not each), None)
         at_once = None
-        if (together := op.all_gradients) and all(needed) and all(shape == shapes[0] for shape in shapes):
-            stacked = Spec((len(shapes), *shapes[0]), together.op.output.dtype)
-            at_once = _Call(together.op, [*map(known.index, together.operands)], [stacked], [])
+        if (together := op.all_gradients) and all(needed):
+            wanted = [Spec(tuple(shape), result.dtype) for shape, result in zip(shapes, together.op.results)]
+            at_once = _Call(together.op, [*map(known.index, together.operands)], wanted, [])
         return cls([*map(names.index, kept)], calls, len(needed), refusal, at_once)
 
     def remember(self, ctx: Any, tensors: Sequence[Tensor]) -> None:
@@ -130,7 +129,7 @@ class _Wiring(NamedTuple):
             raise NotImplementedError(self.refusal)
         known = (*ctx.saved_tensors, *d_results) if self.kept else d_results
         if self.at_once and known[0].is_cpu and not (torch.is_grad_enabled() or TORCH.is_watched(*known)):
-            return [*self.at_once([known[i] for i in self.at_once.operands])[0]]
+            return [*self.at_once([known[i] for i in self.at_once.operands])]
         found: list[Tensor | None] = [None] * self.inputs
         for call in self.calls:
             results = call([known[i] for i in call.operands])
@@ -215,17 +214,11 @@ def _backward(ctx: Any, d_results: Any) -> tuple[Any, None, None]:
     return ctx.wiring.backward(ctx, ops.listed(d_results)), None, None
 
 
-def _register(name: str) -> None:
-    """As `torch.library.register_autograd` does, but that would drop a tangent in silence."""
-    formula = make_autograd_impl(getattr(torch.ops.tvmpatch, name).default, Info(_backward, _setup))
-
-    def kernel(keys: Any, inputs: list[Tensor], *others: Any) -> Any:
-        if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in inputs):
-            raise NotImplementedError(f"forward mode does not pass through an exported {name}; use the model itself")
-        return formula(keys, inputs, *others)
-
-    ops.library.impl(name, kernel, "Autograd", with_keyset=True)
+def _refuse_tangents(inputs: list[Tensor], *others: Any) -> None:
+    """An operator's formula would drop them in silence."""
+    if private.in_forward_mode() and any(forward_ad.unpack_dual(x).tangent is not None for x in inputs):
+        raise NotImplementedError("forward mode does not pass through an exported operator; use the model itself")
 
 
 for _name in ops.NAMES:
-    _register(_name)
+    private.register_autograd(ops.library, _name, _backward, _setup, _refuse_tangents)

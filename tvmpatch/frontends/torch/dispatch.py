@@ -10,7 +10,7 @@ from torch import Tensor
 from ...core.plan import PLANNERS, Spec, explaining, plan, remembered_plan
 from .. import arrays
 from ..calls import with_tables
-from . import autograd, jit, onnx, ops
+from . import autograd, jit, onnx, ops, private
 from .tensors import TORCH
 
 # PyTorch's first allocation takes C++ locks without the GIL, and a child forked meanwhile would wait for them for ever.
@@ -21,7 +21,7 @@ TORCH.empty((1,), "float32", torch.from_numpy(np.zeros(1)))
 def call(name: str, given: dict[str, Any], options: dict[str, Any], out: Any) -> Any:
     with explaining(PLANNERS[name].label):
         tensors = _tensors(name, given)
-        if torch._C._is_tracing():
+        if private.is_tracing():
             results = jit.call(name, tensors, options)
             return arrays.returned(
                 results if out is None else [*map(Tensor.copy_, arrays.outs(out, len(results)), results)]

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...core import symbol
 from ...core.geometry import Dim
 from ...core.plan import Spec, plan
-from . import autograd, onnx, ops
+from . import autograd, onnx, ops, private
 from .tensors import TORCH
 
 
@@ -22,7 +22,7 @@ class _Size(symbol.Symbol):
     def of(cls, size: Any) -> Any:
         if not isinstance(size, Tensor) or size.dim() or size.dtype != torch.int64:
             return size
-        with ops.untraced():
+        with private.untraced():
             return cls(size, int(size))
 
 
@@ -37,11 +37,11 @@ def call(name: str, tensors: dict[str, Tensor], options: dict[str, Any]) -> list
     inputs = [_shaped(tensors[operand], buffer.shape) for operand, buffer in zip(operands, op.inputs)]
     family, dims = ops.pack(op)
     if onnx.is_exporting():
-        with ops.untraced(), torch.no_grad():
+        with private.untraced(), torch.no_grad():
             true = _run(inputs, family, [*map(symbol.hint, dims)])
         results = onnx.traced(op, inputs, true)
     else:
-        with ops.untraced():
+        with private.untraced():
             sizes = [torch.tensor(dim) if type(dim) is int else dim.value for dim in dims]
         results = torch.ops.tvmpatch.traced(inputs, family, sizes)
     return [_shaped(x, spec.shape) for x, spec in zip(results, wanted)]
@@ -49,7 +49,7 @@ def call(name: str, tensors: dict[str, Tensor], options: dict[str, Any]) -> list
 
 def _shaped(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     """If it has that shape already, a reshape would only hide a wrong one in a later run."""
-    with ops.untraced():
+    with private.untraced():
         has_it = [*x.shape] == [*map(symbol.hint, shape)]
     return x if has_it else x.reshape([*map(symbol.value, shape)])
 

@@ -12,7 +12,7 @@ from ...core import symbol
 from ...core.geometry import Dim
 from ...core.op import Op
 from ...ops.portable.values import CODES, expressed
-from . import ops
+from . import ops, private
 from .tensors import TORCH
 
 
@@ -67,6 +67,8 @@ class _Unbuilt:
 
 def check(op: Op, inputs: Sequence[Tensor]) -> None:
     """The default exporter would only refuse it later, when the function's name is lost."""
+    if not hasattr(torch.onnx, "ops"):
+        raise ValueError(f"ONNX export with dynamo=True needs PyTorch 2.8, and this is {torch.__version__}")
     expressed(_Unbuilt(), op, [(None, TORCH.dtype(x)) for x in inputs])
 
 
@@ -81,9 +83,7 @@ def _decomposition(name: str) -> Callable[..., Any]:
 
 
 for _name in ops.NAMES:
-    # Fake tensors would use the decomposition too, unless it is also listed as having a kernel for them.
-    for _table in (torch._decomp.decomposition_table, torch._decomp.meta_table):
-        _table[getattr(torch.ops.tvmpatch, _name).default] = _decomposition(_name)
+    private.register_for_onnx(getattr(torch.ops.tvmpatch, _name).default, _decomposition(_name))
 
 
 class _Node(torch.autograd.Function):
@@ -105,7 +105,7 @@ class _Node(torch.autograd.Function):
 class _Traced:
     @property
     def opset(self) -> int:
-        return sys.modules["torch.onnx._internal.torchscript_exporter._globals"].GLOBALS.export_onnx_opset_version
+        return private.traced_opset()
 
     def node(self, kind: str, inputs: Sequence[Any], dtype: str, shape: Sequence[Dim], **attributes: Any) -> Tensor:
         """Only its shape matters to the trace."""
@@ -120,7 +120,7 @@ class _Traced:
         return torch.stack([self.constant(np.array(dim)) if type(dim) is int else dim.value for dim in dims])
 
     def constant(self, array: np.ndarray) -> Tensor:
-        with ops.untraced():
+        with private.untraced():
             return torch.tensor(array)
 
 

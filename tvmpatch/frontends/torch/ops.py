@@ -4,29 +4,25 @@
 these calls. An operator that has several results, or is defined outside tvmpatch, goes by the name `any`.
 """
 
-import contextlib
 import functools
-import importlib
 import json
-import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import flop_counter
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ...core.geometry import Dim
 from ...core.op import OPS, Op
 from ...core.plan import REMEMBERED, Plan, Shape, Spec
 from .. import arrays, batching
 from ..base import Frontend
+from . import private
 from .tensors import TORCH
 
 NAMES = (*(name for name, kind in OPS.items() if kind.__module__.startswith("tvmpatch.")), "any")
-INDUCTOR = "torch._inductor.lowering"
 APART = 8  # the most inputs of the operator `apart`
 
 library = torch.library.Library("tvmpatch", "DEF")
@@ -55,7 +51,7 @@ def listed(results: Any) -> Sequence[Tensor]:
 
 
 def call(op: Op, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    if any(map(torch._C._functorch.is_legacy_batchedtensor, inputs)):
+    if any(map(private.is_legacy_batched, inputs)):
         apart = [*inputs, *[None] * (APART - len(inputs))]
         return [torch.ops.tvmpatch.apart(*apart, *pack(op), i) for i in range(len(op.results))]
     tell_counters()
@@ -77,17 +73,6 @@ def checked(inputs: Sequence[Tensor], family: str, dims: Iterable[int]) -> tuple
     return op, wanted
 
 
-@contextlib.contextmanager
-def untraced() -> Iterator[None]:
-    """Out of the sight of `torch.jit.trace`."""
-    state, change = torch._C._get_tracing_state(), vars(torch._C)["_set_tracing_state"]
-    change(None)
-    try:
-        yield
-    finally:
-        change(state)
-
-
 def _run(inputs: list[Tensor], family: str, dims: list[int], out: Tensor | None = None) -> list[Tensor]:
     op, wanted = checked(inputs, family, dims)
     if any(x.device != inputs[0].device for x in inputs[1:]):
@@ -97,17 +82,10 @@ def _run(inputs: list[Tensor], family: str, dims: list[int], out: Tensor | None 
     return results
 
 
-@functools.cache
-def _tell_inductor() -> None:
-    """To call the operators as they are. Where `CI` is set, it would refuse them for their decompositions into ONNX."""
-    lowering = importlib.import_module(INDUCTOR)
-    for name in NAMES:
-        lowering.make_fallback(getattr(torch.ops.tvmpatch, name).default, lowering.constrain_to_fake_tensors, False)
-
-
 def _fake(inputs: list[Tensor], family: str, dims: list[Dim]) -> list[Tensor]:
-    if INDUCTOR in sys.modules:  # it takes seconds to import, and comes here before it compiles a graph
-        _tell_inductor()
+    private.tell_inductor(
+        getattr(torch.ops.tvmpatch, name).default for name in NAMES
+    )  # it comes here before it compiles
     return [inputs[0].new_empty(each.shape, dtype=getattr(torch, each.dtype)) for each in unpack(family, dims).results]
 
 
@@ -159,7 +137,7 @@ flop_counter.register_flop_formula(_counted)(_flops)
 
 def tell_counters() -> None:
     """A running `FlopCounterMode` may have copied the formulas before the first call registered ours."""
-    for mode in _get_current_dispatch_mode_stack():
+    for mode in private.dispatch_modes():
         if isinstance(counter := getattr(mode, "counter", None), flop_counter.FlopCounterMode):
             counter.flop_registry = {op: flop_counter.flop_registry[op] for op in _counted} | counter.flop_registry
 

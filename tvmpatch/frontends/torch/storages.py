@@ -4,14 +4,17 @@ import math
 import sys
 from typing import Any
 
+import torch
+
 from .. import pages
 from ..base import Array, Shape
 from ..recycling import Block
+from . import private
 
 
 class _Storage(Block):
     def __init__(self, nbytes: int) -> None:
-        self.nbytes, self.storage = nbytes, sys.modules["torch"].UntypedStorage(nbytes, device="cpu")
+        self.nbytes, self.storage = nbytes, torch.UntypedStorage(nbytes, device="cpu")
         self._held_once = object()  # to compare counts of references with, as they differ between Pythons
         pages.ask_for_huge(self.storage.data_ptr(), nbytes)
 
@@ -23,7 +26,7 @@ class _Storage(Block):
         """Not a smaller result, as `torch.save` writes all of a storage. A program may hold one with no tensor."""
         return (
             nbytes == self.nbytes
-            and sys.modules["torch"]._C._storage_Use_Count(self.storage._cdata) == 1
+            and private.storage_users(self.storage) == 1
             and sys.getrefcount(self.storage) == sys.getrefcount(self._held_once)
             and not self.is_spoilt()
         )
@@ -34,6 +37,7 @@ def recycled(shape: Shape, strides: Shape, dtype: Any) -> Array:
     nbytes = math.prod(shape) * dtype.itemsize
     _Storage.forget(_Storage.is_spoilt)  # one may have grown, or hold shared memory
     block = _Storage.claim(nbytes) or _Storage(nbytes)
-    result = sys.modules["torch"].empty(0, dtype=dtype, device="cpu").set_(block.storage, 0, shape, strides)
-    block.remember()
+    result = torch.empty(0, dtype=dtype, device="cpu").set_(block.storage, 0, shape, strides)
+    if private.counts_storage_users:  # or nothing would tell when it is free again
+        block.remember()
     return result

@@ -1,4 +1,4 @@
-"""Tensors. This file and `storages` alone can be imported without PyTorch."""
+"""Tensors. This file alone can be imported without PyTorch."""
 
 import functools
 import math
@@ -13,23 +13,26 @@ from ...runtime.shelter import imported
 from .. import layouts, pages
 from ..base import Array, Shape
 from ..warm import Repeat, Repeating
-from .storages import recycled
 
 
 def is_tensor(x: object) -> bool:
     return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def _is_observed(torch: Any) -> bool:
-    """Whether something is tracing or transforming the running code."""
-    state = torch._C
-    return (
-        torch.compiler.is_compiling()
-        or state._are_functorch_transforms_active()
-        or state._len_torch_dispatch_stack()
-        or state._is_torch_function_mode_enabled()
-        or state._is_tracing()
-    )
+def _private() -> Any:
+    return imported("tvmpatch.frontends.torch.private")
+
+
+def _storages() -> Any:
+    return imported("tvmpatch.frontends.torch.storages")
+
+
+def _is_compiling(torch: Any) -> bool:
+    """This comes before any private name, as torch.compile could not follow those."""
+    try:
+        return torch.compiler.is_compiling()
+    except AttributeError:  # it is too old, which `private` will say
+        return False
 
 
 class Torch(Repeating):
@@ -37,7 +40,8 @@ class Torch(Repeating):
         return x if is_tensor(x) else None
 
     def caller(self) -> Callable[..., Any]:
-        if sys.modules["torch"].compiler.is_dynamo_compiling():
+        torch = sys.modules["torch"]
+        if _is_compiling(torch) and torch.compiler.is_dynamo_compiling():
             from . import traced
 
             return traced.call
@@ -69,7 +73,7 @@ class Torch(Repeating):
         return x.is_contiguous() and self._is_readable(x)
 
     def _is_readable(self, x: Array) -> bool:
-        return not (x.is_conj() or x.is_neg() or x._is_zerotensor() or x.data_ptr() % x.element_size())
+        return not (x.is_conj() or x.is_neg() or _private().is_zero_tensor(x) or x.data_ptr() % x.element_size())
 
     def as_asked(self, op: Op, like: Array) -> Op:
         return op.repeatable if like.is_cuda and sys.modules["torch"].are_deterministic_algorithms_enabled() else op
@@ -80,11 +84,12 @@ class Torch(Repeating):
 
     def signature(self, arrays: Sequence[Any]) -> Hashable | None:
         """As `is_plain`, `_is_readable` and `check_storage` would tell, in the fewest calls."""
-        if (torch := sys.modules.get("torch")) is None or not hasattr(arrays[0], "is_neg") or _is_observed(torch):
+        if (torch := sys.modules.get("torch")) is None or not hasattr(arrays[0], "is_neg") or _is_compiling(torch):
             return None
-        if (autograd := torch.autograd).profiler._is_profiler_enabled:
+        private = _private()
+        if private.is_observed() or private.is_profiling():
             return None
-        found: tuple[Any, ...] = torch.is_grad_enabled(), autograd.forward_ad._current_level
+        found: tuple[Any, ...] = torch.is_grad_enabled(), private.in_forward_mode()
         for x in arrays:
             if type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter:
                 return None
@@ -93,7 +98,7 @@ class Torch(Repeating):
                 offset = x.storage_offset() * size  # all of the address, if it has no memory
                 if start <= offset or start % size or x.untyped_storage().nbytes() < offset + x.nbytes:
                     return None
-                where = x.is_cpu or (x.device, torch._C._get_deterministic_algorithms())
+                where = x.is_cpu or (x.device, private.is_deterministic())
                 found += x.shape, x.stride(), x.dtype, where, x.requires_grad, x.is_conj(), x.is_neg()
             except RuntimeError:  # it is sparse or nested, or has no memory
                 return None
@@ -103,8 +108,8 @@ class Torch(Repeating):
         torch, layout = sys.modules["torch"], (tuple(like.shape), like.stride())
         if not like.is_cpu:
             return functools.partial(torch.empty_strided, *layout, dtype=like.dtype, device=like.device)
-        allocate = torch._C._dynamo.guards._empty_strided_cpu  # twice as fast as the public one
-        return functools.partial(recycled if like.nbytes >= pages.HUGE else allocate, *layout, like.dtype)
+        allocate = _storages().recycled if like.nbytes >= pages.HUGE else _private().empty_on_cpu
+        return functools.partial(allocate, *layout, like.dtype)
 
     def repeat_call(self, op: Op, inputs: Sequence[Array], result: Array) -> Repeat | None:
         return imported("tvmpatch.frontends.torch.autograd").repeat(op, inputs, result)
@@ -116,25 +121,30 @@ class Torch(Repeating):
     def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
         own = getattr(sys.modules["torch"], dtype)
         if like.is_cpu and self.is_plain(like) and math.prod(shape) * own.itemsize >= pages.HUGE:
-            return recycled(shape, (), own)
+            return _storages().recycled(shape, (), own)
         return like.new_empty(shape, dtype=own)
 
     def run(self, op: Op, inputs: Sequence[Array], results: Sequence[Array]) -> None:
-        with sys.modules["torch"]._C._profiler._RecordFunctionFast(f"tvmpatch::{op.name}"):
+        with _private().profiled(f"tvmpatch::{op.name}"):
             super().run(op, inputs, results)
 
     def is_plain(self, *tensors: Array) -> bool:
-        return not _is_observed(sys.modules["torch"]) and all(map(self.has_memory, tensors))
+        observed = _is_compiling(sys.modules["torch"]) or _private().is_observed()
+        return not observed and all(map(self.has_memory, tensors))
 
     def follows_python(self, x: Any) -> bool:
         """Whether what Python works out from its values would hold in every run of the program."""
+        if not is_tensor(x):
+            return True
         torch = sys.modules["torch"]
-        return not is_tensor(x) or not (torch._C._is_tracing() or torch.compiler.is_exporting())
+        is_exporting = getattr(
+            torch.compiler, "is_exporting", torch.compiler.is_compiling
+        )  # 2.6 cannot tell them apart
+        return not (torch.jit.is_tracing() or is_exporting())
 
     def is_transformed(self) -> bool:
         """Whether torch.func or forward-mode differentiation is at work."""
-        torch = sys.modules["torch"]
-        return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+        return _private().is_transformed()
 
     def is_watched(self, *arrays: Array) -> bool:
         learns = sys.modules["torch"].is_grad_enabled() and any(x.requires_grad for x in arrays)
@@ -148,12 +158,12 @@ class Torch(Repeating):
 
     def has_memory(self, x: Array) -> bool:
         torch = sys.modules["torch"]
-        return type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_meta and torch._C._has_storage(x)
+        return type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_meta and _private().has_storage(x)
 
     def check_storage(self, x: Array) -> None:
         """A program may free or shrink the storage under a tensor, as FSDP does."""
         held, needed = x.untyped_storage().nbytes(), x.storage_offset() * x.element_size() + self._length(x)
-        if held < needed and x.numel() and not x._is_zerotensor():
+        if held < needed and x.numel() and not _private().is_zero_tensor(x):
             raise ValueError(
                 f"a tensor of shape {tuple(x.shape)} needs {needed} bytes, and its storage has only {held}"
             )
@@ -181,11 +191,9 @@ class Torch(Repeating):
 
     def is_tracked(self, x: Array) -> bool:
         torch = sys.modules["torch"]
-        recording = torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
         tangent = torch.autograd.forward_ad.unpack_dual(x).tangent is not None
-        return bool(
-            recording or tangent or (x.requires_grad and torch.is_grad_enabled()) or not torch._C._has_storage(x)
-        )
+        learns = x.requires_grad and torch.is_grad_enabled()
+        return _private().is_recording_a_graph() or tangent or learns or not _private().has_storage(x)
 
 
 TORCH = Torch()
