@@ -1,17 +1,24 @@
-"""Time the operators whose windows move against plain PyTorch, forwards and with their gradients."""
+"""Time the operators whose windows move against plain PyTorch, forwards and with their gradients.
+
+`deform_conv2d` also meets ONNX Runtime's DeformConv, which has no gradients. `make test` installs that.
+"""
 
 import argparse
 import functools
 import itertools
 import statistics
 
+import onnxruntime
 import torch
 import torch.nn.functional as F
+from onnx import TensorProto, helper
 
 import tvmpatch
-from tvmpatch.bench.peers import plain
+from tvmpatch.bench import peers as benchmark
 from tvmpatch.measure.timing import keep_freed_pages, race
 from tvmpatch.workloads import entries
+
+RUNTIME = "ONNX Runtime"
 
 
 def read(image, x, y):
@@ -73,11 +80,11 @@ def raft_stereo():
 
 def benchmarks(call, **fields):
     """The peers that `tvmpatch bench` has for that workload, each through `call(peer, *inputs)`."""
-    peers = plain(entries.parse({"name": "row", **fields}).op)
+    peers = benchmark.peers(entries.parse({"name": "row", **fields}).op)
     return {name.removeprefix("PyTorch "): functools.partial(call, peer) for name, peer in peers.items()}
 
 
-def gmflow():
+def unimatch():
     moves = flow(56, 128, 6)
 
     def ours(a, b):
@@ -137,13 +144,25 @@ def deformable_convolution():
         torch.randn(64, 64, 3, 3) / 24,
         torch.rand(1, 9, 96, 96),
     )
-    return inputs, ours, {"grid_sample": sampled}
+    return inputs, ours, {"grid_sample": sampled, RUNTIME: onnx_runtime_convolution(inputs)}
+
+
+def onnx_runtime_convolution(inputs):
+    names = "x", "offset", "weight", "mask"
+    node = helper.make_node("DeformConv", ["x", "weight", "offset", "", "mask"], ["y"], pads=[1] * 4)
+    given = [helper.make_tensor_value_info(name, TensorProto.FLOAT, x.shape) for name, x in zip(names, inputs)]
+    graph = helper.make_graph([node], "layer", given, [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=10)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return lambda *arrays: [*map(torch.from_numpy, session.run(None, {n: x.numpy() for n, x in zip(names, arrays)}))]
 
 
 ROWS = {
     "RAFT": raft,
     "RAFT-Stereo": raft_stereo,
-    "GMFlow": gmflow,
+    "UniMatch": unimatch,
     "na2d, 56x56": functools.partial(na2d, 4, 56, 2),
     "na2d, 14x14": functools.partial(na2d, 8, 14, 8),
     "Deformable attention": deformable_attention,
@@ -159,11 +178,13 @@ def compare(inputs, ours, peers, rounds):
     def train(rival):
         return [*(results := rival(*leaves)), *torch.autograd.grad(results, leaves, slopes)]
 
-    for peer in peers.values():
-        for own, theirs in zip(train(ours), train(peer), strict=True):
+    for name, peer in peers.items():
+        pairs = (ours(*inputs), peer(*inputs)) if name == RUNTIME else (train(ours), train(peer))
+        for own, theirs in zip(*pairs, strict=True):
             assert (own - theirs).norm() <= 1e-2 * theirs.norm()  # a position on a pixel may round to either slope
-    forwards = race({name: functools.partial(rival, *inputs) for name, rival in rivals.items()}, rounds)
-    return forwards, race({name: functools.partial(train, rival) for name, rival in rivals.items()}, rounds)
+    forwards = {name: functools.partial(rival, *inputs) for name, rival in rivals.items()}
+    training = {name: functools.partial(train, rival) for name, rival in rivals.items() if name != RUNTIME}
+    return race(forwards, rounds, apart=[RUNTIME]), race(training, rounds)
 
 
 def main():

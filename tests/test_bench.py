@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 
@@ -25,9 +26,11 @@ def test_the_command(cli, tmp_path):
 
 def test_the_limit_of_correlation_is_in_proportion_to_its_work(monkeypatch):
     monkeypatch.setattr(rows, "peers", lambda *_: {})
-    monkeypatch.setattr(rows, "race", lambda calls, *_, **__: dict.fromkeys(calls, 2.0) | {("limit", "PyTorch"): 1.0})
+    monkeypatch.setattr(
+        rows, "race", lambda calls, *_, **__: dict.fromkeys(calls, 2.0) | {("limit", "multiply-adds"): 1.0}
+    )
     entry = entries.parse({"name": "small", "op": "correlation", "shape": [1, 4, 8, 8], "padding": 1})
-    assert rows.measure(entry, targets.host(), 1).limit == 4 * 8 * 8 * 9 / 1024**3
+    assert rows.measure(entry, targets.host(), 1).limit == 4 * 8 * 8 * 9 / limits.PRODUCTS
 
 
 def test_a_wrong_result_stops_it(cli, monkeypatch):
@@ -37,9 +40,9 @@ def test_a_wrong_result_stops_it(cli, monkeypatch):
 
 def test_the_limit_of_a_copy_writes_all_of_the_result():
     source = data.sample([5000], "uint8")
-    for mode in range(len(limits.MODES)):
+    for mode, streams in itertools.product(range(len(limits.MODES)), limits.STREAMS):
         sink = data.poisoned([2**18], "uint8")
-        limits._traffic()(source.ctypes.data, source.nbytes, sink.ctypes.data, sink.nbytes, mode, 2)
+        limits._built("traffic")(source.ctypes.data, source.nbytes, sink.ctypes.data, sink.nbytes, mode, streams, 2)
         assert np.count_nonzero(sink == 0xA5) <= 256  # the lines at its ends
 
 
@@ -69,7 +72,7 @@ def test_the_peers_of_moving_windows_compute_the_same(kind):
             assert peers.agrees(w, result, expected), (name, seed)
             assert not expected.any() or not peers.agrees(w, result * 1.01, expected)
             compared.add((name, len(w.size)))
-    assert len(compared) == (3 if kind == "sample" else 6)
+    assert len(compared) == {"sample": 3, "lookup": 6, "attention": 12}[kind]
 
 
 def test_the_sweep_lists_the_worst_first(cli, tmp_path, monkeypatch):

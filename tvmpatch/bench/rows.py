@@ -28,7 +28,7 @@ class Row(NamedTuple):
     into_out: float  # the kernel, into an existing result
     generic: float  # likewise, the size-generic kernel
     limit: float
-    multiplies: bool  # whether that limit is the matrix product's
+    multiplies: bool  # whether that limit is the rate of multiply-adds
     training: dict[str, float]  # forward plus backward on tensors, by tvmpatch and by each peer
 
     @property
@@ -64,7 +64,7 @@ def measure(entry: Entry, target: Target, rounds: int) -> Row:
 
     bounds, factor = limits.ways(w, on_gpu)
     calls |= qualified | {("limit", name): call for name, call in bounds.items()}
-    times = race(calls, rounds, machine.clock, apart=[("limit", "NumPy")])
+    times = race(calls, rounds, machine.clock)
     limit = min(times["limit", name] for name in bounds) * factor
     # A position on a pixel may round to either slope, so those gradients could not be compared.
     trains = data.has_torch() and rivals and DTYPES[w.dtype].kind == "float" and w.name not in ROUNDING

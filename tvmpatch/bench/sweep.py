@@ -114,5 +114,5 @@ def _close(own: Array, theirs: Array) -> bool:
 
 @functools.cache
 def _seconds_per_product() -> float:
-    ways, products = limits.matrix_products(False)
-    return min(race(ways, 3, apart=["NumPy"]).values()) / products
+    call, products = limits.peak()
+    return race({"peak": call}, 3)["peak"] / products

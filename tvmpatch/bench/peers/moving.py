@@ -11,6 +11,7 @@ from ...frontends.base import Array
 from .steps import Peer, Step, Way, arranged, chain, dense, library, reshaped
 
 MOST_STORED = 2**28  # elements of a peer that keeps all pairs
+TILES = 16, 64  # the queries that attend together; which is faster depends on the window
 
 
 def sampling(w: Any, device: str | None) -> Iterator[Way]:
@@ -78,11 +79,52 @@ def attending(w: Any, device: str | None) -> Iterator[Way]:
         mask = torch.zeros(w.points, w.points, dtype=torch.bool, device=device).scatter_(1, keys, True)
         attend = torch.nn.functional.scaled_dot_product_attention
         yield Way("PyTorch masked", by_head(lambda *arrays: attend(*arrays, attn_mask=mask, scale=scale)))
+    for queries in TILES:
+        yield Way(f"PyTorch tiles of {queries}", _by_tiles(w, device, queries), f"torch.compile tiles of {queries}")
+
+
+def _by_tiles(w: Any, device: str, queries: int) -> Peer:
+    """Dense attention of each tile of about that many queries to all the keys that any of them sees, under a mask."""
+    torch, (keys, _) = library(device), _neighbours(w)
+    tiles = _tiles(w, round(queries ** (1 / len(w.size))))
+    boxes = [np.unique(keys[tile]) for tile in tiles]
+    length, box_length = max(map(len, tiles)), max(map(len, boxes))
+    own = np.stack([np.resize(tile, length) for tile in tiles])  # a short one is filled with repeats
+    seen = np.stack([np.resize(box, box_length) for box in boxes])
+    mask = np.full((len(tiles), 1, length, box_length), -np.inf)
+    for i, box in enumerate(boxes):
+        np.put_along_axis(mask[i, 0], np.searchsorted(box, keys[own[i]]), 0, 1)
+    places = np.unique(own, return_index=True)[1]  # of each query, among the tiles
+    bias = torch.tensor(mask, dtype=getattr(torch, w.dtype), device=device).repeat(w.batch, 1, 1, 1)
+    images = np.arange(w.batch)[:, None]  # PyTorch gathers fastest along the first axis, so the images lie end to end
+    rows = own.ravel() + images * w.points, seen.ravel() + images * w.points, places + images * own.size
+    own, seen, places = (torch.tensor(each.ravel(), device=device) for each in rows)
+    width = w.groups * w.channels
+
+    def cut(x: Array, pixels: Array) -> Array:
+        return x.view(-1, width).index_select(0, pixels).view(len(bias), -1, w.groups, w.channels).transpose(1, 2)
+
+    def peer(value: Array, query: Array, key: Array) -> Array:
+        attend = torch.nn.functional.scaled_dot_product_attention
+        mixed = attend(cut(query, own), cut(key, seen), cut(value, seen), attn_mask=bias, scale=float(w.scale))
+        return mixed.transpose(1, 2).reshape(-1, width).index_select(0, places).view(w.output.shape)
+
+    return peer
+
+
+def _tiles(w: Any, side: int) -> list[np.ndarray]:
+    """The queries of each tile. Along an axis they are a dilation apart, as those share their keys."""
+    numbers = np.arange(w.points).reshape(w.size)
+    pieces = []
+    for axis, size in zip(w.along, w.size):
+        lines = [np.arange(phase, size, axis.dilation) for phase in range(axis.dilation)]
+        pieces.append([piece for line in lines for piece in np.array_split(line, -(-len(line) // side))])
+    return [numbers[np.ix_(*each)].ravel() for each in itertools.product(*pieces)]
 
 
 def _suits(w: Any, result: str, device: str | None) -> bool:
-    """`grid_sample` takes its positions in the image's type."""
-    return bool(device) and (w.result, w.directions, w.precision) == (result, 0, w.dtype)
+    """`grid_sample` takes its positions in the image's type, and here it would reflect about other lines."""
+    return bool(device) and w.pad_mode != "reflect" and (w.result, w.directions, w.precision) == (result, 0, w.dtype)
 
 
 def _by_group(buffer: Any, device: str | None) -> Peer:
