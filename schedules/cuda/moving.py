@@ -31,11 +31,10 @@ def moving(space: Space) -> None:
     results = [result.name for result in w.results]
     stages = [stage for stage in space.stages() if stage not in (last, *results)]
     own = [] if w.scatters else space.stages("sums")  # these stay in the registers of the result's threads
-    nbytes = _bytes_per_query(space, [stage for stage in stages if stage not in own], in_parts=False)
-    in_parts = nbytes > SHARED_BYTES
-    if in_parts:  # if even that overfills shared memory, the compiler finds room: see `compiler.cuda.spill`
-        nbytes = _bytes_per_query(space, [stage for stage in stages if stage not in own], in_parts=True)
-    fitting = max(SHARED_BYTES // nbytes, 1)
+    shared = [stage for stage in stages if stage not in own]
+    in_parts = _bytes_per_query(space, shared, in_parts=False) > SHARED_BYTES
+    # If even one query overfills shared memory, the compiler finds room: see `compiler.cuda.spill`.
+    fitting = max(SHARED_BYTES // _bytes_per_query(space, shared, in_parts), 1)
     queries = min(space.choose("queries", WARP, [8, 64, 128]), 1 << fitting.bit_length() - 1)
     queries = min(queries, w.points or queries)
     if w.scatters:

@@ -49,6 +49,13 @@ def _from(corner: Sequence[Any], indices: Sequence[Any]) -> list[Any]:
 def reshaped(body: tirx.Stmt, tile: Any, shape: Sequence[Any], place: Callable[[list[Any]], list[Any]]) -> tirx.Stmt:
     """With a buffer of that shape for the tile, in which each element has a new `place`."""
     new = tirx.decl_buffer([integer(0) + side for side in shape], tile.dtype, tile.name, scope=tile.scope())
+    return replaced(body, tile, new, place, tirx.AllocBuffer(new))
+
+
+def replaced(
+    body: tirx.Stmt, tile: Any, new: Any, place: Callable[[list[Any]], list[Any]], allocation: tirx.Stmt
+) -> tirx.Stmt:
+    """With each of the tile's elements at its `place` in the buffer `new`, and another statement for its allocation."""
 
     def load(old: Any) -> Any:
         return tirx.BufferLoad(new, place([*old.indices])) if old.source.same_as(tile) else old
@@ -57,7 +64,7 @@ def reshaped(body: tirx.Stmt, tile: Any, shape: Sequence[Any], place: Callable[[
         return tirx.BufferStore(new, old.value, place([*old.indices])) if old.buffer.same_as(tile) else old
 
     def allocate(old: Any) -> Any:
-        return tirx.AllocBuffer(new) if old.buffer.same_as(tile) else old
+        return allocation if old.buffer.same_as(tile) else old
 
     changes = [(tvm.ir.TensorLoad, load), (tirx.BufferStore, store), (tirx.AllocBuffer, allocate)]
     return tvm_ffi.structural_map(body, changes)

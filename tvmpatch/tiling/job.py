@@ -61,11 +61,12 @@ class Job(NamedTuple):
 
     def _batches(self, lines: Sequence[Line], report: Callable[[int, int], None]) -> Iterator[tuple[list[Run], Any]]:
         """With no tiles to run there is one empty batch, which tells the results' forms."""
-        images, source = self.images, Source(self.x, self.layout, lines, *self.padding)
-        count = images * (math.prod(len(line.starts) for line in lines) if self.running is None else self.running.sum())
+        source = Source(self.x, self.layout, lines, *self.padding)
+        per_image = math.prod(len(line.starts) for line in lines) if self.running is None else self.running.sum()
+        count = self.images * per_image
         places = (
             (image, *corner)
-            for image in range(images)
+            for image in range(self.images)
             for corner in grid.corners(lines)
             if self.running is None or self.running[corner]
         )

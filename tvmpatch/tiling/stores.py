@@ -93,6 +93,8 @@ def _identity(x: Any) -> Hashable:
         return x.id
     if library == "zarr" and hasattr(x, "store_path"):
         return os.path.realpath(str(x.store_path).removeprefix("file://"))
+    if library == "zarr":  # before version 3
+        return os.path.join(getattr(x.store, "path", str(id(x.store))), x.path).rstrip("/")
     return id(x)
 
 

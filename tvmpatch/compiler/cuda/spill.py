@@ -6,13 +6,12 @@ as large as a GPU can run at once. Each block takes several tasks in turn, and u
 
 from typing import Any
 
-import tvm
-import tvm_ffi
 from tvm import tirx
 
 from tvmpatch.schedules.cuda.common import MULTIPROCESSORS
 
 from ..nests import found_in, integer, sequence, serial, substitute
+from ..tiles import replaced
 from .banks import LIMIT
 from .grid import Launch, grid_axis
 from .wide import is_shared
@@ -62,14 +61,4 @@ def _nbytes(tile: Any) -> int:
 
 
 def _moved(body: tirx.Stmt, tile: Any, buffer: Any, start: Any) -> tirx.Stmt:
-    def load(old: Any) -> Any:
-        return tirx.BufferLoad(buffer, [start + old.indices[0]]) if old.source.same_as(tile) else old
-
-    def store(old: Any) -> Any:
-        return tirx.BufferStore(buffer, old.value, [start + old.indices[0]]) if old.buffer.same_as(tile) else old
-
-    def allocate(old: Any) -> Any:
-        return tirx.Evaluate(0) if old.buffer.same_as(tile) else old
-
-    changes = [(tvm.ir.TensorLoad, load), (tirx.BufferStore, store), (tirx.AllocBuffer, allocate)]
-    return tvm_ffi.structural_map(body, changes)
+    return replaced(body, tile, buffer, lambda indices: [start + indices[0]], tirx.Evaluate(0))

@@ -27,7 +27,7 @@ class Interpolating(Multilinear):
     precision: str = "float32"  # the positions' type
     pad_mode: str = "zeros"
     directions: int = 0
-    skips_nan: bool = dataclasses.field(default=False, kw_only=True)  # for the derivatives of an image's sum
+    skips_nan: bool = dataclasses.field(default=False, kw_only=True)  # set in the derivatives of `splat`
 
     images: ClassVar[tuple[str, ...]]  # the slots that are images
 
