@@ -107,6 +107,8 @@ def _scatter(space: Space, stage: str, queries: int) -> Loop:
     if not space.stages("scores"):  # each task works out the weights anew, and a softmax is most of the work
         share = max(w.channels * w.groups // space.choose("parts", 4, [2, 8]), 1)
     share = min(-(-share // real_lanes(space)) * real_lanes(space) if rows else share, w.channels)
+    if rows and w.channels % real_lanes(space):  # the parts would share cache lines, and their threads fight for them
+        share = w.channels
     parts, loops["c"] = sch.split(loops["c"], [None, share])
     tasks = [loops.pop("n"), loops.pop("g"), parts]
     blocks = _terms(space, loops, tasks, queries)

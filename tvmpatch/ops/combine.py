@@ -63,7 +63,8 @@ class Combine(Patches, name="combine"):
 
     @property
     def headroom(self) -> float:
-        """A power of 2 that a mean's terms are scaled by, so that the sum of the largest numbers stays finite."""
+        """A power of 2 that a mean's terms are scaled by, so that the sum of the largest numbers stays finite.
+        That is exact, except for terms that it makes subnormal."""
         terms = math.prod([axis.taps_per_phase for axis in self.axes])
         if self.reduce != "mean" or not can_overflow(self.dtype) or (terms == 1 and not self.weights):
             return 1
