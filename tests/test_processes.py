@@ -219,6 +219,9 @@ sys.path.insert(0, "own")
     "a deleted working directory": """
 os.mkdir("gone"), os.chdir("gone"), os.rmdir("../gone")
 """,
+    "a timeout for sockets": """
+__import__("socket").setdefaulttimeout(5)
+""",
     "closed streams": """
 os.close(0), os.close(1)
 """,

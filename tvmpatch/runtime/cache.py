@@ -23,7 +23,7 @@ COMPILER = "kernels-compiler"  # the folder beside that of the kernels
 
 
 def folder() -> Path:
-    return own_folder("TVMPATCH_CACHE_DIR", "cache").absolute() / "kernels"
+    return own_folder("TVMPATCH_CACHE_DIR", lambda folders: folders.user_cache_path("tvmpatch")).absolute() / "kernels"
 
 
 def compilers_folder() -> Path | None:

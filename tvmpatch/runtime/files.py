@@ -4,20 +4,17 @@ import contextlib
 import fcntl
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from .shelter import imported
 
 
-def own_folder(variable: str, kind: str, *inside: str) -> Path:
-    """The folder that an environment variable names, or else one in the user's folder of that kind: cache or data."""
+def own_folder(variable: str, usual: Callable[[Any], Path]) -> Path:
+    """The folder that an environment variable names, or else the `usual` one, given the module `platformdirs`."""
     try:
-        given = os.environ.get(variable)
-        return Path(
-            given or Path(getattr(imported("platformdirs"), f"user_{kind}_dir")("tvmpatch"), *inside)
-        ).expanduser()
+        return Path(os.environ.get(variable) or usual(imported("platformdirs"))).expanduser()
     except RuntimeError:  # as in a container that runs under a bare user number
         raise FileNotFoundError(f"this user has no home folder, so name a folder in {variable}") from None
 

@@ -52,7 +52,7 @@ def earlier(schedule: str, version: int) -> int | None:
 
 
 def user_folder() -> Path:
-    return own_folder("TVMPATCH_LOGS", "data", "tuning_logs")
+    return own_folder("TVMPATCH_LOGS", lambda folders: folders.user_data_path("tvmpatch") / "tuning_logs")
 
 
 def shipped_folder() -> Path:

@@ -7,13 +7,13 @@ import atexit
 import contextlib
 import fcntl
 import functools
+import multiprocessing
 import multiprocessing.spawn
 import os
 import pickle
 import pkgutil
 import select
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -50,7 +50,7 @@ class Worker:
         self.start()
 
     def start(self) -> None:
-        ours, theirs = (_descriptor_of(end) for end in socket.socketpair())
+        ours, theirs = (_descriptor_of(end) for end in multiprocessing.Pipe())
         self._connection, self.ended, self._has_answered = Connection(ours), False, False
         # Its standard error goes to a file. A `Connection` only closes that when it is dropped, with no warning.
         self._errors = Connection(_descriptor_of(tempfile.TemporaryFile()))  # noqa: SIM115

@@ -168,10 +168,8 @@ class Band(Canvas):
 
     def _write(self, spans: Sequence[slice], part: Array) -> None:
         layout, size = self.layout._replace(batched=False), [span.stop - span.start for span in spans]
-        index, part = (
-            self.layout.arrange(self.image, slice(None), spans),
-            part.reshape(layout.arrange(1, self.channels, size)),
-        )
+        index = self.layout.arrange(self.image, slice(None), spans)
+        part = part.reshape(layout.arrange(1, self.channels, size))
         if self.only_under is not None:
             new = covered(self.lines, self.only_under, spans).reshape(layout.arrange(1, 1, size))
             if not new.any():
