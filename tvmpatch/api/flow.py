@@ -84,7 +84,8 @@ class _Pyramid:
         """`level` is `(B, Q, *size)`, with the products of Q pixels, and `centres` `(B, rank, Q)`."""
         (batch, pixels, length, *others), ones = level.shape, self._first
         if calls.is_jax(centres) or level.dtype.itemsize == 8:
-            # A place in the long image would lose digits that these need. So each pixel's products are an image.
+            # A place in the long image would lose digits, with no float64 or beside float64 features.
+            # So each pixel's products are read as an image of their own.
             ones = ones.reshape(batch * pixels, 1, *[1] * centres.shape[1])
             own = glue.permuted(centres, 0, 2, 1).reshape(batch * pixels, centres.shape[1], *ones.shape[2:])
             costs = lookup(ones, level.reshape(batch * pixels, 1, length, *others), own, self._shifts)

@@ -63,7 +63,7 @@ class Frontend(abc.ABC):
         return result
 
     def scratch(self, nbytes: int, like: Array) -> Array:
-        """For a GPU kernel. The library may hold all of the GPU's free memory, and reuses it in the stream's order."""
+        """Working memory for a GPU kernel. It comes from the library, whose pool may hold all that the GPU has free."""
         return self.empty((nbytes // 4,), "float32", like)
 
     def is_writable(self, x: Array) -> bool:

@@ -71,10 +71,13 @@ def entrant(function: jit.Kernel, op: Op, kernel: Op) -> Entrant:
         library, held = arrays.adopt("out", results[0])[0], (*inputs, *results)
         device, scalars = library.gpu(results[0]), op.scalars(kernel)
         words = *map(library.address, held), *scalars, library.context(results[0])
-        if device is not None:
-            nbytes = scratch_bytes(function, scalars)
-            held += (library.scratch(nbytes, results[0]),) if nbytes else ()
-            words += device, library.address(held[-1]) if nbytes else 0
+        nbytes = scratch_bytes(function, scalars)
+        if nbytes:
+            scratch = library.scratch(nbytes, results[0])
+            held += (scratch,)
+            words += device, library.address(scratch)
+        elif device is not None:
+            words += device, 0
         return lambda held=held: function(*words)  # type: ignore[misc]  # holding the arrays keeps them alive
 
     return bound

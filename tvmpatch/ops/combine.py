@@ -178,7 +178,7 @@ def _integer_mean(dtype: str, value: Term, gather: Callable[[str, Term], Array],
 
 
 def doubled(xp: Any, half: Any) -> Any:
-    """Twice an array of the library `xp`, and finite wherever that is."""
+    """`2 * half` in the array library `xp`. Where only the doubling would overflow, it is the largest number."""
     largest = xp.finfo(half.dtype).max
     return xp.where(xp.isfinite(half), (2 * half).clip(-largest, largest), half)
 

@@ -29,7 +29,8 @@ def folder() -> Path:
 def compilers_folder() -> Path | None:
     """For what a compiler keeps between runs, and links into kernels. None if the cache cannot be written."""
     with contextlib.suppress(OSError):
-        _make_private(path := folder().with_name(COMPILER))
+        path = folder().with_name(COMPILER)
+        _make_private(path)
         return path if os.access(path, os.W_OK) else None
     return None
 
@@ -64,12 +65,13 @@ def source_digest() -> str:
 def fetch(description: str, build: Callable[[Path], Path]) -> Library:
     """The library that `description` stands for. If it is not stored, `build` makes it in the folder it is given."""
     with contextlib.suppress(OSError):
-        if _holds(path := _path_for(description)):
-            return Library(path)
+        if holds(description):
+            return Library(_path_for(description))
     with tempfile.TemporaryDirectory(prefix="tvmpatch-") as scratch:
         built = build(Path(scratch))
         with contextlib.suppress(OSError):
-            _publish(built.read_bytes(), path := _path_for(description))
+            path = _path_for(description)
+            _publish(built.read_bytes(), path)
             return Library(path)
         return Library(built)
 

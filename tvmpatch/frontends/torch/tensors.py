@@ -137,9 +137,8 @@ class Torch(Repeating):
         if not is_tensor(x):
             return True
         torch = sys.modules["torch"]
-        is_exporting = getattr(
-            torch.compiler, "is_exporting", torch.compiler.is_compiling
-        )  # 2.6 cannot tell them apart
+        # PyTorch 2.6 cannot tell exporting from compiling.
+        is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
         return not (torch.jit.is_tracing() or is_exporting())
 
     def is_transformed(self) -> bool:
