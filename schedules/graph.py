@@ -22,7 +22,7 @@ def arrange(
     sch, results = space.sch, {buffer.name for buffer in space.op.results}
     scatters = [stage for stage in space.stages() if space.scattered(stage)]
     for stage in space.stages():
-        if stage not in results and not space.summed(stage):
+        if stage not in results and not space.summed(stage) and not _is_whole(space, stage):
             sch.compute_inline(stage)
     passes: dict[str, str] = {}  # the one that holds each stage
     for stage in reversed(space.stages()):
@@ -31,7 +31,9 @@ def arrange(
         beside = (
             len(holders) == 1 and holders.isdisjoint(scatters) and all(_reads_one(reader, stage) for reader in readers)
         )
-        passes[stage] = holders.pop() if beside and stage not in (*results, *scatters) else stage
+        passes[stage] = (
+            holders.pop() if beside and stage not in (*results, *scatters) and not _is_whole(space, stage) else stage
+        )
     for stage in passes:
         if passes[stage] != stage:
             space.accumulate(stage, _common_loop(space, stage), unroll, most)
@@ -39,6 +41,11 @@ def arrange(
             _scatter(space, stage, spread, scatter)
         else:
             spread({name: loop for name, loop in space.loops(stage).items() if name not in space.summed(stage)})
+
+
+def _is_whole(space: Space, stage: str) -> bool:
+    """Whether its definition asks for a pass of its own, as many read it and it takes long to work out."""
+    return "whole" in space.sch.get(space.sch.get_sblock(stage)).annotations
 
 
 def _reads_one(reader: Any, stage: str) -> bool:

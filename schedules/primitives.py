@@ -161,3 +161,22 @@ class GatherLanes(Primitive):
 
 class WideReads(Primitive):
     """A loop whose unrolled body reads shared memory 16 bytes at a time."""
+
+
+class Wide(Primitive):
+    """A short loop along which a GPU's thread moves global memory as aligned vectors: `compiler.cuda.lanes`."""
+
+
+class AcrossLanes(Primitive):
+    """The outermost loop of a sum, whose iterations are neighbouring threads: `compiler.cuda.lanes`."""
+
+
+class WholeWarps(Primitive):
+    """The compiler's own mark on the `Tasks` around such a sum, for which no thread of a warp may stay idle."""
+
+
+class Lean(Primitive):
+    """A grid that waits for memory, and so needs many threads at once: `compiler.cuda.lean`. Each may take so many
+    `registers`."""
+
+    registers: int

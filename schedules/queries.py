@@ -6,7 +6,9 @@ import math
 from .primitives import Scatter
 from .space import Loops, Space
 
-MOVING = "lookup", "sample", "attention"
+SAMPLES = "sample", "deformable_attention", "deformable_columns"
+PAIRS = "pairs_lookup", "add_to_pairs"
+MOVING = "lookup", "pyramid_lookup", "attention", *SAMPLES, *PAIRS
 
 
 def last_of_queries(space: Space) -> str:

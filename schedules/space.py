@@ -71,6 +71,9 @@ class Space:
         """The axes along which its terms name their places."""
         return str(self.sch.get(self.sch.get_sblock(stage)).annotations.get("scattered", "")).split()
 
+    def dtype(self, stage: str) -> str:
+        return str(self.sch.get(self.sch.get_sblock(stage)).body.buffer.dtype)
+
     def loops(self, stage: str) -> Loops:
         """A stage's own loops by axis name, before any of them is split."""
         block = self.sch.get_sblock(stage)

@@ -7,7 +7,7 @@ from typing import Any
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from .primitives import Cascade, Sparse
+from .primitives import AcrossLanes, Cascade, Sparse
 from .space import Loop, Space
 
 SHORT = 256  # terms; a running sum of so few is accurate enough
@@ -45,7 +45,8 @@ def _reduction_loops(space: Space, stage: Any) -> list[tuple[str, Loop]]:
 
     if any(axis.iter_type == axis.CommReduce for axis in block.iter_vars):
         tvm_ffi.structural_walk(sch.get(sch.get_loops(stage)[-1]), (s_tir.SBlockRealize, note))
-    counters = [(sch.get(loop).loop_var, loop) for loop in sch.get_loops(stage) if space.extent(loop) != 1]
+    own = [loop for loop in sch.get_loops(stage) if space.extent(loop) != 1 and not AcrossLanes.marks(sch.get(loop))]
+    counters = [(sch.get(loop).loop_var, loop) for loop in own]
     return [(names[counter], loop) for counter, loop in counters if counter in names]
 
 

@@ -30,8 +30,11 @@ class Case:
     canvas: np.ndarray | None = None  # what a kernel that works in place starts from
 
     def check(self, result):
-        """Several results are stacked."""
-        result, dtype = np.reshape(result, self.expected.shape), self.op.output.dtype
+        """Several results lie end to end, and are checked to the precision of the narrowest."""
+        if isinstance(result, list) and len(result) > 1:
+            result = np.concatenate([np.ravel(each).astype(float) for each in result])
+        result = np.reshape(result, self.expected.shape)
+        dtype = min((each.dtype for each in self.op.results), key=lambda name: (DTYPES[name].size, name))
         if self.expected.dtype == object:  # exact integers; a sum wraps as NumPy's does
             assert not np.any((result.astype(object) - self.expected) % 2**64), self.description
         elif self.is_copy:

@@ -13,7 +13,7 @@ import oracle_moving
 import torch
 
 import tvmpatch
-from tvmpatch.api import flow
+from tvmpatch.api import blocks, convolution, flow
 from tvmpatch.frontends import arrays
 
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -27,10 +27,9 @@ def off_the_pixels(*shape, reach):
 
 
 def block(rng, name):
-    """The number of fmap2's pixels, and the bytes of all pairs, decide whether those are stored."""
     batch, channels, levels = rng.choice((1, 2)), rng.choice(CHANNELS), rng.choice((1, 2, 3))
     size = rng.randint(1, 6), rng.randint(1, 20)
-    other = rng.choice([(40, 50), (41, 50), (4, 500), (4, 501), (rng.randint(4, 9), rng.randint(4, 30))])
+    other = rng.choice([(41, 50), (4, 501), *[(rng.randint(4, 9), rng.randint(4, 30))] * 3])
     other = other if name == "CorrBlock" else (size[0], other[1])
     given = {"fmap1": torch.randn(batch, channels, *size), "fmap2": torch.randn(batch, channels, *other)}
     return given | {"coords": off_the_pixels(batch, 2, *size, reach=rng.choice(other) + 4)}, {
@@ -118,7 +117,10 @@ def check(seed):
         tolerance = roundings * max(TOLERANCES[dtype], TOLERANCES[d_out.dtype]) * (wanted.abs().max() + 1e-3)
         assert (found.double() - wanted).abs().max() <= tolerance, described
 
-    with mock.patch.object(flow, "ALL_PAIRS", rng.choice((0, flow.ALL_PAIRS, flow.ALL_PAIRS))):
+    with (
+        mock.patch.object(blocks, "ON_CPU", rng.choice(((0, 0, 0), (2**28, 1e9, 0), blocks.ON_CPU))),
+        mock.patch.object(convolution, "SMALL_COLUMNS", rng.choice((0, convolution.SMALL_COLUMNS))),
+    ):
         tensors = {key: x.clone().requires_grad_() for key, x in given.items()}
         with torch.autocast("cpu", autocast) if autocast else contextlib.nullcontext():
             result = call(name, tensors, options)

@@ -1,6 +1,7 @@
 """The operators whose windows move, from their definitions: on float64 tensors, with PyTorch's gradients."""
 
 import itertools
+import math
 
 import torch
 
@@ -89,3 +90,51 @@ def attention(query, key, value, kernel_size, stride, dilation, is_causal, scale
 
 
 na1d = na2d = na3d = attention
+
+
+def attention_in_levels(value, sampling_locations, attention_weights, value_spatial_shapes, num_points_list):
+    locations, weights = sampling_locations.flatten(3, -2), attention_weights.flatten(3)
+    counts, total = num_points_list or attention_weights.shape[-1], 0
+    images = value.flatten(2).split([height * width for height, width in value_spatial_shapes], 1)
+    for image, shape, at, by in zip(images, value_spatial_shapes, locations.split(counts, 3), weights.split(counts, 3)):
+        positions = (at.flip(-1) * torch.tensor(shape) - 0.5).movedim(1, -1)
+        total = total + sample(image.unflatten(1, shape), positions, by.movedim(1, -1), "sum", channels_last=True)
+    return total
+
+
+def deformable_unfold(input, offset, kernel_size, stride, padding, dilation, mask=None):
+    batch, _, *out = offset.shape
+    taps = torch.cartesian_prod(*map(torch.arange, kernel_size)) * torch.tensor(dilation)
+    windows = torch.cartesian_prod(*map(torch.arange, out)) * torch.tensor(stride) - torch.tensor(padding)
+    positions = offset.reshape(batch, -1, len(taps), 2, len(windows)) + taps[..., None] + windows.T
+    mask = None if mask is None else mask.reshape(batch, -1, len(taps), len(windows))
+    return sample(input, positions, mask).flatten(1, 2)
+
+
+def convolution_at_once(input, offset, weight, bias=None, **options):
+    groups = input.shape[1] // weight.shape[1]
+    columns = deformable_unfold(input, offset, weight.shape[2:], **options).unflatten(1, (groups, -1))
+    result = (weight.flatten(1).unflatten(0, (groups, -1)) @ columns).flatten(1, 2)
+    return result if bias is None else result + bias[:, None]
+
+
+def pyramid(features, levels, rank, scaled, channels_last):
+    blocks = [(2 ** (level * (rank - 1)), 2**level) for level in range(levels)]
+    means = [torch.nn.functional.avg_pool2d(features, block) for block in blocks]
+    joined = torch.cat([each.flatten(2)[:, :, None] if rank == 2 else each for each in means], 3).transpose(1, 2)
+    return (joined.mT if channels_last else joined) / (features.shape[1] ** 0.5 if scaled else 1)
+
+
+def pairs_lookup(pairs, coords, size, levels, radius, dtype):
+    sizes, rank = [[extent >> level for extent in size] for level in range(levels)], len(size)
+    centres = coords[:, :rank].flip(1).movedim(1, -1).reshape(-1, rank, *[1] * rank)
+    images, costs = pairs.flatten(0, 1).split([math.prod(each) for each in sizes], 1), []
+    for level, (image, shape) in enumerate(zip(images, sizes)):
+        shifts, ones = [range(-radius, radius + 1)] * rank, torch.ones_like(centres[:, :1])
+        around = lookup(ones, image.reshape(-1, 1, *shape), centres / 2**level, shifts)
+        costs.append(around.transpose(2, 1 + rank).flatten(1))
+    return torch.cat(costs, 1).reshape(len(coords), *coords.shape[2:], -1).movedim(-1, 1)
+
+
+def pyramid_lookup(a, b, coords, **options):
+    return pairs_lookup((a.reshape(*b.shape[:2], -1, a.shape[-1]) @ b.mT).flatten(1, 2), coords, **options)

@@ -24,6 +24,7 @@ from tvmpatch.measure import conformance
 from tvmpatch.runtime import nvrtc
 
 ORDERS = ["".join(order) for order in itertools.permutations("ncko")]
+BLOCK = {"size": (3, 3), "levels": 1, "radius": 1, "dtype": "float64"}
 CASES = [
     *((kind, dtype, order) for kind in ("extract", "combine") for order, dtype in zip(ORDERS, itertools.cycle(DTYPES))),
     *((kind, dtype, None) for kind in ("cost_volume", "gradient") for dtype in cases.REAL),
@@ -148,6 +149,9 @@ def test_nvrtc_builds_every_operator_with_no_toolkit(major, arch, tmp_path, monk
         "na1d", {"kernel_size": 3}, **dict.fromkeys(("query", "key", "value"), np.ones((1, 9, 2, 8)))
     )
     ops += [attention, attention.all_gradients.op]
+    ops += [cases_moving.draw(seed, kind).op for kind in cases_moving.LAYERS]
+    pairs = cases.planned("pairs_lookup", BLOCK, pairs=np.ones((1, 6, 9)), coords=np.ones((1, 2, 2, 3)))
+    ops += [pairs, pairs.become("add_to_pairs", result="pairs")]
     kernels = [
         *(op.generic if major == 12 else op.exact for op in ops),
         blend,

@@ -29,7 +29,7 @@ def test_whole_calls(seed):
 @pytest.mark.parametrize("most", [0, 2**28])
 @pytest.mark.parametrize("library", [torch.asarray, np.asarray])
 def test_a_block_keeps_its_own_features(block, most, library, monkeypatch):
-    monkeypatch.setattr("tvmpatch.api.flow.ALL_PAIRS", most)
+    monkeypatch.setattr("tvmpatch.api.blocks.ON_CPU", (most, 1e9, 0))
     a, b = (library(x.permute(0, 3, 1, 2)) for x in torch.rand(2, 1, 9, 12, 4))
     coords, built = library(9 * torch.rand(1, 2, 9, 12)), block(a, b, 2, 2)
     before = built(coords)
@@ -112,9 +112,7 @@ def test_a_graph_reads_the_levels_shapes_in_each_run(tracer):
     for shapes in (first, *others):
         expected = oracle_layers.multi_scale_deformable_attn(value, locations, weights, shapes)
         torch.testing.assert_close(graph(value, torch.tensor(shapes), locations, weights), expected)
-    if tracer == "ONNX by tracing":  # that exporter writes a split as slices, which check nothing
-        return
-    with pytest.raises(Exception, match=r"(?i)split|add up|assertion"):
+    with pytest.raises(Exception, match=r"(?i)reshape|add up|assertion"):
         graph(value, torch.tensor([[12, 16], [3, 3]]), locations, weights)
 
 

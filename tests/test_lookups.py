@@ -33,7 +33,7 @@ def test_all_cases_are_found():
 def test_case(function, case, monkeypatch):
     check(function, case)
     if function.startswith("CorrBlock"):  # as on larger images
-        monkeypatch.setattr("tvmpatch.api.flow.ALL_PAIRS", 0)
+        monkeypatch.setattr("tvmpatch.api.blocks.ON_CPU", (0, 1e9, 0))
         check(function, case)
 
 

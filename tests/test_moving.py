@@ -134,6 +134,7 @@ def test_compiled_traced_and_mapped(name):
 def test_opcheck(kind):
     case = cases_moving.draw(3, kind, "float32")
     op = case.op if kind != "attention" else case.op.become("attention", moving=None, result="mixed")
+    op = op.replace(result="values") if op.result == "all" else op
     tensors = [torch.rand(buffer.shape, dtype=getattr(torch, buffer.dtype), requires_grad=True) for buffer in op.inputs]
     torch.library.opcheck(getattr(torch.ops.tvmpatch, op.name).default, (tensors, *ops.pack(op)))
 
@@ -172,7 +173,7 @@ def test_long_sums(call, shapes, tmp_path, monkeypatch, needs):
     torch.testing.assert_close(with_gradients(lambda *xs: call(tvmpatch, *xs), tensors), wanted)
     for op, given, results in runs:
         emulated = emulator.run(emulator.build(op.exact, {}, tmp_path), op, op.exact, [*map(arrays.as_numpy, given)])
-        torch.testing.assert_close(torch.tensor(np.ravel(emulated)), torch.stack(results).ravel())
+        torch.testing.assert_close(torch.tensor(np.ravel(emulated)), torch.cat([each.ravel() for each in results]))
 
 
 def test_wild_positions():
@@ -264,7 +265,7 @@ def test_an_ordered_scatter_has_no_atomics_and_follows_pytorchs_setting(monkeypa
     ordered = arrays.TORCH.as_asked(op, on_gpu)
     for decisions in ({}, None):
         sources = (compiler.listing(each.exact, emulator.TARGET, decisions) for each in (op, ordered))
-        assert ["atomicAdd" in source for source in sources] == [True, False]
+        assert ["atomicAdd" in source.partition("__global__")[2] for source in sources] == [True, False]
 
 
 def test_channels_last_tensors_are_read_in_place_and_keep_their_format():
@@ -344,7 +345,7 @@ def test_both_ways_of_the_flow_block_agree(dtype, monkeypatch):
         a[1, 0, 2, 2] = math.inf  # it must not reach its neighbours in the long image
     found = []
     for most in (2**28, 0):
-        monkeypatch.setattr("tvmpatch.api.flow.ALL_PAIRS", most)
+        monkeypatch.setattr("tvmpatch.api.blocks.ON_CPU", (most, 1e9, 0))
         block = tvmpatch.CorrBlock(a, b, 3, 2)
         assert block._paired == bool(most)
         finite = with_gradients(
@@ -362,7 +363,7 @@ def test_both_ways_of_the_stereo_block_agree(monkeypatch):
     coords[0, 0, 0, :2] = torch.tensor([-math.inf, 1e20])
     found = []
     for most in (2**28, 0):
-        monkeypatch.setattr("tvmpatch.api.flow.ALL_PAIRS", most)
+        monkeypatch.setattr("tvmpatch.api.blocks.ON_CPU", (most, 1e9, 0))
         found.append(
             with_gradients(lambda a, b, c: tvmpatch.CorrBlock1D(a, b, 3, 2)(c), [a, b, coords.requires_grad_()])
         )

@@ -2,9 +2,11 @@
 
 from . import _linux  # noqa: F401
 from .api.attention import na1d, na2d, na3d
+from .api.blocks import CorrBlock, CorrBlock1D
+from .api.convolution import deform_conv2d, deformable_unfold
 from .api.correlation import correlation, correlation_grad, spatial_correlation_sample
-from .api.deformable import deform_conv2d, multi_scale_deformable_attn
-from .api.flow import CorrBlock, CorrBlock1D, local_correlation_with_flow
+from .api.deformable import multi_scale_deformable_attn
+from .api.flow import local_correlation_with_flow
 from .api.moving import lookup, sample, splat
 from .api.operators import aggregate, combine, cost_volume, extract
 from .api.patches import (
@@ -33,6 +35,7 @@ __all__ = [
     "correlation_grad",
     "cost_volume",
     "deform_conv2d",
+    "deformable_unfold",
     "export",
     "extract",
     "extract_image_patches",

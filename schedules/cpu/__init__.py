@@ -8,6 +8,7 @@ from .aggregate import aggregate
 from .blend import blend
 from .bordered import bordered
 from .combine import combine
+from .convolution import convolution
 from .cost_volume import cost_volume
 from .extract import extract
 from .general import general, plain
@@ -33,6 +34,7 @@ RULES = {
     ("aggregate", "separable"): Rule(aggregate, margins.of_aggregate),
     **{(name, each): Rule(moving, margins.none) for name in MOVING for each in ("rows", "direct")},
     **{(name, "planes"): Rule(moving, margins.none, has_planes) for name in ("attention", "attention_gradients")},
+    **{("deformable_convolution", each): Rule(convolution, margins.none) for each in ("rows", "direct")},
     ("attention_gradients", "rows"): Rule(moving, margins.none),
 }
 GENERAL, PLAIN = Rule(general, margins.none), Rule(plain, margins.none)

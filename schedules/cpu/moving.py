@@ -11,9 +11,10 @@ from typing import Any
 
 from ..graph import apart
 from ..primitives import Boxed, Prefetch, Sparse
-from ..queries import inverted, last_of_queries
+from ..queries import SAMPLES, inverted, last_of_queries
 from ..space import Loop, Loops, Space, divisor
 from .common import TILE_BYTES, evenly, lane_loops, portions, real_lanes, tile, transpose, vectorize
+from .general import plain
 
 
 def has_planes(w: Any) -> bool:
@@ -22,11 +23,14 @@ def has_planes(w: Any) -> bool:
 
 
 def moving(space: Space) -> None:
+    if space.op.name in SAMPLES and len(space.op.results) > 1:  # only a GPU takes all their gradients at once
+        return plain(space)
     w, last, stages = space.op, last_of_queries(space), space.stages()
     # With a plane for each channel and tap, there are too many for short runs of each.
     planes = space.algorithm == "rows" and any({"k", "c"} <= {*[*each.axes][:-1]} for each in (*w.inputs, *w.results))
     queries = space.choose("queries", 128 if planes else 16, [8, 16, 32, 64, 128])
     passes = [stage for stage in stages if "q" not in space.loops(stage)]
+    scatter = _scatter if "q" in space.summed(last) else _scatter_by_query
     copies = [stage for stage in passes if stage.endswith("_plane")]
     for plane in copies:
         for reader in space.sch.get_consumers(plane):
@@ -36,14 +40,30 @@ def moving(space: Space) -> None:
     elif space.algorithm == "planes":
         head, task = _tasks(space, queries)
     else:
-        for stage in passes:
-            _pass(space, space.loops(stage), _source(space, stage, space.loops(stage)))
-        task = _scatter(space, last, queries) if w.scatters else _tasks(space, queries)[1]
+        copy_images(space)
+        task = scatter(space, last, queries) if w.scatters else _tasks(space, queries)[1]
+    fill_tiles(space, [each for each in stages if each not in (*passes, last)], task)
+    for plane in copies:
+        _fill(space, space.place(plane, head))
 
+
+def copy_images(space: Space) -> list[str]:
+    """Give each stage that has no queries a pass of its own. Returns those stages."""
+    passes = [stage for stage in space.stages() if "q" not in space.loops(stage)]
+    for stage in passes:
+        _pass(space, space.loops(stage), _source(space, stage, space.loops(stage)))
+    return passes
+
+
+def fill_tiles(space: Space, stages: list[str], task: Loop) -> None:
+    """Compute those stages for a task's queries."""
     lines: dict[str, Loop] = {}  # for each stage of dot products, the loop over its lines of taps
-    for stage in reversed([each for each in stages if each not in (*passes, last)]):
+    places: dict[str, Loop] = {}  # for the stages that need not be held for a whole task
+    for stage in reversed(stages):
         name, _, lanes = stage.partition("_lanes")
-        loops = space.hold(stage, lines[name] if lanes else task, "local" if lanes else None)
+        loops = space.hold(stage, lines[name] if lanes else places.get(stage, task), "local" if lanes else None)
+        if stage == "columns":
+            places["sums"] = loops["k"]
         if lanes:
             _partial_sums(space, stage, loops)
             continue
@@ -55,8 +75,6 @@ def moving(space: Space) -> None:
             sums = space.accumulate(stage, vector, [name for name in over if name[0] == "u"], 8)
             if [*loops][-1] == "c":
                 _skip_outside(space, [sums[name] for name in over])
-    for plane in copies:
-        _fill(space, space.place(plane, head))
 
 
 def _own_head(index: Loops, shape: Sequence[Any]) -> list[tuple[Any, Any]]:
@@ -117,10 +135,24 @@ def _scatter(space: Space, stage: str, queries: int) -> Loop:
     return blocks
 
 
+def _scatter_by_query(space: Space, stage: str, queries: int) -> Loop:
+    """Each query has an image of its own, so a task takes a tile of queries."""
+    cleared, loops = inverted(space, stage)
+    space.parallel(cleared["n"], cleared["q"])
+    vectorize(space, [cleared["x0"]], real_lanes(space))
+    blocks, loops["q"] = tile(space, loops["q"], queries, exact=True)
+    tasks, place = [loops.pop("n"), blocks], loops.pop("x0")
+    space.sch.reorder(*tasks, *loops.values(), place)
+    _skip_outside(space, [loop for name, loop in loops.items() if name[0] == "t"])
+    apart(space, tasks)
+    space.mark(tasks[0], Boxed())
+    return blocks
+
+
 def _terms(space: Space, loops: Loops, tasks: list[Loop], queries: int) -> Loop:
     """Each tap of a query adds a row of channels. Gives the loop over tiles of queries."""
     blocks, loops["q"] = tile(space, loops["q"], queries, exact=True)
-    channels, places = loops.pop("c"), [loops.pop(name) for name in space.op.pixels]
+    channels, places = loops.pop("c"), [loops.pop(name) for name in [*loops] if name[0] == "x"]
     space.sch.reorder(*tasks, blocks, *loops.values(), *places, channels)
     _skip_outside(space, [loop for name, loop in loops.items() if name[0] in "tu"])
     if space.algorithm != "direct":
@@ -143,7 +175,7 @@ def _source(space: Space, stage: str, loops: Loops) -> str | None:
     """The axis along which a stage's source is dense, if the stage moves the channels to the other side."""
     if stage.endswith("_rows"):
         return [name for name in loops if name[0] in "qx"][-1]
-    return "c" if stage == "out" and space.algorithm == "rows" and "c" in [*loops][:-1] else None
+    return "c" if stage in ("out", "columns") and space.algorithm == "rows" and "c" in [*loops][:-1] else None
 
 
 def _fill(space: Space, loops: Loops, source: str | None = None, alone: bool = False) -> Loop:

@@ -1,7 +1,7 @@
 """CUDA schedules. Their parallel loops become the grid: see `tvmpatch.compiler.cuda.grid`."""
 
 from .. import margins
-from ..queries import MOVING
+from ..queries import MOVING, PAIRS, SAMPLES
 from ..space import Rule
 from . import boxes
 from .aggregate import aggregate
@@ -10,7 +10,9 @@ from .combine import combine
 from .cost_volume import cost_volume
 from .extract import extract
 from .general import general, plain
-from .moving import has_rows, moving
+from .moving import is_left_over, moving
+from .points import by_points, suits_points
+from .rows import by_rows, suits_rows
 
 # By operator and algorithm.
 RULES = {
@@ -24,8 +26,9 @@ RULES = {
     ("cost_volume", "separable"): Rule(boxes.separable, margins.of_separable, boxes.applies),
     ("aggregate", "direct"): Rule(aggregate, margins.of_spreading),
     ("aggregate", "separable"): Rule(aggregate, margins.of_spreading, boxes.applies),
-    **{(name, "rows"): Rule(moving, margins.none, has_rows) for name in MOVING},
-    **{(name, "direct"): Rule(moving, margins.none) for name in MOVING},
-    ("attention_gradients", "rows"): Rule(moving, margins.none),
+    **{(name, "flat_rows"): Rule(by_rows, margins.none, suits_rows) for name in MOVING if name not in PAIRS},
+    **{(name, "flat"): Rule(by_rows, margins.none) for name in PAIRS},
+    **{(name, "flat"): Rule(by_points, margins.none, suits_points) for name in SAMPLES},
+    **{(name, "direct"): Rule(moving, margins.none, is_left_over) for name in MOVING if name not in PAIRS},
 }
 GENERAL, PLAIN = Rule(general, margins.none), Rule(plain, margins.none)

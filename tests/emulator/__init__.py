@@ -76,9 +76,10 @@ def build(kernel, decisions, folder, flags=SANITIZERS, edit=lambda text: text):
 
 @contextlib.contextmanager
 def little_shared_memory():
-    """So that a small moving window goes the way of a vast one: in parts, and with tiles in scratch memory."""
+    """So that a small moving window goes the way of a vast one, with tiles in scratch memory."""
     with (
-        mock.patch.multiple("tvmpatch.schedules.cuda.moving", SHARED_BYTES=256, PART=5),
+        mock.patch("tvmpatch.schedules.cuda.moving.SHARED_BYTES", 256),
+        mock.patch("tvmpatch.schedules.cuda.rows.SHARED_BYTES", 256),
         mock.patch.multiple("tvmpatch.compiler.cuda.spill", LIMIT=128, BLOCKS=3),
     ):
         yield

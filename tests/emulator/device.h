@@ -2,12 +2,14 @@
 #pragma once
 #include <math.h>
 #include <stdint.h>
+#include <string.h>
 
 #include <type_traits>
 
 #include "grid.h"
 
 #define __global__
+#define __device__ static inline
 #define __launch_bounds__(threads)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __shared__ static  // a named section would hide overruns from AddressSanitizer
@@ -41,3 +43,14 @@ VECTORS(double, double)
 template <typename A, typename B> std::common_type_t<A, B> min(A a, B b) { return b < a ? b : a; }
 template <typename A, typename B> std::common_type_t<A, B> max(A a, B b) { return a < b ? b : a; }
 #define atomicAdd(at, value) (*(at) += (value))  // fibers switch only at barriers
+
+template <int N> void add_lanes(float* to, const float (&terms)[N]) {
+  struct __align__(4 * N) Vector { float at[N]; } sums = *(Vector*)to;
+  for (int i = 0; i < N; i++) sums.at[i] += terms[i];
+  *(Vector*)to = sums;
+}
+
+template <typename T> T __shfl_xor_sync(unsigned mask, T value, int step) {
+  if (mask != ~0u) fail("only whole warps can shuffle here");
+  return shuffle(value, step);
+}

@@ -18,11 +18,13 @@ namespace {
 
 struct Fiber {
   ucontext_t context;
-  bool done;
+  enum { READY, AT_SHUFFLE, AT_BARRIER, DONE } state;
+  double offered, received;
+  int step;
 };
 
 const size_t STACK = 128 * 1024;
-const unsigned TRACED = 5;
+const unsigned TRACED = 5, WARP = 32;
 const Launch* current;
 ucontext_t scheduler;
 Fiber* running;
@@ -38,7 +40,24 @@ void run_thread() {
 
 void enter() {
   run_thread();
-  running->done = true;
+  running->state = Fiber::DONE;
+}
+
+// Runs a warp's threads up to their next barrier.
+void run_warp(std::vector<Fiber>& fibers, const unsigned* threads, size_t count) {
+  for (;;) {
+    size_t shuffling = 0;
+    for (size_t i = 0; i < count; i++) {
+      running = &fibers[threadIdx.x = threads[i]];
+      swapcontext(&scheduler, &running->context);
+      shuffling += running->state == Fiber::AT_SHUFFLE && running->step == fibers[threads[0]].step;
+    }
+    bool any = false;
+    for (size_t i = 0; i < count; i++) any |= fibers[threads[i]].state == Fiber::AT_SHUFFLE;
+    if (!any) return;
+    if (shuffling < WARP) fail("a thread of a warp missed a shuffle");
+    for (size_t i = 0; i < count; i++) fibers[threads[i]].received = fibers[threads[i] ^ fibers[threads[i]].step].offered;
+  }
 }
 
 // Each round runs every thread up to its next barrier.
@@ -54,11 +73,11 @@ void run_in_fibers(const std::vector<unsigned>& order) {
     fibers[i].context.uc_stack = {};  // or the sanitizer would clear the stack's shadow at every switch
   }
   for (size_t done = 0; done < fibers.size();) {
-    for (unsigned thread : order) {
-      running = &fibers[threadIdx.x = thread];
-      swapcontext(&scheduler, &running->context);
-      done += running->done;
+    for (size_t first = 0, end = 0; first < order.size(); first = end) {
+      while (end < order.size() && order[end] / WARP == order[first] / WARP) end++;
+      run_warp(fibers, &order[first], end - first);
     }
+    for (const Fiber& fiber : fibers) done += fiber.state == Fiber::DONE;
     if (done && done < fibers.size()) fail("only some of a block's threads reached a barrier");
   }
 }
@@ -92,7 +111,16 @@ void fail(const char* why) {
   exit(1);
 }
 
-void __syncthreads() { swapcontext(&running->context, &scheduler); }
+void __syncthreads() {
+  running->state = Fiber::AT_BARRIER;
+  swapcontext(&running->context, &scheduler);
+}
+
+double shuffle(double value, int step) {
+  running->state = Fiber::AT_SHUFFLE, running->offered = value, running->step = step;
+  swapcontext(&running->context, &scheduler);
+  return running->received;
+}
 
 void declare_tile(void* start, size_t bytes) {
   if (!tiles.emplace((char*)start, bytes).second) return;

@@ -8,6 +8,8 @@ struct Index {
 };
 extern Index threadIdx, blockIdx;
 void __syncthreads();
+// Waits for the whole warp, and gives the value of the thread whose number differs by `step`.
+double shuffle(double value, int step);
 // A thread has declared this shared memory.
 void declare_tile(void* start, size_t bytes);
 // Lives for one iteration of a loop. The accesses of a warp go together if they have the same site and iterations.

@@ -213,6 +213,20 @@ def floats(**arrays: Spec) -> None:
         raise TypeError(f"{first} must be float16, bfloat16, float32 or float64, got {a.dtype}")
 
 
+def read_as(name: str, x: Spec) -> str:
+    """The type in which a layer reads coordinates or weights: their own, or float32 for whole numbers."""
+    if DTYPES[x.dtype].kind == "complex":
+        raise TypeError(f"{name} must be real, got {x.dtype}")
+    return "float32" if DTYPES[x.dtype].integral else x.dtype
+
+
+def per_group(channels: Dim, groups: int) -> int:
+    channels = fixed("the channels", channels)
+    if channels % groups:
+        raise ValueError(f"the {groups} groups must divide the {channels} channels")
+    return channels // groups
+
+
 def real_pair(first: str, a: Spec, second: str, b: Spec) -> None:
     if a.dtype != b.dtype:
         raise TypeError(f"{first} and {second} must have one type, got {a.dtype} and {b.dtype}")

@@ -1,102 +1,159 @@
-"""`sample` as deformable attention and deformable convolution."""
+"""Deformable attention and deformable convolution."""
 
-import math
+from collections.abc import Sequence
+from types import MappingProxyType
 from typing import Any
 
-from ..core.plan import explaining
+from ..core.formula import refuse
+from ..core.geometry import Dim
+from ..core.plan import Form, Plan, Spec, explaining
+from ..frontends import arrays
 from ..frontends.base import Array
+from ..ops.moving import DeformableAttention
 from . import checks, glue
-from .checks import Ints
+from .function import public
 from .keywords import with_synonyms
-from .moving import sample
+
+ATTENTION = "multi_scale_deformable_attn"
+OWN_TYPES = "sampling_locations", "attention_weights"
+
+_checked_tables: set[tuple[int, int]] = set()  # the numbers of pixels and levels for which a GPU's table has been read
 
 
-@with_synonyms
-def multi_scale_deformable_attn(
-    value: Array, value_spatial_shapes: Any, sampling_locations: Array, attention_weights: Array
-) -> Array:
-    """Deformable DETR's: `(N, sum(H*W), heads, D)`, read at `(N, Q, heads, L, P, 2)` and summed to `(N, Q, heads*D)`.
+class _AttentionForm(Form):
+    """There is a query for each pixel, unless `queries` gives their number."""
 
-    A location is x and then y, from 0 to 1. The `(L, 2)` heights and widths are best a list: a tensor must be read.
-    """
-    with explaining("multi_scale_deformable_attn"):
-        (value,) = glue.of_one_type(value=glue.adopted("value", value, 4))
-        (batch, pixels, heads, channels), dtype = value.shape, value.dtype
-        sizes, value = _levels(value_spatial_shapes, pixels), glue.precise(value)
-        _, queries, _, _, points, _ = (locations := glue.adopted("sampling_locations", sampling_locations, 6)).shape
-        shape = batch, queries, heads, len(sizes), points
-        locations = glue.precise(glue.shaped("sampling_locations", locations, *shape, 2))
-        locations = glue.dense(glue.permuted(locations, 3, 0, 2, 4, 5, 1))
-        weights = glue.dense(glue.permuted(glue.shaped("attention_weights", attention_weights, *shape), 3, 0, 2, 4, 1))
-        images, total = glue.split(value, [height * width for height, width in sizes], 1), None
-        for i, (height, width) in enumerate(sizes):
-            image = images[i].reshape(batch, height, width, heads * channels)
-            positions = glue.joined([locations[i, ..., 1:, :] * height, locations[i, ..., :1, :] * width], 3) - 0.5
-            read = sample(image, positions, weights[i], reduce="sum", channels_last=True)
-            total = read if total is None else total + read
-        return glue.rounded(total, dtype)
+    extra = MappingProxyType({"queries": None, "points": 4})
+
+    def arguments(
+        self, names: list[str], image: Spec, options: dict[str, Any]
+    ) -> tuple[dict[str, Spec], dict[str, Any]]:
+        options = dict(options)
+        queries, points = (options.pop(key, default) for key, default in self.extra.items())
+        checks.axes("shape", image, 4)
+        (batch, pixels, heads, _), counts = image.shape, options.get("num_points_list")
+        levels = len(_shapes(options["value_spatial_shapes"]))
+        taps = (levels, checks.integer("points", points)) if counts is None else (sum(_counts(counts, levels)),)
+        shape = batch, pixels if queries is None else checks.integer("queries", queries), heads, *taps
+        arrays = image, Spec((*shape, 2), "float32"), Spec(shape, image.dtype)
+        return dict(zip(names, arrays)), options
+
+    def fields(self, options: dict[str, Any], op: Any) -> dict[str, Any]:
+        return super().fields(options, op) | {"queries": op.points, "points": op.counts[0]}
 
 
-def _levels(shapes: Any, pixels: Any) -> list[Any]:
+@public("value", *OWN_TYPES, positions=OWN_TYPES, label=ATTENTION, form=_AttentionForm())
+def attention_in_levels(
+    value: Spec,
+    sampling_locations: Spec,
+    attention_weights: Spec,
+    value_spatial_shapes: Any,
+    num_points_list: Sequence[int] | None = None,
+) -> Plan:
+    checks.axes("value", value, 4)
+    shapes = _shapes(value_spatial_shapes)
+    _check_total(shapes, value.shape[1])
+    return _attention(value, sampling_locations, attention_weights, len(shapes), num_points_list, shapes)
+
+
+@public("value", *OWN_TYPES, "shapes", positions=OWN_TYPES, label=ATTENTION, listed=False)
+def attention_by_table(
+    value: Spec, sampling_locations: Spec, attention_weights: Spec, shapes: Spec, num_points_list: Sequence[int] | None
+) -> Plan:
+    checks.axes("value", value, 4)
+    if len(shapes.shape) != 2 or shapes.shape[1] != 2 or "int" not in shapes.dtype:
+        raise ValueError(f"value_spatial_shapes must hold two integers for each level, got {shapes}")
+    levels = checks.fixed("the levels", shapes.shape[0])
+    planned = _attention(value, sampling_locations, attention_weights, levels, num_points_list, ())
+    return planned._replace(operands=(*planned.operands, "shapes"))
+
+
+def _attention(value: Spec, locations: Spec, weights: Spec, levels: int, listed: Any, shapes: Any) -> Plan:
+    checks.floats(value=value)
+    checks.axes("sampling_locations", locations, 6 if listed is None else 5)
+    (batch, pixels, heads, channels), queries = value.shape, locations.shape[1]
+    heads, channels = checks.fixed("the heads", heads), checks.fixed("the channels of a head", channels)
+    counts = (checks.fixed("the points", locations.shape[4]),) * levels if listed is None else _counts(listed, levels)
+    shape = batch, queries, heads, *((levels, counts[0]) if listed is None else (sum(counts),))
+    checks.shaped("sampling_locations", locations, (*shape, 2), "for the other arguments")
+    checks.shaped("attention_weights", weights, shape, "for the other arguments")
+    refuse(pixels < 1, "value must not be empty", lambda: f", got the shape {value.shape}")
+    op = DeformableAttention(
+        value.dtype,
+        batch,
+        points=queries,
+        size=(pixels,),
+        groups=heads,
+        channels=channels,
+        result="values",
+        precision=checks.read_as("sampling_locations", locations),
+        taps=sum(counts),
+        weighted=True,
+        reduced=True,
+        channels_last=True,
+        values_last=True,
+        weights_type=checks.read_as("attention_weights", weights),
+        counts=counts,
+        shapes=shapes,
+    )
+    return Plan.of(op, ("value", "attention_weights", "sampling_locations"), (batch, queries, heads * channels))
+
+
+def _shapes(listed: Any) -> tuple[Any, ...]:
     """Each level's height and width."""
-    in_graph = glue.is_in_graph(shapes)
-    listed = shapes.tolist() if hasattr(shapes, "tolist") and not in_graph else shapes
     if not (checks.is_sequence(listed) and len(listed) and all(_is_pair(each) for each in listed)):
         raise ValueError(f"value_spatial_shapes must hold a height and a width for each level, got {listed!r}")
-    if in_graph:  # its split of `value` checks their sum in each run
-        return glue.sizes_in_graph(shapes)
-    if sum(height * width for height, width in listed) != pixels:
-        raise ValueError(f"value_spatial_shapes must add up to the {pixels} pixels of value, got {listed!r}")
-    return list(listed)
+    return tuple(tuple(checks.sizes("value_spatial_shapes", each, 2)) for each in listed)
 
 
 def _is_pair(level: Any) -> bool:
     return checks.is_sequence(level) and len(level) == 2
 
 
+def _check_total(shapes: Sequence[Any], pixels: Dim) -> None:
+    total = sum(height * width for height, width in shapes)
+    for wrong in (total < pixels, total > pixels):
+        refuse(wrong, f"value_spatial_shapes must add up to the {pixels} pixels of value", lambda: f", got {shapes}")
+
+
+def _counts(listed: Any, levels: int) -> tuple[int, ...]:
+    if not checks.is_sequence(listed) or len(listed) != levels:
+        raise ValueError(f"num_points_list must hold a number for each of the {levels} levels, got {listed!r}")
+    return tuple(checks.integer("num_points_list", count) for count in listed)
+
+
 @with_synonyms
-def deform_conv2d(
-    input: Array,
-    offset: Array,
-    weight: Array,
-    bias: Array | None = None,
-    stride: Ints = (1, 1),
-    padding: Ints = (0, 0),
-    dilation: Ints = (1, 1),
-    mask: Array | None = None,
+def multi_scale_deformable_attn(
+    value: Array,
+    value_spatial_shapes: Any,
+    sampling_locations: Array,
+    attention_weights: Array,
+    num_points_list: Sequence[int] | None = None,
+    *,
+    out: Array | None = None,
 ) -> Array:
-    """torchvision's: a convolution whose taps move by `offset` `(N, G*KH*KW*2, OH, OW)`, y before x, and are multiplied
-    by `mask` `(N, G*KH*KW, OH, OW)`. The weight's shape gives the convolution's groups."""
-    with explaining("deform_conv2d"):
-        input, weight = glue.of_one_type(
-            input=glue.adopted("input", input, 4), weight=glue.adopted("weight", weight, 4)
-        )
-        batch, channels, *size = input.shape
-        filters, inputs, *kernel = [int(extent) for extent in weight.shape]
-        if not inputs or channels % inputs or filters % (groups := int(channels) // inputs):
-            raise ValueError(
-                f"weight, of shape {tuple(weight.shape)}, does not divide the {channels} channels in groups"
-            )
-        pads, taps = checks.integers("padding", padding, 2, 0), math.prod(kernel)
-        down, across = checks.windows(size, kernel_size=kernel, stride=stride, padding=pads, dilation=dilation)
-        out, moving = (
-            (down.windows, across.windows),
-            max(int(glue.adopted("offset", offset, 4).shape[1]) // (2 * taps), 1),
-        )
-        offset = glue.precise(glue.shaped("offset", offset, batch, moving * taps * 2, *out))
-        rows, columns = (
-            glue.counting(axis.kernel, offset)[:, None] * axis.dilation
-            + (glue.counting(axis.windows, offset) * axis.stride - axis.before)
-            for axis in (down, across)
-        )
-        offset = offset.reshape(batch, moving, *kernel, 2, *out)
-        both = offset[..., :1, :, :] + rows[:, None, None, :, None], offset[..., 1:, :, :] + columns[:, None, None, :]
-        positions = glue.joined(both, 4).reshape(batch, moving, taps, 2, *out)
-        if mask is not None:
-            mask = glue.shaped("mask", mask, batch, moving * taps, *out).reshape(batch, moving, taps, *out)
-        patches = sample(input, positions, mask).reshape(batch, groups, inputs * taps, out[0] * out[1])
-        result = glue.product(weight.reshape(groups, filters // groups, inputs * taps), patches)
-        result = result.reshape(batch, filters, *out)
-        if bias is None:
+    """Deformable DETR's: `(N, sum(H*W), heads, D)`, read at `(N, Q, heads, L, P, 2)` and summed to `(N, Q, heads*D)`.
+
+    A location is x and then y, from 0 to 1. With `num_points_list`, each level has its own number of points, and one
+    axis of all of them takes the place of L and P.
+    """
+    given, shapes = (value, sampling_locations, attention_weights), value_spatial_shapes
+    if arrays.is_tensor(shapes) and arrays.is_tensor(value):
+        if value.is_cuda and shapes.device == value.device and arrays.TORCH.follows_python(shapes):
+            result = attention_by_table(*given, shapes, num_points_list, out=out)
+            _check_once(shapes, value.shape[1])
             return result
-        return result + glue.typed(glue.shaped("bias", bias, filters), result.dtype)[:, None, None]
+        if glue.is_in_graph(shapes) and shapes.ndim == 2:
+            return attention_in_levels(*given, glue.shapes_in_graph(shapes, value.shape[1]), num_points_list, out=out)
+    return attention_in_levels(
+        *given, shapes.tolist() if hasattr(shapes, "tolist") else shapes, num_points_list, out=out
+    )
+
+
+def _check_once(table: Array, pixels: int) -> None:
+    """Reading the table waits for the GPU. So only the first call of each size does; in later ones, wrong shapes give
+    NaN."""
+    if arrays.TORCH.is_plain(table) and (pixels, len(table)) not in _checked_tables and not glue.is_captured(table):
+        with explaining(ATTENTION):
+            _check_total(_shapes(table.tolist()), pixels)
+        _checked_tables.add((pixels, len(table)))

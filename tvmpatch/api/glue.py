@@ -2,9 +2,9 @@
 CuPy spell alike."""
 
 import functools
-import itertools
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -83,6 +83,39 @@ def product(a: Array, b: Array) -> Array:
         return a @ b
 
 
+def recomputed_product(a: Array, make: Callable[..., Array], *inputs: Array) -> Array:
+    """Likewise with `make(*inputs)`, which a backward pass makes again. The arrays are plain."""
+    if arrays.is_tensor(a):
+        return arrays.TORCH.recomputed_product(make, a, *inputs)
+    return product(a, make(*inputs))
+
+
+def are_plain(*given: Array) -> bool:
+    """Whether no graph or transform is being made of what is done with them."""
+    if any(map(arrays.is_tensor, given)):
+        return all(map(arrays.is_tensor, given)) and arrays.TORCH.is_plain(*given) and not arrays.TORCH.is_transformed()
+    return not any(map(calls.is_jax, given))
+
+
+def need_only_a_cpu_kernel(*given: Any) -> bool:
+    """Whether they are plain, on the CPU, and need no gradient."""
+    if all(map(arrays.is_tensor, given)):
+        return are_plain(*given) and given[0].is_cpu and not arrays.TORCH.is_watched(*given)
+    return all(isinstance(each, np.ndarray) for each in given)
+
+
+def copied_into(out: Array, result: Array, inputs: Sequence[Array]) -> Array:
+    """With the checks of a kernel's `out`."""
+    if calls.is_jax(result):
+        raise TypeError("out cannot be filled: JAX's arrays never change")
+    own = arrays.adopt_all({"the input": result, "out": out})[0]
+    if are_plain(out, *inputs):
+        arrays.result(own, *spec(result), inputs, out)
+    arrays.check_out(own, *spec(result), out)
+    out[...] = result
+    return out
+
+
 def _is_autocast(x: Array) -> bool:
     return arrays.is_tensor(x) and not x.is_meta and library(x).is_autocast_enabled(x.device.type)
 
@@ -91,18 +124,20 @@ def permuted(x: Array, *order: int) -> Array:
     return x.permute(order) if arrays.is_tensor(x) else x.transpose(order)
 
 
-def dense(x: Array) -> Array:
-    return x.contiguous() if arrays.is_tensor(x) else x if calls.is_jax(x) else library(x).ascontiguousarray(x)
-
-
-def copied(x: Array) -> Array:
-    """Dense, and on memory of its own."""
-    if arrays.is_tensor(x):
-        return x.clone(memory_format=library(x).contiguous_format)
-    return x if calls.is_jax(x) else library(x).array(x, order="C")
+def split(x: Array, length: int, axis: int) -> Sequence[Array]:
+    """In pieces of that length, and a shorter last one."""
+    if x.shape[axis] <= length:
+        return [x]
+    return (
+        x.split(length, axis)
+        if arrays.is_tensor(x)
+        else library(x).split(x, [*range(length, x.shape[axis], length)], axis)
+    )
 
 
 def joined(parts: Sequence[Array], axis: int) -> Array:
+    if len(parts) == 1:
+        return parts[0]
     return (
         sys.modules["torch"].cat(parts, axis)
         if arrays.is_tensor(parts[0])
@@ -110,10 +145,14 @@ def joined(parts: Sequence[Array], axis: int) -> Array:
     )
 
 
-def split(x: Array, lengths: Sequence[Any], axis: int) -> Sequence[Array]:
-    if arrays.is_tensor(x):
-        return x.split(lengths, axis)
-    return library(x).split(x, [*itertools.accumulate(lengths[:-1])], axis)
+def is_on_gpu(x: Array) -> bool:
+    return x.is_cuda if arrays.is_tensor(x) else not (isinstance(x, np.ndarray) or calls.is_jax(x))
+
+
+def is_captured(x: Array) -> bool:
+    """Whether the stream of a tensor on a GPU is being captured as a CUDA graph."""
+    with library(x).cuda.device(x.device):
+        return library(x).cuda.is_current_stream_capturing()
 
 
 def is_in_graph(x: Any) -> bool:
@@ -121,8 +160,8 @@ def is_in_graph(x: Any) -> bool:
     return arrays.is_tensor(x) and (library(x).jit.is_tracing() or library(x).compiler.is_compiling())
 
 
-def sizes_in_graph(table: Array) -> list[list[Any]]:
-    """Such a tensor's rows of positive integers, as sizes that the graph reads from it in each run."""
+def shapes_in_graph(table: Array, pixels: Any) -> list[list[Any]]:
+    """Such a tensor's heights and widths, as sizes that the graph reads from it in each run."""
     torch = library(table)
     if torch.jit.is_tracing():
         return [[*row.unbind()] for row in table.long().unbind()]
@@ -130,15 +169,8 @@ def sizes_in_graph(table: Array) -> list[list[Any]]:
     for row in rows:
         for size in row:
             torch._check(size >= 1)
+    torch._check(sum([math.prod(row) for row in rows]) == pixels, lambda: "the shapes must add up to the pixels")
     return rows
-
-
-def halved(x: Array, axis: int) -> Array:
-    """The means of pairs along an axis. An odd one out is dropped."""
-    pairs, before = x.shape[axis] // 2, (slice(None),) * axis
-    x = x[(*before, slice(2 * pairs))].reshape(*x.shape[:axis], pairs, 2, *x.shape[axis + 1 :])
-    first, second = x.unbind(axis + 1) if arrays.is_tensor(x) else library(x).moveaxis(x, axis + 1, 0)
-    return first * 0.5 + second * 0.5  # their sum could overflow
 
 
 def counting(count: Any, like: Array) -> Array:

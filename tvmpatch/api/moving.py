@@ -53,7 +53,7 @@ def lookup(
         math.prod(size),
         _size("b", other),
         groups,
-        _per_group(channels, groups),
+        checks.per_group(channels, groups),
         "costs",
         _precision("centres", centres),
         checks.word("pad_mode", pad_mode, PAD_MODES),
@@ -182,7 +182,7 @@ def _sampling(
         math.prod(out),
         size,
         groups,
-        _per_group(channels, groups),
+        checks.per_group(channels, groups),
         "values",
         _precision("positions", positions),
         checks.word("pad_mode", pad_mode, PAD_MODES),
@@ -213,9 +213,3 @@ def _size(name: str, size: Sequence[Dim]) -> tuple[Dim, ...]:
     for each in size:
         refuse(each < 1, f"{name} must not be empty", lambda: f", got the size {tuple(size)}")
     return tuple(size)
-
-
-def _per_group(channels: Dim, groups: int) -> int:
-    if (channels := checks.fixed("the channels", channels)) % groups:
-        raise ValueError(f"the {groups} groups must divide the {channels} channels")
-    return channels // groups

@@ -29,6 +29,9 @@ def bench(
     unseen: Annotated[
         bool, typer.Option("--unseen", help="Draw a dozen new shapes, and use no tuning records.")
     ] = False,
+    layers: Annotated[
+        bool, typer.Option("--layers", help="Time whole layers whose windows move, forwards and in training.")
+    ] = False,
     count: Annotated[
         int | None, typer.Option("--sweep", min=1, help="Draw this many calls of every kind, and list the worst first.")
     ] = None,
@@ -37,6 +40,10 @@ def bench(
 ) -> None:
     """Check each result, then time tvmpatch beside the installed peers and the machine's limit."""
     seed = random.randrange(10**6) if seed is None else seed
+    if layers:
+        if source or unseen or plot or count:
+            raise ValueError("--layers has its own rows, and takes no workload, --unseen, --sweep or --plot")
+        return _layers(_own_target(target), only, rounds, json_path)
     if count:
         if source or unseen or plot or target != "cpu":
             raise ValueError(
@@ -49,9 +56,7 @@ def bench(
     else:
         groups = {source[0]: options.workloads(source, shape)} if source else suites.shipped()
     wanted = options.timeable(options.selected([entry for group in groups.values() for entry in group], only))
-    chosen = options.target(target)
-    if chosen != (gpu.target() if chosen.is_cuda else targets.host()) or (chosen.is_cuda and not data.has_torch()):
-        raise ValueError(f"bench times this machine's CPU, or with PyTorch its GPU; got the target {chosen.name}")
+    chosen = _own_target(target)
 
     timing.keep_freed_pages()
     console, results = options.console(), {}
@@ -70,6 +75,32 @@ def bench(
     _write(json_path, machine, listed)
     if plot:
         charts.benchmark(next(iter(results.values())), machine, plot)
+
+
+def _own_target(name: str) -> targets.Target:
+    chosen = options.target(name)
+    if chosen != (gpu.target() if chosen.is_cuda else targets.host()) or (chosen.is_cuda and not data.has_torch()):
+        raise ValueError(f"bench times this machine's CPU, or with PyTorch its GPU; got the target {chosen.name}")
+    return chosen
+
+
+def _layers(target: targets.Target, only: list[str] | None, rounds: int, json_path: Path | None) -> None:
+    if not data.has_torch():
+        raise ValueError("--layers compares with PyTorch, which is not installed")
+    from ..bench import layers
+
+    listed = layers.ON_GPU if target.is_cuda else layers.ON_CPU
+    if unknown := [name for name in only or () if name not in listed]:
+        raise ValueError(f"no layer is named {unknown[0]!r}; there are {', '.join(listed)}")
+    timing.keep_freed_pages()
+    console, machine, rows = options.console(), _machine(target), []
+    for name in only or listed:
+        console.print(f"timing {name}", style="dim")
+        rows += layers.measure(name, layers.set_up(listed[name], target.is_cuda), rounds)
+    for clock in dict.fromkeys(row.clock for row in rows):
+        printed = tables.layers([row for row in rows if row.clock == clock])
+        console.print(f"\nlayers: milliseconds by the {clock}'s clock on {machine}", *printed, sep="\n")
+    _write(json_path, machine, [row._asdict() for row in rows])
 
 
 def _sweep(count: int, seed: int, only: list[str] | None, rounds: int, json_path: Path | None) -> None:

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from rich.table import Table
 
@@ -58,6 +59,23 @@ def training(rows: Sequence[Row]) -> list[Table | str]:
     mean = statistics.geometric_mean(theirs / own for _, own, theirs, _ in steps)
     headers = "forward + backward", "tvmpatch", "fastest peer", "", "speed-up"
     return [_table(headers, ((*step, f"{step[2] / step[1]:.1f}x") for step in steps)), f"Geometric mean {mean:.1f}x."]
+
+
+def layers(rows: Sequence[Any]) -> list[Table | str]:
+    """Of `bench.layers.LayerRow`s."""
+    cells, speedups = [], []
+    for row in rows:
+        cells.append([row.name])
+        for times in (row.forward, row.training):
+            peer = min((name for name in times if name != "tvmpatch"), key=times.__getitem__)
+            speedups.append(times[peer] / times["tvmpatch"])
+            cells[-1] += times["tvmpatch"], times[peer], peer, f"{speedups[-1]:.1f}x"
+    compared = "fastest peer", "", "speed-up"
+    forward, training = (statistics.geometric_mean(speedups[i::2]) for i in (0, 1))
+    return [
+        _table(("layer", "forward", *compared, "training", *compared), cells),
+        f"Geometric means: {forward:.1f}x forward, and {training:.1f}x in training.",
+    ]
 
 
 def swept(results: Sequence[Result]) -> list[Table | str]:

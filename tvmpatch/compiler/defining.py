@@ -32,7 +32,17 @@ def define(op: Op, algorithm: str | None = None, margins: Margins | None = None)
         arrays = (symbolic.algorithms[algorithm] if algorithm else symbolic.define)(*words)
     finally:
         MARGINS.reset(token)
-    return te.create_prim_func([*(array.tensor for array in arrays), *symbolic.free_sizes(op), *words], "int64")
+    function = te.create_prim_func([*(array.tensor for array in arrays), *symbolic.free_sizes(op), *words], "int64")
+    function = _with_results_in_order(function, op) if len(op.results) > 1 else function
+    return function.with_attr("in_place", True) if op.in_place else function
+
+
+def _with_results_in_order(function: tirx.PrimFunc, op: Op) -> tirx.PrimFunc:
+    """A definition lists its results in the order in which they are computed, which need not be that of its buffers."""
+    parameters, first, count = [*function.params], len(op.inputs), len(op.results)
+    by_name = {parameter.name: parameter for parameter in parameters[first : first + count]}
+    parameters[first : first + count] = [by_name[result.name] for result in op.results]
+    return tirx.PrimFunc(parameters, function.body, attrs=function.attrs)
 
 
 def schedule(

@@ -1,20 +1,22 @@
 """Updating an array in place, which `te.compute` cannot say.
 
 A definition with a parameter named "canvas" reads one element of it for each element of its result. The new value is
-stored there, and the result's own parameter goes.
+stored there, and the result's own parameter goes. A scatter that works in place is simply not cleared.
 """
 
 import tvm
 import tvm_ffi
 from tvm import tirx
 
-from .nests import found_in
+from .nests import found_in, sequence
 
 
 def in_place(function: tirx.PrimFunc) -> tirx.PrimFunc:
     parameters = {parameter.name: parameter for parameter in function.params}
-    if "canvas" not in parameters:
+    if "in_place" not in function.attrs:
         return function
+    if "canvas" not in parameters:
+        return function.with_body(sequence(*(each for each in tirx.stmt_list(function.body) if not _clears(each))))
     out, canvas = parameters.pop("out"), parameters["canvas"]
 
     def redirected(store: tirx.BufferStore) -> tirx.Stmt:
@@ -25,3 +27,8 @@ def in_place(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
     body = tvm_ffi.structural_map(function.body, (tirx.BufferStore, redirected))
     return tirx.PrimFunc([*parameters.values()], body, attrs=function.attrs)
+
+
+def _clears(statement: tirx.Stmt) -> bool:
+    stores = found_in(statement, tirx.BufferStore)
+    return len(stores) == 1 and stores[0].buffer.name == "out" and isinstance(stores[0].value, tirx.FloatImm)

@@ -32,7 +32,11 @@ def _turned(loop: tirx.For) -> tirx.Stmt:
 
 def _atomic(outermost: tirx.For) -> tirx.Stmt:
     def add(store: tirx.BufferStore) -> tirx.Stmt:
-        address = tirx.address_of(tirx.BufferLoad(store.buffer, store.indices))
-        return tirx.Evaluate(tirx.call_extern(str(store.buffer.dtype), "atomicAdd", address, store.value.b))
+        if store.buffer.scope() != "global":
+            return store
+        address, conditions = tirx.address_of(tirx.BufferLoad(store.buffer, store.indices)), conditions_of(store)
+        term = store.value.b.args[1] if conditions else store.value.b
+        added = tirx.Evaluate(tirx.call_extern(str(store.buffer.dtype), "atomicAdd", address, term))
+        return tirx.IfThenElse(tirx.all(*conditions), added, None) if conditions else added
 
     return tvm_ffi.structural_map(outermost, (tirx.BufferStore, add))

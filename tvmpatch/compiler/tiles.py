@@ -68,3 +68,25 @@ def replaced(
 
     changes = [(tvm.ir.TensorLoad, load), (tirx.BufferStore, store), (tirx.AllocBuffer, allocate)]
     return tvm_ffi.structural_map(body, changes)
+
+
+def retyped(body: tirx.Stmt, tiles: Sequence[Any], dtype: str) -> tirx.Stmt:
+    """With the elements of those tiles held in another type."""
+    new = {tile.__chandle__(): tirx.decl_buffer(tile.shape, dtype, tile.name, scope=tile.scope()) for tile in tiles}
+
+    def load(old: Any) -> Any:
+        tile = new.get(old.source.__chandle__())
+        return old if tile is None else tirx.BufferLoad(tile, old.indices).astype(str(old.source.dtype))
+
+    def store(old: Any) -> Any:
+        tile = new.get(old.buffer.__chandle__())
+        if tile is None:
+            return old
+        is_copy = isinstance(old.value, tirx.Cast) and str(old.value.value.ty.dtype) == dtype
+        return tirx.BufferStore(tile, old.value.value if is_copy else old.value.astype(dtype), old.indices)
+
+    def allocate(old: Any) -> Any:
+        return tirx.AllocBuffer(new.get(old.buffer.__chandle__(), old.buffer))
+
+    changes = [(tvm.ir.TensorLoad, load), (tirx.BufferStore, store), (tirx.AllocBuffer, allocate)]
+    return tvm_ffi.structural_map(body, changes)

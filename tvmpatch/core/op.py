@@ -100,8 +100,13 @@ class Op:
 
     @property
     def all_gradients(self) -> Gradient | None:
-        """If they share much work on a CPU: one operator with a result for each input. It needs no derivative."""
+        """If they share much work: one operator with a result for each input that has a gradient. It needs no
+        derivative."""
         return None
+
+    def all_gradients_pay(self, on_gpu: bool) -> bool:
+        """Whether that operator is faster than one for each gradient."""
+        return not on_gpu
 
     @property
     def through_others(self) -> Callable[..., list[Any]] | None:

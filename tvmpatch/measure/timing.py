@@ -13,6 +13,8 @@ Clock = Callable[[Any, float], list[float]]  # a call's times in one turn of abo
 Key = TypeVar("Key")
 
 REST = 0.2  # seconds
+SHORTEST_FILL = 60e-6  # seconds that the fastest GPUs take to fill a buffer larger than their L2
+MOST_FILLS = 400  # a GPU's queue must still have room for the call
 
 
 def keep_freed_pages() -> None:
@@ -33,17 +35,36 @@ def cpu_turn(call: Call, turn: float) -> list[float]:
 
 
 def gpu_turn(call: Call, turn: float) -> list[float]:
-    """Filling a buffer larger than L2 before each call empties that cache, and hides the launch behind it."""
+    """Filling a buffer larger than L2 before each call empties that cache. It is filled for as long as the host takes
+    over a call, so that the GPU never waits for a launch."""
     import torch
 
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(10)]
+    torch.cuda.synchronize()
+    begun = time.perf_counter()
+    call()
+    fills = 1 + int(1.5 * (time.perf_counter() - begun) / SHORTEST_FILL)
+    torch.cuda.synchronize()
+    count = max(min(int(turn / (time.perf_counter() - begun)), 10), 3)
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
     for start, end in events:
-        _larger_than_l2().zero_()
+        for _ in range(min(fills, MOST_FILLS)):
+            _larger_than_l2().zero_()
         start.record()
         call()
         end.record()
     torch.cuda.synchronize()
     return [start.elapsed_time(end) / 1000 for start, end in events]
+
+
+def gpu_wall_turn(call: Call, turn: float) -> list[float]:
+    """The mean of a loop of calls, with the host's time."""
+    import torch
+
+    torch.cuda.synchronize()
+    begun = time.perf_counter()
+    count = len(cpu_turn(call, turn / 4))
+    torch.cuda.synchronize()
+    return [(time.perf_counter() - begun) / count]
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..api import checks, correlation, deformable, operators, patches, sequence
+from ..api import checks, convolution, correlation, operators, patches, sequence
 from ..api.checks import Ints, Padding
 
 
@@ -206,4 +206,4 @@ class DeformConv2d(_Layer):
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
         window = self.stride, self.padding, self.dilation
-        return deformable.deform_conv2d(input, offset, self.weight, self.bias, *window, mask)
+        return convolution.deform_conv2d(input, offset, self.weight, self.bias, *window, mask)

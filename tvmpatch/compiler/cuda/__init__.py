@@ -13,7 +13,7 @@ from ...runtime import nvrtc
 from . import host
 from .variants import Variant, variants
 
-PRELUDE = Path(__file__).with_name("prelude.h").read_text()
+PRELUDE, VECTORS = (Path(__file__).with_name(name).read_text() for name in ("prelude.h", "vectors.h"))
 
 
 def emit(kernel: Op, target: Target, decisions: Mapping[str, Any] | None, stem: Path) -> list[Path]:
@@ -30,7 +30,7 @@ def listing(kernel: Op, target: Target, decisions: Mapping[str, Any] | None) -> 
 
 def _source(lowered: Sequence[Variant], target: Target) -> str:
     """Where there is a GPU, TVM would go on to compile the source itself, unless this variable is set."""
-    launches = (launch for variant in lowered for launch in variant.launches)
+    launches = [launch for variant in lowered for launch in variant.launches]
     module = tvm.IRModule({launch.name: launch.function for launch in launches})
     variable = "TVM_COMPILE_FORCE_FALLBACK"
     before, os.environ[variable] = os.environ.get(variable), "1"
@@ -38,4 +38,8 @@ def _source(lowered: Sequence[Variant], target: Target) -> str:
         text = tvm.get_global_func("target.build.cuda")(module, tvm.target.Target(target.tvm)).inspect_source("cuda")
     finally:
         os.environ.pop(variable, None) if before is None else os.environ.update({variable: before})
-    return PRELUDE + text[text.index('extern "C" __global__') :]  # TVM's own prelude needs the toolkit's headers
+    kernels = text[text.index('extern "C" __global__') :]  # TVM's own prelude needs the toolkit's headers
+    for launch in (each for each in launches if each.resident > 1):
+        bounds = f"__attribute__((launch_bounds({launch.threads}, {launch.resident})))"
+        kernels = kernels.replace(f"__launch_bounds__({launch.threads}) {launch.name}(", f"{bounds} {launch.name}(")
+    return PRELUDE + VECTORS + kernels

@@ -77,6 +77,8 @@ def _has_vectors(body: tirx.Stmt, tile: Any) -> bool:
 
 def _for_vectors(tile: Any, shape: tuple[int, ...]) -> Layout:
     """Each row starts at a multiple of 16 bytes. Neighbouring vectors then fill the banks evenly."""
+    if len(shape) > 2 and shape[-1] * tile.dtype.bits == 128:  # a row is one vector, so threads are whole rows apart
+        return Layout(shape, 0, 1, (*(0 for _ in shape[2:]), 0 if shape[-2] % 2 else shape[-1], 0, 0))
     return Layout(shape, 0, 1, (*(0 for _ in shape[1:]), -shape[-1] % (128 // tile.dtype.bits), 0))
 
 

@@ -11,9 +11,11 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tvmpatch.schedules.primitives import BlockEach, InFlight, Tasks, ThreadEach
+from tvmpatch.schedules.cuda.common import WARP
+from tvmpatch.schedules.primitives import BlockEach, InFlight, Tasks, ThreadEach, WholeWarps
 
 from ..nests import found_in, integer, merge, rewrite_loops, sequence, serial, substitute
+from . import lean
 from .flight import loads_first
 
 MOST_IN_FLIGHT = 32  # each takes a register
@@ -23,6 +25,7 @@ class Launch(NamedTuple):
     function: tirx.PrimFunc
     blocks: Any  # an expression of the free sizes
     threads: int
+    resident: int = 1  # the blocks that must fit a multiprocessor's registers
 
     @property
     def name(self) -> str:
@@ -57,7 +60,7 @@ def on_grid(function: tirx.PrimFunc) -> Launch:
         body = sequence(*bindings, rewrite_loops(body, Tasks, lambda inner: _shared_out(inner, thread, count)))
     for axis in (grid_axis(thread, "threadIdx.x", count), grid_axis(block, "blockIdx.x", blocks)):
         body = tirx.AttrStmt(axis, "thread_extent", axis.dom.extent, body)
-    return Launch(function.with_body(tirx.stmt_seq(*declarations, body)), blocks, count)
+    return Launch(function.with_body(tirx.stmt_seq(*declarations, body)), blocks, count, lean.resident(loop, count))
 
 
 def _unbound(bound: tirx.AttrStmt, thread: tirx.Var) -> tirx.Stmt:
@@ -68,6 +71,10 @@ def _shared_out(loop: tirx.For, thread: tirx.Var, count: int) -> tirx.Stmt:
     """A thread takes every `count`-th task."""
     step, tasks = tirx.Var("step", "int64"), merge(loop, thread)[0]
     steps = (tasks + (count - 1)) // count
+    if WholeWarps.marks(loop) and tasks.value % WARP:  # the spare threads of the last warp repeat the first tasks
+        counter = step * count + thread
+        task = _task(loop, tirx.truncmod(counter, tasks), exists=True)[1]
+        return serial(step, steps, tirx.IfThenElse(counter < tasks + -tasks.value % WARP, task, None))
     if not (InFlight.marks(loop) and isinstance(tasks, tirx.IntImm)):
         return serial(step, steps, _task(loop, step * count + thread)[1])
     together = max(MOST_IN_FLIGHT // len(found_in(loop, tirx.BufferStore)), 1)

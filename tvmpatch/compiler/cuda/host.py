@@ -25,7 +25,10 @@ CHOICE = """  if ({conditions})
     return tvmpatch_launch(&image, (Work){{{counts}, (Pass[]){passes}, words, (int64_t[]){scratch}, scratch}},
                            (void*)context, device, {result});"""
 SCRATCH = """EXPORTED int {symbol}_scratch({parameters}) {{
-  *bytes = {total};
+  const int64_t totals[] = {totals}; /* the arrays' addresses may decide the variant, so there is room for any */
+  *bytes = 0;
+  for (unsigned i = 0; i < sizeof totals / sizeof *totals; i++)
+    if (totals[i] > *bytes) *bytes = totals[i];
   return OK;
 }}
 """
@@ -63,13 +66,14 @@ def source(kernel: Op, variants: Sequence[Variant], image: Image, symbol: str) -
         version=1000 * image.major + 10 * image.minor,
         entry=signature.entry(symbol, "int64_t device", "int64_t scratch"),
         words=_braced(words),
-        scratch=len(variants[-1].scratch),
+        scratch=max(len(variant.scratch) for variant in variants),
         choices="\n".join(map(choice, variants)),
     )
-    if not variants[-1].scratch:  # a kernel that has any has only one variant
+    if not any(variant.scratch for variant in variants):
         return text
     parameters = ", ".join([*(f"int64_t {name}" for name in signature.scalars), "int64_t* bytes"])
-    return text + SCRATCH.format(symbol=symbol, parameters=parameters, total=" + ".join(_scratch_bytes(variants[-1])))
+    totals = _braced(" + ".join(_scratch_bytes(variant)) or 0 for variant in variants)
+    return text + SCRATCH.format(symbol=symbol, parameters=parameters, totals=totals)
 
 
 def _scratch_bytes(variant: Variant) -> list[str]:
@@ -79,6 +83,7 @@ def _scratch_bytes(variant: Variant) -> list[str]:
 def _conditions(variant: Variant, signature: Signature) -> Iterable[str]:
     if variant.narrow:
         yield f"{largest_index(signature.op)} < {NARROW}"
+        yield from (f"{_in_c(each.ty.shape[0])} < {NARROW}" for each in variant.scratch)
     if variant.aligned:
         yield f"({' | '.join(f'(uintptr_t){name}' for name in signature.pointers)}) % 16 == 0"
     if variant.spare is not None:

@@ -29,3 +29,17 @@ struct half {
 #define __float2half_rn half
 struct __align__(4) half2 { half x, y; };
 struct __align__(8) half4 { half x, y, z, w; };
+
+#if __CUDA_ARCH__ >= 900
+__device__ inline void add_lanes(float* to, const float (&terms)[2]) {
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(to)), "f"(terms[0]), "f"(terms[1]));
+}
+__device__ inline void add_lanes(float* to, const float (&terms)[4]) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)), "f"(terms[0]),
+               "f"(terms[1]), "f"(terms[2]), "f"(terms[3]));
+}
+#else /* an older compiler may build for an earlier GPU than the schedule's */
+template <int N> __device__ void add_lanes(float* to, const float (&terms)[N]) {
+  for (int i = 0; i < N; i++) atomicAdd(to + i, terms[i]);
+}
+#endif

@@ -42,7 +42,7 @@ def spilled(launch: Launch) -> tuple[Launch, list[Any]]:
     # Other threads write there between barriers, which a `__restrict__` pointer would deny.
     attributes = dict(launch.function.attrs.items()) | {"tirx.noalias": False}
     function = tirx.PrimFunc([*launch.function.params, *pointers], tirx.stmt_seq(*declarations, body))
-    return Launch(function.with_attrs(attributes), blocks, launch.threads), scratch
+    return launch._replace(function=function.with_attrs(attributes), blocks=blocks), scratch
 
 
 def _overflowing(body: tirx.Stmt) -> list[Any]:

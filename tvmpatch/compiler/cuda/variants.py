@@ -5,6 +5,7 @@
 - `general` has neither, and serves huge arrays and views at any address.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -20,8 +21,9 @@ from ...core.op import Op
 from ...core.targets import Target
 from ..defining import schedule
 from ..lower import flatten, run
-from ..nests import found_in
-from . import wide
+from ..nests import found_in, sequence
+from ..tiles import retyped
+from . import lanes, lean, wide
 from .banks import lay_out
 from .constants import exactly
 from .flight import without_branches
@@ -41,17 +43,32 @@ class Variant(NamedTuple):
 
 def variants(kernel: Op, target: Target, decisions: Mapping[str, Any] | None) -> list[Variant]:
     scheduled = schedule(kernel, target, decisions).sch.mod["main"]
-    flat = flatten(scheduled, lay_out, boxed=True)
+    flat = flatten(scheduled, lanes.shuffled, lay_out, boxed=True)
     general = _lowered(f"{kernel.name}_general", flat, target, False)
     smallest = kernel.with_dims(1 if dim is None else dim for dim in kernel.dims)
-    if smallest.reach is None or general.scratch or largest_index(smallest) >= NARROW:
+    if smallest.reach is None or largest_index(smallest) >= NARROW:
         return [general]
+    has_index_tiles = bool(_index_tiles(kernel, flat.body))
+    if has_index_tiles:
+        flat = flatten(scheduled, functools.partial(_with_narrow_tiles, kernel), lanes.shuffled, lay_out, boxed=True)
     fast = _lowered(f"{kernel.name}_fast", flat, target, True)
+    if general.scratch or has_index_tiles:
+        return [fast, general]
     smaller = schedule(kernel, target, decisions, least_tasks=MULTIPROCESSORS).sch.mod["main"]
     if tvm_ffi.structural_equal(smaller, scheduled):
         return [fast, general]
     small = _lowered(f"{kernel.name}_small", flatten(smaller, lay_out, boxed=True), target, True)
     return [small._replace(spare=MULTIPROCESSORS - fast.launches[0].blocks), fast, general]
+
+
+def _index_tiles(kernel: Op, body: tirx.Stmt) -> list[Any]:
+    """Where the data are floats, a tile of integers holds indices."""
+    tiles = [each.buffer for each in found_in(body, tirx.AllocBuffer) if each.buffer.scope() != "global"]
+    return [] if DTYPES[kernel.dtype].integral else [tile for tile in tiles if str(tile.dtype) == "int64"]
+
+
+def _with_narrow_tiles(kernel: Op, body: tirx.Stmt) -> tirx.Stmt:
+    return retyped(body, _index_tiles(kernel, body), "int32")
 
 
 def largest_index(op: Any) -> Any:
@@ -63,21 +80,37 @@ def _lowered(name: str, flat: tirx.PrimFunc, target: Target, fast: bool) -> Vari
     functions, scratch = into_passes(flat)
     passes, launches = tirx.transform, []
     attributes = {"target": tvm.target.Target(target.tvm), "calling_conv": 2, "tirx.is_global_func": True}
+    narrowing = [passes.ForceNarrowIndexToInt32()] if fast and not _holds_int64(flat) else []
     for i, function in enumerate(functions):
-        function = function.with_body(wide.stores(function.body, anywhere=fast))
+        body = lean.with_fewer_tests(function.body)
+        function = function.with_body(wide.stores(lanes.widened(body) if fast else body, anywhere=fast))
         function = run(function, passes.ConvertSSA(), passes.UnrollLoop(), passes.StmtSimplify())
         launch = on_grid(run(function.with_body(wide.reads(function.body)), passes.VectorizeLoop()))
         function = run(
             launch.function.with_attrs(attributes | {"tirx.noalias": True, "global_symbol": f"{name}{i or ''}"}),
             passes.ConvertSSA(),
-            *([passes.ForceNarrowIndexToInt32()] if fast and not _holds_int64(flat) else []),
-            s_tir.transform.ThreadSync("shared"),
         )
+        function = run(function.with_body(_with_named_tests(function.body)), s_tir.transform.ThreadSync("shared"))
+        launch = launch if fast else launch._replace(resident=1)  # 64-bit indices would spill
         launch, more_scratch = spilled(launch._replace(function=function))
         scratch += more_scratch  # only one pass has tiles
-        function = run(launch.function, passes.LowerIntrin())
+        function = run(launch.function, *narrowing, passes.LowerIntrin())
         launches.append(launch._replace(function=function.with_body(exactly(without_branches(function.body)))))
-    return Variant(launches, scratch, fast, fast and wide.needs_alignment(flat.body))
+    return Variant(
+        launches, scratch, fast, fast and (wide.needs_alignment(flat.body) or lanes.has_wide_accesses(flat.body))
+    )
+
+
+def _with_named_tests(body: tirx.Stmt) -> tirx.Stmt:
+    """TVM's barriers cannot take a load from shared memory in a test."""
+
+    def named(branch: tirx.IfThenElse) -> tirx.Stmt:
+        if not any(wide.is_shared(load.source) for load in found_in(branch.condition, tvm.ir.TensorLoad)):
+            return branch
+        holds = tirx.Var("holds", "bool")
+        return sequence(tirx.Bind(holds, branch.condition), tirx.IfThenElse(holds, branch.then_case, branch.else_case))
+
+    return tvm_ffi.structural_map(body, (tirx.IfThenElse, named))
 
 
 def _holds_int64(function: tirx.PrimFunc) -> bool:

@@ -101,7 +101,7 @@ class _Wiring(NamedTuple):
     at_once: _Call | None  # for all the calls, where a kernel can run with nothing watching
 
     @classmethod
-    def of(cls, op: Op, shapes: Sequence[Shape], needed: Sequence[bool]) -> "_Wiring":
+    def of(cls, op: Op, shapes: Sequence[Shape], needed: Sequence[bool], on_gpu: bool) -> "_Wiring":
         names, gradients = [buffer.name for buffer in (*op.inputs, *op.results)], op.gradients
         asked = {i: gradients.get(names[i]) for i, wanted in enumerate(needed) if wanted}
         kept = [name for name in names if any(each and name in each.operands for each in asked.values())]
@@ -114,10 +114,17 @@ class _Wiring(NamedTuple):
                 calls.append(_Call(gradient.op, [*map(known.index, gradient.operands)], wanted, [*served.items()]))
         refusal = next((op.why_no_gradient(names[i]) for i, each in asked.items() if not each), None)
         at_once = None
-        if (together := op.all_gradients) and all(needed):
-            wanted = [Spec(tuple(shape), result.dtype) for shape, result in zip(shapes, together.op.results)]
-            at_once = _Call(together.op, [*map(known.index, together.operands)], wanted, [])
+        together = op.all_gradients
+        if together and op.all_gradients_pay(on_gpu) and len(asked) == len(together.op.results):
+            wanted = [Spec(tuple(shapes[i]), result.dtype) for i, result in zip(asked, together.op.results)]
+            at_once = _Call(together.op, [*map(known.index, together.operands)], wanted, [*enumerate(asked)])
         return cls([*map(names.index, kept)], calls, len(needed), refusal, at_once)
+
+    def unwatched_calls(self, like: Tensor) -> list[_Call]:
+        """Where terms must be added in order, that is so slow that the other gradients should not wait with it."""
+        if self.at_once and TORCH.as_asked(self.at_once.op, like) is self.at_once.op:
+            return [self.at_once]
+        return self.calls
 
     def remember(self, ctx: Any, tensors: Sequence[Tensor]) -> None:
         ctx.wiring = self
@@ -128,10 +135,9 @@ class _Wiring(NamedTuple):
         if self.refusal:
             raise NotImplementedError(self.refusal)
         known = (*ctx.saved_tensors, *d_results) if self.kept else d_results
-        if self.at_once and known[0].is_cpu and not (torch.is_grad_enabled() or TORCH.is_watched(*known)):
-            return [*self.at_once([known[i] for i in self.at_once.operands])]
         found: list[Tensor | None] = [None] * self.inputs
-        for call in self.calls:
+        is_watched = self.at_once and (torch.is_grad_enabled() or TORCH.is_watched(*known))
+        for call in self.calls if is_watched else self.unwatched_calls(known[0]):
             results = call([known[i] for i in call.operands])
             for result, i in call.served:
                 found[i] = results[result]
@@ -141,7 +147,7 @@ class _Wiring(NamedTuple):
 def _ready(op: Op, inputs: Sequence[Tensor]) -> _Wiring:
     known = all(type(dim) is int for dims in (op.dims, *(x.shape for x in inputs)) for dim in dims)
     wire = _remembered_wiring if known else _Wiring.of
-    return wire(op, tuple(x.shape for x in inputs), tuple(x.requires_grad for x in inputs))
+    return wire(op, tuple(x.shape for x in inputs), tuple(x.requires_grad for x in inputs), inputs[0].is_cuda)
 
 
 _remembered_wiring = functools.lru_cache(REMEMBERED)(_Wiring.of)
@@ -152,8 +158,7 @@ def _recorded(op: Op, wanted: Sequence[Spec], inputs: Sequence[Tensor]) -> Seque
 
     def forward(*inputs: Tensor) -> tuple[Tensor, ...]:
         if all(map(TORCH.is_dense, inputs)) and op.nbytes <= arrays.MEMORY:  # the gradients' kernels compile beside it
-            calls = [wiring.at_once] if wiring.at_once and inputs[0].is_cpu else wiring.calls
-            jit.start([op, *(call.op for call in calls)], TORCH.gpu(inputs[0]))
+            jit.start([op, *(call.op for call in wiring.unwatched_calls(inputs[0]))], TORCH.gpu(inputs[0]))
         return tuple(_direct(op, wanted, inputs))
 
     return _Direct.apply(forward, wiring, *inputs)
@@ -184,7 +189,8 @@ class _Transformable(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         op, *tensors = inputs
-        _Wiring.of(op, [x.shape for x in tensors], ctx.needs_input_grad[1:]).remember(ctx, (*tensors, *output))
+        wiring = _Wiring.of(op, [x.shape for x in tensors], ctx.needs_input_grad[1:], tensors[0].is_cuda)
+        wiring.remember(ctx, (*tensors, *output))
         ctx.op = op
         ctx.save_for_forward(*tensors, *output)
         ctx.set_materialize_grads(False)  # a tangent of zeros would turn an infinity into NaN

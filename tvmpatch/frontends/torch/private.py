@@ -79,6 +79,13 @@ is_legacy_batched = _find("torch._C:_functorch.is_legacy_batchedtensor", lambda 
 profiled = _find("torch._C:_profiler._RecordFunctionFast", contextlib.nullcontext)
 
 
+def _current_stream(device: int) -> int:
+    return torch.cuda.current_stream(device).cuda_stream
+
+
+current_stream = _find("torch._C:_cuda_getCurrentRawStream", _current_stream)  # it makes no `Stream` object
+
+
 def _empty_strided(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
     return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
 

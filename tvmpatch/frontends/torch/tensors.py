@@ -63,8 +63,9 @@ class Torch(Repeating):
         return x.device.index if x.is_cuda else None
 
     def context_of(self, like: Array) -> Callable[[], int]:
-        torch, device = sys.modules["torch"], like.device
-        return (lambda: torch.cuda.current_stream(device).cuda_stream) if like.is_cuda else torch.get_num_threads
+        if like.is_cuda:
+            return functools.partial(_private().current_stream, like.get_device())
+        return sys.modules["torch"].get_num_threads
 
     def address(self, x: Array) -> int:
         return x.data_ptr()
@@ -89,7 +90,7 @@ class Torch(Repeating):
         private = _private()
         if private.is_observed() or private.is_profiling():
             return None
-        found: tuple[Any, ...] = torch.is_grad_enabled(), private.in_forward_mode()
+        found: tuple[Any, ...] = torch.is_grad_enabled(), private.in_forward_mode(), private.is_deterministic()
         for x in arrays:
             if type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter:
                 return None
@@ -98,7 +99,7 @@ class Torch(Repeating):
                 offset = x.storage_offset() * size  # all of the address, if it has no memory
                 if start <= offset or start % size or x.untyped_storage().nbytes() < offset + x.nbytes:
                     return None
-                where = x.is_cpu or (x.device, private.is_deterministic())
+                where = x.is_cpu or (x.is_cuda, x.get_device())
                 found += x.shape, x.stride(), x.dtype, where, x.requires_grad, x.is_conj(), x.is_neg()
             except RuntimeError:  # it is sparse or nested, or has no memory
                 return None
@@ -148,6 +149,20 @@ class Torch(Repeating):
     def is_watched(self, *arrays: Array) -> bool:
         learns = sys.modules["torch"].is_grad_enabled() and any(x.requires_grad for x in arrays)
         return learns or self.is_transformed() or not self.is_plain(*arrays)
+
+    def can_chain(self, shared: Array, own: Array) -> bool:
+        """Whether a plain call needs a gradient for the first array, and none for the second."""
+        if not (is_tensor(shared) and is_tensor(own) and self.is_plain(shared, own)) or self.is_transformed():
+            return False
+        return sys.modules["torch"].is_grad_enabled() and shared.requires_grad and not own.requires_grad
+
+    def chained(self, *arguments: Any) -> tuple[Array, Array]:
+        """See `chains`."""
+        return imported("tvmpatch.frontends.torch.chains").Link.apply(*arguments)
+
+    def recomputed_product(self, *arguments: Any) -> Array:
+        """See `recomputed`."""
+        return imported("tvmpatch.frontends.torch.recomputed").Product.apply(*arguments)
 
     def intact(self, x: Array) -> Array:
         """For a tensor that PyTorch reads before a kernel does: PyTorch would crash on a freed storage."""

@@ -1,8 +1,24 @@
-"""The operators whose windows are placed by each query: `lookup`, `sample` and `attention`."""
+"""The operators whose windows are placed by each query: `lookup`, `sample`, `attention`, and the layers' own."""
 
 from .attention import Attention
 from .attention_gradients import AttentionGradients
+from .convolution import DeformableConvolution
+from .deformable import DeformableAttention, DeformableColumns
 from .lookup import Lookup
+from .pyramid import Pyramid
+from .pyramid_lookup import AddToPairs, PairsLookup, PyramidLookup
 from .sample import Sample
 
-__all__ = ["Attention", "AttentionGradients", "Lookup", "Sample"]
+__all__ = [
+    "AddToPairs",
+    "Attention",
+    "AttentionGradients",
+    "DeformableAttention",
+    "DeformableColumns",
+    "DeformableConvolution",
+    "Lookup",
+    "PairsLookup",
+    "Pyramid",
+    "PyramidLookup",
+    "Sample",
+]

@@ -12,6 +12,7 @@ from ...core.geometry import Dim
 from ...core.op import Buffer, Gradient
 from ..parts.late import tirx
 from ..parts.numerics import bits_type, decay
+from ..parts.padding import source
 from ..parts.stages import Array, Expr, Index, Term, greatest, long, stage, summed, when
 from ..portable import moving
 from .form import Multilinear
@@ -84,6 +85,10 @@ class Attention(Multilinear, name="attention"):
         return {"planes": functools.partial(self.define, dense=True, planes=True)} | super().algorithms
 
     @property
+    def reach(self) -> Dim:
+        return 2 * sum(self.size)
+
+    @property
     def taps(self) -> dict[str, Dim]:
         return {f"t{i}": axis.kernel for i, axis in enumerate(self.along)}
 
@@ -110,7 +115,7 @@ class Attention(Multilinear, name="attention"):
         """Stages: those of `window` and `softmax`, then the taps' `weights`."""
         pair = {None: None, "query": ("direction", "key"), "key": ("query", "direction")}[self.moving]
         pair = ("mixed", "value") if self.result == "direction" else pair
-        plain, changed = self.softmax(rows, window := self.window(), words[0], pair)
+        plain, changed = self.softmax(rows, window := self.window(rows), words[0], pair)
         other = {"mixed": "value", "value": "mixed", "direction": "key" if self.moving == "query" else "query"}
         weights = stage("weights", rows.per_query(self.taps), changed if pair else plain).__getitem__
         if self.scatters:
@@ -147,7 +152,9 @@ class Attention(Multilinear, name="attention"):
 
         return plain, lambda index: plain(index) * (changes(index) - mean[index] * share[index]) * scale
 
-    def window(self, suffix: str = "", axes: dict[str, Dim] | None = None, at_query: Term | None = None) -> Window:
+    def window(
+        self, rows: Rows, suffix: str = "", axes: dict[str, Dim] | None = None, at_query: Term | None = None
+    ) -> Window:
         """Stages: `cornerI` and `endI`. The first may have more `axes`, and be the query where `at_query` holds."""
 
         def own(index: Index, i: int) -> Expr:
@@ -161,11 +168,16 @@ class Attention(Multilinear, name="attention"):
         def position(index: Index, i: int) -> Expr:
             return corners[i][index] + index[f"t{i}"] * self.along[i].dilation
 
+        def place(index: Index) -> Index:
+            positions = [position(index, i) for i in range(self.rank)]
+            if any(axis.causal for axis in self.along):  # such a window may start before the image
+                positions = [source(each, size, "replicate") for each, size in zip(positions, self.size)]
+            return rows.place(positions, self.size)
+
         def counts(index: Index, i: int) -> list[Expr]:
             return [position(index, i) >= 0, position(index, i) <= ends[i][index]] if self.along[i].causal else []
 
         query, rank = {"q": self.points}, len(self.size)
         corners = [stage(f"corner{i}{suffix}", (axes or {}) | query, functools.partial(first, i)) for i in range(rank)]
         ends = [stage(f"end{i}{suffix}", query, functools.partial(own, i=i)) for i in range(rank)]
-        leaves = any(axis.causal for axis in self.along)
-        return Window(self.taps, position, counts, self.size, "replicate" if leaves else None)
+        return Window(self.taps, rank, place, counts)

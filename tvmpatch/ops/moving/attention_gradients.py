@@ -32,7 +32,7 @@ class AttentionGradients(Attention, name="attention_gradients"):
     def stages(self, rows: Rows, *words: Any) -> list[Array]:
         """Stages: those of `softmax`, its derivative `changed`, `sums_of_query`, the `terms` and `weights`, and
         their `sums`, which the results copy."""
-        window = self.window()
+        window = self.window(rows)
         plain, changed = self.softmax(rows, window, words[0], ("mixed", "value"))
         changed = stage("changed", rows.per_query(self.taps), changed).__getitem__
         axes = {"n": self.batch, "g": self.groups, "q": self.points, "c": self.channels}
@@ -50,8 +50,8 @@ class AttentionGradients(Attention, name="attention_gradients"):
 
         weights = stage("weights", rows.per_query({"j": 3} | self.taps), weight)
         terms = stage("terms", rows.per_query({"j": 3}) | {"c": self.channels}, row)
-        places = self.window("_by_gradient", {"j": 3}, lambda index: tirx.EQ(index["j"], long(QUERY)))
-        stacked = by_group({"j": 3} | self.output.axes)
+        places = self.window(rows, "_by_gradient", {"j": 3}, lambda index: tirx.EQ(index["j"], long(QUERY)))
+        stacked = by_group({"j": 3} | rows.output.axes)
         sums = rows.scattered("sums", stacked, weights.__getitem__, terms.__getitem__, places._replace(counts=counts))
 
         def gradient(j: int) -> Array:

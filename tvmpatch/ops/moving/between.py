@@ -7,29 +7,78 @@ import math
 from collections.abc import Callable, Iterator
 from typing import ClassVar, Self
 
+from ...core.dtypes import real_type
 from ...core.geometry import Dim
 from ...core.op import Buffer
 from ..parts.late import tirx
+from ..parts.numerics import widen
+from ..parts.padding import source
 from ..parts.stages import Array, Expr, Index, long, stage, within
 from .form import Multilinear
 from .rows import Rows, Window
 
-FAR = 2.0**52  # beyond every image, and whole in both types
-LOST = -2 * FAR  # where a point lies that is left out
+FAR = 2**51  # twice this is beyond every image, and whole in both types
 
 
 class Interpolating(Multilinear):
-    """Its one place is an array of positions, whose axis i runs over the image's axes. The sum is differentiated along
-    that many `directions`, which are slots shaped like the positions."""
+    """Its first place is an array of coordinates, whose axis i runs over the image's axes. The sum is differentiated
+    along that many `directions`, which are slots shaped like the coordinates."""
 
     options: ClassVar = {"pad_mode": ("zeros", "replicate", "reflect"), "precision": ("float32", "float64")}
 
-    precision: str = "float32"  # the positions' type
+    precision: str = "float32"  # the coordinates' type
     pad_mode: str = "zeros"
     directions: int = 0
     skips_nan: bool = dataclasses.field(default=False, kw_only=True)  # set in the derivatives of `splat`
 
-    images: ClassVar[tuple[str, ...]]  # the slots that are images
+    images: ClassVar[tuple[str, ...]]  # the results that are images
+
+    # How coordinates name pixels. A layer has its own convention.
+
+    def component(self, i: int) -> int:
+        """Which of a point's coordinates runs along the image's axis `i`."""
+        return i
+
+    def gain(self, rows: Rows, index: Index, i: int) -> Expr:
+        """How many pixels a point moves along that axis when its coordinate grows by 1."""
+        return tirx.const(1, self.position_type)
+
+    def position(self, rows: Rows, index: Index, i: int, coordinate: Expr) -> Expr:
+        """In pixels."""
+        return coordinate
+
+    def extent(self, rows: Rows, index: Index, i: int) -> Dim:
+        """The size of the image that a point reads."""
+        return self.size[i]
+
+    def pixel_index(self, rows: Rows, index: Index, positions: list[Expr]) -> Index:
+        return rows.place(positions, self.size)
+
+    @property
+    def span(self) -> int:
+        """How far from its corner a window's taps may lie."""
+        return 1
+
+    @property
+    def point_axes(self) -> dict[str, Dim]:
+        """Those along which a query has several points."""
+        return {name: extent for name, extent in self.places[0].axes.items() if name not in "iq"}
+
+    # What follows.
+
+    @property
+    def position_type(self) -> str:
+        return max(real_type(self.precision), real_type(self.dtype))
+
+    @property
+    def margin(self) -> Dim:
+        """A point that is further than this from pixel 0 reads what it would read there. A reflection has no such
+        distance."""
+        return FAR if self.pad_mode == "reflect" else sum(self.size) + self.span + 2
+
+    @property
+    def reach(self) -> Dim | None:
+        return None if self.pad_mode == "reflect" else 3 * self.margin
 
     @property
     def leaves_out_nan(self) -> bool:
@@ -39,74 +88,110 @@ class Interpolating(Multilinear):
     def for_slot(self, slot: str) -> Self:
         return self.replace(result=slot, skips_nan=self.leaves_out_nan and slot not in self.images)
 
-    def window(self, taps: dict[str, Dim], corners: list[Array], offset: Callable[[Index, int], Expr]) -> Window:
-        """`offset` is a tap's, from its query's corner along an axis."""
-
-        def position(index: Index, i: int) -> Expr:
-            return corners[i][index] + offset(index, i)
-
-        def counts(index: Index, i: int) -> list[Expr]:
-            if self.pad_mode == "zeros":
-                return [within(position(index, i), self.size[i])]
-            is_last = i == len(self.size) - 1
-            return [corners[i][index] > long(int(LOST))] if self.leaves_out_nan and is_last else []
-
-        return Window(taps, position, counts, self.size, "reflect" if self.pad_mode == "reflect" else "replicate")
-
     @property
     def direction_slots(self) -> list[Buffer]:
         return [self.places[0]._replace(name=f"direction{j}") for j in range(self.directions)]
 
-    def moved(self, place: str) -> tuple[Self, str]:
+    def moved(self, place: str) -> tuple[Self, str] | None:
+        if place != self.places[0].name:
+            return None
         return self.replace(directions=self.directions + 1), f"direction{self.directions}"
 
     @property
     def corners(self) -> Iterator[Index]:
         """The pixels around a position, as 0 or 1 along each axis."""
-        for steps in itertools.product((0, 1), repeat=len(self.size)):
+        for steps in itertools.product((0, 1), repeat=self.rank):
             yield {f"u{i}": long(step) for i, step in enumerate(steps)}
 
-    def between(self, rows: Rows) -> tuple[list[Array], Array]:
-        """The stages `cornerI`, of whole positions, and `shares`. If the result is a direction, the second has an axis
-        i, and holds the slopes along it. A NaN is `LOST` if it is left out. Otherwise it lies at pixel 0, and has
-        NaN for its shares."""
-        (buffer,), rank = self.places, len(self.size)
-        axes = {name: extent for name, extent in buffer.axes.items() if name not in "iq"}
-        far, lost, one = tirx.const(FAR, self.precision), tirx.const(LOST, self.precision), tirx.const(1, rows.real)
 
-        def bounded(index: Index, i: int) -> Expr:
-            given = rows.inputs[buffer.name][index | {"i": i}]
-            return tirx.Select(given > far, far, tirx.Select(given < -far, -far, given))
+class Points:
+    """The stages of an operator's points: `positionI`, in pixels, and `cornerI`, the whole part of that.
+
+    A position is cut off at twice the operator's `margin`, so that a corner fits a small integer. A point at NaN that
+    is left out is `lost`, twice as far away again. Otherwise it lies at pixel 0, and has NaN for its shares.
+    """
+
+    def __init__(self, op: Interpolating, rows: Rows) -> None:
+        self.op, self.rows = op, rows
+        self.far = (2 * long(op.margin)).astype(op.position_type)
+        self.lost = -2 * self.far
+        axes = self._axes({})
+        self.positions = [
+            stage(f"position{i}", axes, functools.partial(self._position, i), whole=True) for i in range(op.rank)
+        ]
+        self.corners = [stage(f"corner{i}", axes, functools.partial(self._corner, i)) for i in range(op.rank)]
+
+    def _axes(self, inner: dict[str, Dim]) -> dict[str, Dim]:
+        leading = {name: extent for name, extent in self.op.point_axes.items() if name != "k"}
+        taps = {name: extent for name, extent in self.op.point_axes.items() if name == "k"}
+        return self.rows.with_queries(leading, taps | inner)
+
+    def _position(self, i: int, index: Index) -> Expr:
+        op, far = self.op, self.far
+        stored = self.rows.inputs[op.places[0].name][index | {"i": op.component(i)}]
+        position = op.position(self.rows, index, i, widen(stored, op.precision, op.position_type))
+        return tirx.Select(position > far, far, tirx.Select(position < -far, -far, position))
+
+    def _corner(self, i: int, index: Index) -> Expr:
+        known = tirx.all(*(position[index] <= self.far for position in self.positions))
+        unknown = self.lost if self.op.leaves_out_nan else tirx.const(0, self.op.position_type)
+        return tirx.Select(known, tirx.floor(self.positions[i][index]), unknown).astype("int64")
+
+    def window(self, taps: dict[str, Dim], offset: Callable[[Index, int], Expr]) -> Window:
+        """`offset` is a tap's, from its point's corner along an axis."""
+        op, rows = self.op, self.rows
 
         def position(index: Index, i: int) -> Expr:
-            near = bounded(index, i)
-            return tirx.Select(near <= far, near, lost) if self.leaves_out_nan else near
+            return self.corners[i][index] + offset(index, i)
 
-        def corner(i: int, index: Index) -> Expr:
-            known = tirx.all(*(bounded(index, axis) <= far for axis in range(rank)))
-            unknown = lost if self.leaves_out_nan else tirx.const(0, self.precision)
-            return tirx.Select(known, tirx.floor(bounded(index, i)), unknown).astype("int64")
+        def inside(index: Index, i: int) -> Expr:
+            if op.pad_mode == "zeros" and rows.flat:  # only the taps that count are read
+                return position(index, i)
+            mode = "reflect" if op.pad_mode == "reflect" else "replicate"
+            return source(position(index, i), op.extent(rows, index, i), mode)
+
+        def place(index: Index) -> Index:
+            return op.pixel_index(rows, index, [inside(index, i) for i in range(op.rank)])
+
+        def counts(index: Index, i: int) -> list[Expr]:
+            if op.pad_mode == "zeros":
+                return [within(position(index, i), op.extent(rows, index, i))]
+            is_last = i == op.rank - 1
+            return [self.corners[i][index] > -3 * long(op.margin)] if op.leaves_out_nan and is_last else []
+
+        return Window(taps, op.rank, place, counts)
+
+    def shares(self, name: str, directions: list[str], wanted: str, hides_nan: bool) -> Array:
+        """Each pixel's share of a point, differentiated along the `directions`. If one of those is the result that is
+        `wanted`, the stage has an axis i, and holds the slopes along it."""
+        op, rows, one = self.op, self.rows, tirx.const(1, self.rows.real)
 
         def along(index: Index, i: int, direction: str | None) -> Expr:
-            exact = position(index, i).astype(max(self.precision, rows.real))
-            fraction = (exact - tirx.floor(exact)).astype(rows.real)
+            position = self.positions[i][index]
+            if hides_nan:
+                position = tirx.Select(position <= self.far, position, self.lost)
+            fraction = (position - tirx.floor(position)).astype(rows.real)
             if direction is None:
                 return tirx.Select(index[f"u{i}"] > 0, fraction, one - fraction)
-            slope = tirx.Select(fraction <= one, tirx.Select(index[f"u{i}"] > 0, one, -one), fraction)
-            if direction == self.result:
-                return slope * tirx.Select(tirx.all(index["i"] >= i, index["i"] <= i), one, one - one)
-            return slope * rows.read(direction)(index | {"i": i})
+            gain, component = op.gain(rows, index, i).astype(rows.real), op.component(i)
+            slope = tirx.Select(fraction <= one, tirx.Select(index[f"u{i}"] > 0, gain, -gain), fraction)
+            if direction == wanted:
+                return slope * tirx.Select(tirx.all(index["i"] >= component, index["i"] <= component), one, one - one)
+            return slope * rows.read(direction)(index | {"i": component})
 
         def share(index: Index) -> Expr:
             """A share is linear along each axis, so no two directions act on the same one."""
-            names = [slot.name for slot in self.direction_slots]
-            ways = (dict(zip(chosen, names)) for chosen in itertools.permutations(range(rank), len(names)))
+            ways = (dict(zip(axes, directions)) for axes in itertools.permutations(range(op.rank), len(directions)))
             terms = [
-                math.prod([along(index, i, way.get(i)) for i in range(1, rank)], start=along(index, 0, way.get(0)))
+                math.prod([along(index, i, way.get(i)) for i in range(1, op.rank)], start=along(index, 0, way.get(0)))
                 for way in ways
             ]
             return functools.reduce(tirx.Add, terms) if terms else tirx.abs(one - one)
 
-        slopes = {"i": rank} if self.result.startswith("direction") else {}
-        corners = [stage(f"corner{i}", axes | {"q": self.points}, functools.partial(corner, i)) for i in range(rank)]
-        return corners, stage("shares", axes | slopes | {f"u{i}": 2 for i in range(rank)} | {"q": self.points}, share)
+        slopes = {"i": op.places[0].axes["i"]} if wanted in directions else {}
+        return stage(name, self._axes(slopes | {f"u{i}": 2 for i in range(op.rank)}), share)
+
+    def own_shares(self) -> Array:
+        """The stage `shares`, for the operator's one result."""
+        op = self.op
+        return self.shares("shares", [slot.name for slot in op.direction_slots], op.result, op.leaves_out_nan)

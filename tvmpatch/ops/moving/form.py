@@ -7,18 +7,19 @@ derivative for that one. So each of its gradients is the same operator with anot
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from ...core.geometry import Dim
 from ...core.op import Buffer, Gradient, Op
-from ..parts.stages import Array
+from ..parts.stages import Array, placeholder
 from .rows import Rows
 
 FLOATS = "float16", "bfloat16", "float32", "float64"
 MANY_CHANNELS = 3  # from so many on, vectors along the channels beat gathers; a scatter needs one more
+COPIES_FOR_A_READ = 4  # the pixels that can be copied in the time of one scattered read
 
 
 class Multilinear(Op):
@@ -32,6 +33,7 @@ class Multilinear(Op):
     channels: int  # of a group
     result: str
     ordered: bool = dataclasses.field(default=False, kw_only=True)
+    few_points: bool = dataclasses.field(default=False, kw_only=True)  # what a kernel of free sizes should expect
 
     @property
     def slots(self) -> list[Buffer]:
@@ -93,11 +95,36 @@ class Multilinear(Op):
     @property
     def algorithms(self) -> dict[str, Callable[..., list[Array]]]:
         direct, rows = {"direct": self.define}, {"rows": functools.partial(self.define, dense=True)}
-        return rows | direct if self.channels >= MANY_CHANNELS + self.scatters else direct | rows
+        flat = {
+            "flat_rows": functools.partial(self.define, dense=True, flat=True),
+            "flat": functools.partial(self.define, flat=True),
+        }
+        rows_pay = self.channels >= MANY_CHANNELS + self.scatters and not self.copies_in_vain
+        return flat | (rows | direct if rows_pay else direct | rows)
 
-    def define(self, *words: Any, dense: bool = False, planes: bool = False) -> list[Array]:
-        rows = Rows(self, dense, planes)
+    @property
+    def copies_in_vain(self) -> bool:
+        """Whether moving an image's channels last would take longer than all the reads of it."""
+        images = [each for each in self.slots if "x0" in each.axes]
+        if all([*each.axes][-1] == "c" for each in images):
+            return False
+        if not all(type(dim) is int for dim in (self.points, *self.size)):
+            return self.few_points
+        return self.points * self.terms * COPIES_FOR_A_READ < math.prod(self.size)
+
+    def generalised(self, others: Collection[Self]) -> Self:
+        return super().generalised(others).replace(few_points=self.copies_in_vain)
+
+    @property
+    def generalisations(self) -> list[Self]:
+        return [kernel.replace(few_points=self.copies_in_vain) for kernel in super().generalisations]
+
+    def define(self, *words: Any, **layout: bool) -> list[Array]:
+        rows = Rows(self, **layout)
         return [*rows.inputs.values(), *self.stages(rows, *words)]
+
+    def placeholder(self, buffer: Buffer) -> Array:
+        return placeholder(buffer)
 
     @property
     def flops(self) -> Dim:
@@ -106,6 +133,10 @@ class Multilinear(Op):
     @property
     def products(self) -> Dim:
         return self.flops // 2
+
+    @property
+    def rank(self) -> int:
+        return len(self.size)
 
     @property
     def pixels(self) -> dict[str, Dim]:

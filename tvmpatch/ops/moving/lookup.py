@@ -3,21 +3,22 @@
 import functools
 import math
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
+from ...core.geometry import Dim
 from ...core.op import Buffer
 from ..parts.late import tirx
-from ..parts.stages import Array, Expr, Index, long, stage, summed, when, within
+from ..parts.stages import Array, Expr, Index, Term, long, stage, summed, when, within
 from ..portable import moving
-from .between import Interpolating
-from .rows import Rows
+from .between import Interpolating, Points
+from .rows import Rows, Window
 
 
 class Lookup(Interpolating, name="lookup"):
     """The sum of `costs[s, q] * a[q] * b[centres[q] + s]`. A query's shifts share one fraction, so its window's taps
     are whole pixels, and only the few costs are interpolated."""
 
-    images = "a", "b"
+    images: ClassVar[tuple[str, ...]] = "a", "b"
 
     shifts: tuple[tuple[int, int, int], ...] = ()  # for each axis: the first, the step and their number
     normalize: bool = False
@@ -53,6 +54,15 @@ class Lookup(Interpolating, name="lookup"):
     def taps(self) -> dict[str, int]:
         return {f"t{i}": (count - 1) * hop + 2 for i, (count, hop) in enumerate(zip(self.counts.values(), self.hops))}
 
+    @property
+    def levels_axis(self) -> dict[str, int]:
+        """A lookup in a pyramid has the axis k, with a window for each level."""
+        return {}
+
+    @property
+    def span(self) -> int:
+        return max(abs(first) + abs(step) * count for first, step, count in self.shifts) + 1
+
     def offset(self, i: int, tap: Any) -> Any:
         """From a query's corner."""
         first, step, _ = self.shifts[i]
@@ -60,7 +70,7 @@ class Lookup(Interpolating, name="lookup"):
 
     @property
     def terms(self) -> int:
-        return math.prod(self.taps.values())
+        return math.prod((self.levels_axis | self.taps).values())
 
     def check_fields(self) -> None:
         whole = all(len(each) == 3 and all(type(n) is int and abs(n) < 2**31 for n in each) for each in self.shifts)
@@ -72,9 +82,11 @@ class Lookup(Interpolating, name="lookup"):
         return [moving.lookup(self, *inputs)] if (self.result, self.directions) == ("costs", 0) else super().portable()
 
     def stages(self, rows: Rows, *words: Any) -> list[Array]:
-        """Stages: those of `between`; then `dots` at the taps, or for an image's gradient the taps' `weights`."""
-        corners, shares = self.between(rows)
-        window = self.window({**self.taps}, corners, lambda index, i: self.offset(i, index[f"t{i}"]))
+        """Stages: those of `Points` and the `shares`; then `dots` at the taps, or for an image's gradient the taps'
+        `weights`."""
+        points = Points(self, rows)
+        shares, taps = points.own_shares(), {**self.levels_axis, **self.taps}
+        window = points.window(taps, lambda index, i: self.offset(i, index[f"t{i}"]))
 
         def total(terms: Iterable[Expr]) -> Expr:
             found = functools.reduce(tirx.Add, terms)
@@ -82,6 +94,8 @@ class Lookup(Interpolating, name="lookup"):
 
         if self.result in self.images:
             costs = rows.read("costs")
+            if rows.flat:  # each is read for several taps
+                costs = stage("given", rows.per_query(self.levels_axis | self.counts), costs).__getitem__
 
             def reaching(index: Index) -> Expr:
                 """The cost of which this tap is that corner."""
@@ -94,12 +108,9 @@ class Lookup(Interpolating, name="lookup"):
             weights = stage(
                 "weights", rows.per_query(window.taps), lambda at: total(reaching(at | u) for u in self.corners)
             )
-            weight = weights.__getitem__
-            if self.result == "a":
-                return [rows.mix(weight, "b", window)]
-            return [rows.scatter(weight, rows.read("a"), window)]
+            return [self.spread(rows, weights.__getitem__, window)]
 
-        dots = rows.dots("dots", "a", "b", window)
+        dots = self.dots(rows, window)
 
         def at_corner(index: Index) -> Expr:
             taps = {f"t{i}": index[f"s{i}"] * long(hop) + index[f"u{i}"] for i, hop in enumerate(self.hops)}
@@ -110,6 +121,17 @@ class Lookup(Interpolating, name="lookup"):
 
         if self.result == "costs":
             return [rows.out(cost)]
-        given, over = rows.read("costs"), {"g": self.groups, **self.counts}
+        given = rows.read("costs")
+        over: dict[str, Dim] = {"g": self.groups, **self.levels_axis, **self.counts}
         sums = summed("sums", self.output.axes, over, lambda index: given(index) * cost(index))
         return [rows.out(sums.__getitem__)]
+
+    def dots(self, rows: Rows, window: Window) -> Term:
+        """The cost at each tap."""
+        return rows.dots("dots", "a", "b", window)
+
+    def spread(self, rows: Rows, weight: Term, window: Window) -> Array:
+        """An image's gradient, from those of the `dots`."""
+        if self.result == "a":
+            return rows.mix(weight, "b", window)
+        return rows.scatter(weight, rows.read("a"), window)

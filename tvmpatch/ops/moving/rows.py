@@ -2,43 +2,47 @@
 its own to them."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ...core.dtypes import real_type
 from ...core.geometry import Dim
+from ...core.op import Buffer
 from ..parts.numerics import narrow, widen
-from ..parts.padding import source
-from ..parts.stages import Array, Expr, Index, Term, long, placeholder, scattered, stage, summed, when
+from ..parts.stages import Array, Expr, Index, Term, long, scattered, stage, summed, when
 
 LANES = 16  # the partial sums of a dot product
 
 
 class Window(NamedTuple):
     taps: dict[str, Dim]
-    position: Callable[[Index, int], Expr]  # of a tap, along an axis
-    counts: Callable[[Index, int], list[Expr]]  # the conditions along that axis for the tap to count
-    size: tuple[Dim, ...]
-    outside: str | None  # the `pad_mode` that gives a pixel for a position outside; None if all lie inside
+    rank: int
+    place: Callable[[Index], Index]  # a tap's pixel, along the image's axes
+    counts: Callable[[Index, int], list[Expr]]  # the conditions along one axis for the tap to count
 
     def pixel(self, index: Index) -> Index:
-        positions = (self.position(index, i) for i in range(len(self.size)))
-        return index | {
-            f"x{i}": source(position, size, self.outside) if self.outside else position
-            for i, (position, size) in enumerate(zip(positions, self.size))
-        }
+        return index | self.place(index)
 
     def conditions(self, index: Index, axes: int = 3) -> list[Expr]:
-        return [each for i in range(len(self.size))[:axes] for each in self.counts(index, i)]
+        return [each for i in range(self.rank)[:axes] for each in self.counts(index, i)]
 
 
 class Rows:
-    """If `dense`, every stage has a pixel's channels side by side, and an input that does not is copied to NAME_rows.
-    Otherwise the queries are. With `planes`, each group's share of an image is dense too, in NAME_plane."""
+    """An operator's arrays, as one of its algorithms lays them out.
 
-    def __init__(self, w: Any, dense: bool, planes: bool = False) -> None:
-        self.w, self.dense, self.planes, self.real = w, dense, planes, real_type(w.dtype)
-        self.inputs = {buffer.name: placeholder(buffer) for buffer in w.inputs}
+    - If `dense`, every stage has a pixel's channels side by side, and an input that does not is copied to NAME_rows.
+      Otherwise the queries are side by side.
+    - With `planes`, each group's share of an image is dense too, in NAME_plane.
+    - If `flat`, an image has one axis for all its pixels, and a query's taps are side by side. No sum skips a term,
+      so all its reads can start at once.
+    """
+
+    def __init__(self, op: Any, dense: bool = False, planes: bool = False, flat: bool = False) -> None:
+        self.op, self.dense, self.planes, self.flat, self.real = op, dense, planes, flat, real_type(op.dtype)
+        self.buffers = {buffer.name: _flattened(buffer) if flat else buffer for buffer in (*op.inputs, *op.results)}
+        self.inputs = {buffer.name: op.placeholder(self.buffers[buffer.name]) for buffer in op.inputs}
+        self.output = self.buffers[op.output.name]
         self._read: dict[str, Term] = {}
 
     def read(self, name: str) -> Term:
@@ -46,7 +50,7 @@ class Rows:
         return self._read.get(name) or self._read.setdefault(name, self._reader(name))
 
     def _reader(self, name: str) -> Term:
-        (buffer,), array = (each for each in self.w.inputs if each.name == name), self.inputs[name]
+        buffer, array = self.buffers[name], self.inputs[name]
 
         def element(index: Index) -> Expr:
             return widen(array[index], buffer.dtype, self.real)
@@ -57,36 +61,54 @@ class Rows:
             return element
         return stage(f"{name}_rows", _last(buffer.axes, "c"), element).__getitem__
 
+    def with_queries(self, leading: dict[str, Dim], taps: dict[str, Dim]) -> dict[str, Dim]:
+        queries = {"q": self.op.points}
+        return leading | (queries | taps if self.flat else taps | queries)
+
     def per_query(self, axes: dict[str, Dim]) -> dict[str, Dim]:
-        return {"n": self.w.batch, "g": self.w.groups, **axes, "q": self.w.points}
+        return self.with_queries({"n": self.op.batch, "g": self.op.groups}, axes)
+
+    def place(self, positions: Sequence[Expr], size: Sequence[Dim]) -> Index:
+        """The index of a pixel."""
+        if self.flat:
+            return {"x0": raveled(positions, size)}
+        return {f"x{i}": position for i, position in enumerate(positions)}
 
     def dots(self, name: str, own: str, image: str, window: Window) -> Term:
-        """Of a query's channels with each tap's; 0 where the tap does not count. If `dense`, the stages NAME_lanesN
-        hold N partial sums each."""
-        first, second, channels = self.read(own), self.read(image), self.w.channels
-        axes = self.per_query(window.taps)
+        """Of a query's channels with each tap's; 0 where the tap does not count."""
+        first, second, channels = self.read(own), self.read(image), {"c": self.op.channels}
+        axes, last = self.per_query(window.taps), window.rank - 1
 
-        def term(index: Index, channel: Expr, *needs: Expr) -> Expr:
-            at = window.pixel(index) | {"c": channel}
-            return when([*needs, *window.conditions(index, len(window.size) - 1)], first(at) * second(at))
+        def unskipped(index: Index) -> Expr:
+            return first(index) * when(window.conditions(index), second(window.pixel(index)))
+
+        def term(index: Index, *needs: Expr) -> Expr:
+            return when([*needs, *window.conditions(index, last)], first(index) * second(window.pixel(index)))
+
+        if self.flat:
+            sums = summed(name, axes, channels, unskipped)
+            return lambda index: when(window.conditions(index), sums[index])
+        sums = self._in_lanes(name, axes, term) if self.dense else summed(name, axes, channels, term)
+        return lambda index: when(window.counts(index, last), sums[index])
+
+    def _in_lanes(self, name: str, axes: dict[str, Dim], term: Callable[..., Expr]) -> Array:
+        """A sum over the channels, whose stages NAME_lanesN hold N partial sums each."""
+        channels = self.op.channels
+        lanes = min(LANES, 1 << max(channels - 1, 1).bit_length())
 
         def part(index: Index) -> Expr:
             channel = index["c"] * lanes + index["l"]
-            return term(index, channel, *[channel < channels] * (channels % lanes > 0))
+            needs = [channel < channels] if channels % lanes else []
+            return term(index | {"c": channel}, *needs)
 
-        if self.dense:
-            lanes = min(LANES, 1 << max(channels - 1, 1).bit_length())
-            parts = summed(f"{name}_lanes{lanes}", axes | {"l": lanes}, {"c": -(-channels // lanes)}, part)
-            while (half := parts.axes["l"] // 2) > 1:
-                parts = stage(f"{name}_lanes{half}", axes | {"l": half}, functools.partial(_pair, parts))
-            sums = stage(name, axes, lambda index: _pair(parts, index | {"l": long(0)}))
-        else:
-            sums = summed(name, axes, {"c": channels}, lambda index: term(index, index["c"]))
-        return lambda index: when(window.counts(index, len(window.size) - 1), sums[index])
+        parts = summed(f"{name}_lanes{lanes}", axes | {"l": lanes}, {"c": -(-channels // lanes)}, part)
+        while (half := parts.axes["l"] // 2) > 1:
+            parts = stage(f"{name}_lanes{half}", axes | {"l": half}, functools.partial(_pair, parts))
+        return stage(name, axes, lambda index: _pair(parts, index | {"l": long(0)}))
 
     def mix(self, weight: Term, image: str, window: Window) -> Array:
         """The result, as a sum over those axes of the taps that it lacks."""
-        axes = _last(self.w.output.axes, "c" if self.dense else "q")
+        axes = _last(self.output.axes, "c" if self.dense else "q")
         return self.out(self.mixed("sums", axes, weight, image, window).__getitem__)
 
     def mixed(self, name: str, axes: dict[str, Dim], weight: Term, image: str, window: Window) -> Array:
@@ -94,26 +116,45 @@ class Rows:
         over = {key: extent for key, extent in window.taps.items() if key not in axes}
 
         def term(index: Index) -> Expr:
-            return when(window.conditions(index), weight(index) * values(window.pixel(index)))
+            conditions, value = window.conditions(index), values(window.pixel(index))
+            if self.flat:
+                return when(conditions, weight(index)) * when(conditions, value)
+            return when(conditions, weight(index) * value)
 
         return summed(name, axes, over, term)
 
     def scatter(self, weight: Term, values: Term, window: Window) -> Array:
-        """The result, which is an image."""
-        result = self.w.output
+        """The first result, which is an image."""
+        result = self.output
         axes = by_group(result.axes) if self.planes else _last(result.axes, "c") if self.dense else result.axes
         if result.dtype == self.real and [*axes] == [*result.axes]:
-            return self.scattered("out", axes, weight, values, window)
+            return self.scattered(result.name, axes, weight, values, window)
         return self.out(self.scattered("sums", axes, weight, values, window).__getitem__)
 
     def scattered(self, name: str, axes: dict[str, Dim], weight: Term, values: Term, window: Window) -> Array:
-        places = {axis: lambda index, axis=axis: window.pixel(index)[axis] for axis in self.w.pixels}
-        over = {"q": self.w.points} | window.taps
+        places = {axis: lambda index, axis=axis: window.place(index)[axis] for axis in axes if axis[0] == "x"}
+        over = {"q": self.op.points} | window.taps
         return scattered(name, axes, over, places, lambda index: weight(index) * values(index), window.conditions)
 
     def out(self, element: Term, number: int = 0) -> Array:
-        result = self.w.results[number]
+        result = self.buffers[self.op.results[number].name]
         return stage(result.name, result.axes, lambda index: narrow(element(index), result.dtype))
+
+
+def raveled(positions: Sequence[Expr], size: Sequence[Dim]) -> Expr:
+    """A pixel's number, row by row."""
+    number = positions[0]
+    for position, extent in zip(positions[1:], size[1:]):
+        number = number * long(extent) + position
+    return number
+
+
+def _flattened(buffer: Buffer) -> Buffer:
+    pixels = math.prod(extent for name, extent in buffer.axes.items() if name[0] == "x")
+    axes = {
+        name: pixels if name == "x0" else extent for name, extent in buffer.axes.items() if name not in ("x1", "x2")
+    }
+    return buffer._replace(axes=axes)
 
 
 def _last(axes: dict[str, Dim], name: str) -> dict[str, Dim]:

@@ -8,19 +8,19 @@ import numpy as np
 
 from ...core.dtypes import real_type
 from ...core.geometry import Dim
-from ...core.op import Buffer
+from ...core.op import Buffer, Gradient
 from ..parts.late import tirx
-from ..parts.stages import Array, Expr, Index, stage
+from ..parts.stages import Array, Expr, Index, Term, long, stage, when
 from ..portable import moving
-from .between import Interpolating
-from .rows import Rows
+from .between import Interpolating, Points
+from .rows import Rows, Window
 
 
 class Sample(Interpolating, name="sample"):
     """The sum of `values[k, q] * weights[k, q] * image[positions[k, q]]`. If `reduced`, a query's `taps` k share one
-    value."""
+    value. The result "all" stands for the gradients of the image, the weights and the positions at once."""
 
-    images = ("image",)
+    images = "image", "all"
 
     taps: int = 1
     weighted: bool = False
@@ -35,22 +35,46 @@ class Sample(Interpolating, name="sample"):
         return [
             Buffer("values", self.dtype, self.channels_at(queries, self.values_last)),
             Buffer("image", self.dtype, self.channels_at(self.pixels, self.channels_last)),
-            *[Buffer("weights", real_type(self.dtype), weights)] * self.weighted,
+            *([Buffer("weights", self.type_of_weights(), weights)] if self.weighted else []),
             *self.direction_slots,
         ]
 
+    def type_of_weights(self) -> str:
+        return real_type(self.dtype)
+
+    @property
+    def results(self) -> list[Buffer]:
+        if self.result != "all":
+            return super().results
+        _, *learned = self.slots
+        return [each._replace(name=f"d_{each.name}") for each in (*learned, self.places[0])]
+
+    @property
+    def gradients(self) -> dict[str, Gradient]:
+        return {} if self.result == "all" else super().gradients
+
+    @property
+    def all_gradients(self) -> Gradient | None:
+        if self.result != "values" or self.directions or self.skips_nan:
+            return None
+        return Gradient(self.replace(result="all"), ("d_out", *(buffer.name for buffer in self.inputs)))
+
+    def all_gradients_pay(self, on_gpu: bool) -> bool:
+        """A CPU's scatter has too few tasks for the rest to join it."""
+        return on_gpu
+
     @property
     def places(self) -> list[Buffer]:
-        axes = {"n": self.batch, "g": self.groups, "k": self.taps, "i": len(self.size), "q": self.points}
+        axes = {"n": self.batch, "g": self.groups, "k": self.taps, "i": self.rank, "q": self.points}
         return [Buffer("positions", self.precision, axes)]
 
     @property
     def layouts(self) -> Iterable[Self]:
-        return [self.replace(channels_last=not self.channels_last)] if self.result != "image" else []
+        return [self.replace(channels_last=not self.channels_last)] if not self.scatters else []
 
     @property
     def terms(self) -> int:
-        return self.taps * 2 ** len(self.size)
+        return self.taps * 2**self.rank
 
     @property
     def products(self) -> Dim:
@@ -66,25 +90,77 @@ class Sample(Interpolating, name="sample"):
         return values if buffer.name != "weights" else values // 2
 
     def portable(self, *inputs: Any) -> list[Any]:
-        if self.directions or self.result == "weights":
+        if self.directions or self.result in ("weights", "all"):
             return super().portable()
         return [(moving.splat if self.scatters else moving.sample)(self, *inputs)]
 
     def stages(self, rows: Rows, *words: Any) -> list[Array]:
-        """Stages: those of `between`, perhaps `weighted`, and for a gradient that has no channels the `dots`."""
-        corners, shares = self.between(rows)
-        taps = {"k": self.taps} | {f"u{i}": 2 for i in range(len(self.size))}
-        window = self.window(taps, corners, lambda index, i: index[f"u{i}"])
-        if self.weighted and self.result != "weights":
-            weights, plain = rows.read("weights"), shares
-            shares = stage("weighted", plain.axes, lambda index: plain[index] * weights(index))
+        """Stages: those of `Points`, the `shares`, perhaps `pixels` and `weighted`, and for a gradient that has no
+        channels the `dots`."""
+        points = Points(self, rows)
+        window = self.window_of(rows, points)
+        if self.result == "all":
+            return self._all_gradients(rows, points, window)
+        shares = points.own_shares()
         if self.result == "values":
-            return [rows.mix(shares.__getitem__, "image", window)]
+            return [rows.mix(self.weighted_shares(rows, shares), "image", window)]
         if self.result == "image":
-            return [rows.scatter(shares.__getitem__, rows.read("values"), window)]
+            return [rows.scatter(self.weighted_shares(rows, shares), rows.read("values"), window)]
         dots = rows.dots("dots", "values", "image", window)
+        return [rows.out(self._interpolated(rows, dots, shares, self.weighted and self.result != "weights"))]
 
+    def window_of(self, rows: Rows, points: Points) -> Window:
+        taps = {"k": self.taps} | {f"u{i}": 2 for i in range(self.rank)}
+        window = points.window(taps, lambda index, i: index[f"u{i}"])
+        return self._numbered(rows, window) if self.numbers_its_pixels(rows) else window
+
+    def numbers_its_pixels(self, rows: Rows) -> bool:
+        return rows.flat
+
+    def _all_gradients(self, rows: Rows, points: Points, window: Window) -> list[Array]:
+        """A point at NaN is left out of the window, and keeps NaN in its shares. So it adds nothing to the image's
+        gradient, and has NaN for its own."""
+        shares, slopes = points.shares("shares", [], "", False), points.shares("slopes", ["out"], "out", False)
+        dots = rows.dots("dots", "values", "image", window)
+        d_positions = rows.out(self._interpolated(rows, dots, slopes, self.weighted), -1)
+        d_weights = [rows.out(self._interpolated(rows, dots, shares, False), 1)] if self.weighted else []
+        # The image comes last, as its sums may be copied in a later pass.
+        return [*d_weights, d_positions, rows.scatter(self.weighted_shares(rows, shares), rows.read("values"), window)]
+
+    def _interpolated(self, rows: Rows, dots: Term, shares: Array, weighted: bool) -> Term:
         def total(index: Index) -> Expr:
-            return functools.reduce(tirx.Add, (shares[index | u] * dots(index | u) for u in self.corners))
+            found = functools.reduce(tirx.Add, (shares[index | u] * dots(index | u) for u in self.corners))
+            return found * rows.read("weights")(index) if weighted else found
 
-        return [rows.out(total)]
+        return total
+
+    def weighted_shares(self, rows: Rows, shares: Array) -> Term:
+        def weighted(index: Index) -> Expr:
+            return shares[index] * rows.read("weights")(index) if self.weighted else shares[index]
+
+        return self._by_corner(rows, "weighted", weighted) if self.weighted or rows.flat else weighted
+
+    def _numbered(self, rows: Rows, window: Window) -> Window:
+        """The window, with each tap's pixel worked out once for all its channels. -1 is a tap that does not count."""
+        pixel = self._by_corner(
+            rows, "pixels", lambda at: when(window.conditions(at), window.place(at)["x0"], long(-1))
+        )
+
+        def counts(index: Index, i: int) -> list[Expr]:
+            return [pixel(index) >= 0] if i == 0 else []
+
+        return Window(window.taps, 2, lambda index: {"x0": pixel(index)}, counts)
+
+    def _by_corner(self, rows: Rows, name: str, element: Term) -> Term:
+        """A stage with an element for each pixel around a point. If `flat`, those are one vector, along the axis u."""
+        bits = {f"u{i}": 2 ** (self.rank - 1 - i) for i in range(self.rank)}
+        if not rows.flat:
+            return stage(
+                name, rows.per_query({"k": self.taps} | dict.fromkeys(bits, 2)), element, whole=True
+            ).__getitem__
+
+        def at_corner(index: Index) -> Expr:
+            return element(index | {axis: index["u"] // bit % 2 for axis, bit in bits.items()})
+
+        vectors = stage(name, rows.per_query({"k": self.taps, "u": 2**self.rank}), at_corner, whole=True)
+        return lambda index: vectors[index | {"u": sum(index[axis] * bit for axis, bit in bits.items())}]

@@ -2,7 +2,8 @@
 
 import contextvars
 import functools
-from collections.abc import Callable, Iterable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -109,3 +110,13 @@ def when(conditions: Iterable[Expr], value: Expr, otherwise: Expr | None = None)
         return value
     zero = tirx.const(0, str(value.ty.dtype))
     return tirx.if_then_else(tirx.all(*conditions), value, zero if otherwise is None else otherwise)
+
+
+def by_range(position: Expr, starts: Iterable[int], values: Sequence[Dim]) -> Expr:
+    """The first of some integers, or the one after the last of the `starts` that a position has reached. As a sum it
+    has no branch, and may be part of an index."""
+    chosen = long(values[0])
+    for start, (earlier, value) in zip(starts, itertools.pairwise(values)):
+        has_reached = tirx.max(tirx.min(position - start + 1, long(1)), long(0))
+        chosen += has_reached * long(value - earlier)
+    return chosen

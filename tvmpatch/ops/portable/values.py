@@ -86,6 +86,10 @@ class Value:
         ends = [start], [start + (count - 1) * step + 1]
         return self._node("Slice", self.axes | {name: count}, *ends, [self._number(name)], [step])
 
+    def rest(self, name: str, start: Dim) -> "Value":
+        """All from `start` on."""
+        return self._node("Slice", self.axes | {name: self.axes[name] - start}, [start], [2**62], [self._number(name)])
+
     def pad(self, pads: Mapping[str, tuple[Dim, Dim]], value: Any = 0) -> "Value":
         if all(type(amount) is int and not amount for pair in pads.values() for amount in pair):
             return self

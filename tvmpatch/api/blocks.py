@@ -1,0 +1,143 @@
+"""RAFT's and RAFT-Stereo's correlation blocks, which put x before y.
+
+They work in float32 at least, and round once: in a half type, a sum could overflow before it is scaled or pooled.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from ..core.plan import Plan, Spec, explaining
+from ..frontends import arrays, calls
+from ..frontends.base import Array
+from ..ops.moving import PairsLookup, Pyramid, PyramidLookup
+from ..ops.moving.pyramid import length_of
+from . import checks, glue
+from .function import public
+
+MOST_LEVELS = 49  # no array is long enough for more
+LOOKUPS = 12  # that a block is expected to serve
+
+
+class Costs(NamedTuple):
+    """What decides whether a block stores the products of all pairs. The unit of time is a multiply-add of a dense
+    matrix product."""
+
+    most_bytes: int
+    multiply: float  # the time of a multiply-add in a lookup
+    read: float  # the time that a lookup takes to read a stored product
+
+
+ON_CPU, ON_GPU = Costs(2**28, 1.2, 64), Costs(2**30, 5, 128)
+
+
+@public("features", listed=False)
+def pyramid(features: Spec, levels: int, rank: int, scaled: bool, channels_last: bool) -> Plan:
+    """Of `(N, C, H, W)`, over its last `rank` axes."""
+    batch, channels, height, width = features.shape
+    rows, size = (1, (height, width)) if rank == 2 else (height, (width,))
+    op = Pyramid(features.dtype, batch, int(channels), rows, size, levels, scaled, channels_last)
+    return Plan.of(op, ("features",))
+
+
+@public("pairs", "coords", positions=("coords",), label="lookup in a block", listed=False)
+def pairs_lookup(pairs: Spec, coords: Spec, size: Any, levels: int, radius: int, dtype: str) -> Plan:
+    op = _in_pyramid(PairsLookup, coords, size, levels, radius, dtype, channels=1)
+    return Plan.of(op, ("pairs", "coords"), _costs_shape(op, coords))
+
+
+@public("a", "b", "coords", positions=("coords",), label="lookup in a block", listed=False)
+def pyramid_lookup(a: Spec, b: Spec, coords: Spec, size: Any, levels: int, radius: int, dtype: str) -> Plan:
+    op = _in_pyramid(PyramidLookup, coords, size, levels, radius, dtype, channels=int(a.shape[-1]))
+    op = op.replace(rows=coords.shape[2], width=coords.shape[3])
+    return Plan.of(op, ("a", "b", "coords"), _costs_shape(op, coords))
+
+
+def _in_pyramid(kind: Any, coords: Spec, size: Any, levels: int, radius: int, dtype: str, channels: int) -> Any:
+    batch, components, height, width = coords.shape
+    return kind(
+        dtype,
+        batch,
+        points=height * width,
+        size=tuple(size),
+        groups=1,
+        channels=channels,
+        result="costs",
+        precision=checks.read_as("coords", coords),
+        shifts=((-radius, 1, 2 * radius + 1),) * len(size),
+        levels=levels,
+        components=int(components),
+    )
+
+
+def _costs_shape(op: Any, coords: Spec) -> tuple[Any, ...]:
+    return op.batch, op.levels * math.prod(op.counts.values()), *coords.shape[2:]
+
+
+class _Block:
+    """It either multiplies all pairs of pixels once, or keeps the features and multiplies them in each lookup."""
+
+    _rank: int  # the number of last axes that a level pools
+
+    def __init__(self, fmap1: Array, fmap2: Array, num_levels: int = 4, radius: int = 4) -> None:
+        self._node = calls.fx_node(type(self), (fmap1, fmap2, num_levels, radius), {})
+        if self._node is not None:
+            return
+        rank = self._rank
+        with explaining(type(self).__name__):
+            self.num_levels, self.radius = checks.integer("num_levels", num_levels), checks.integer("radius", radius, 0)
+            first, second = glue.of_one_type(
+                fmap1=glue.adopted("fmap1", fmap1, 4), fmap2=glue.adopted("fmap2", fmap2, 4)
+            )
+            if any(first.shape[i] != second.shape[i] for i in range(4 - rank)):
+                raise ValueError(f"fmap1 and fmap2 do not match: {tuple(first.shape)} and {tuple(second.shape)}")
+            if any(extent < 2 ** (min(self.num_levels, MOST_LEVELS) - 1) for extent in second.shape[-rank:]):
+                raise ValueError(f"fmap2, of shape {tuple(second.shape)}, is too small for {num_levels} levels")
+            checks.integer("the channels", int(first.shape[1]))
+        self._shape, self._size = first.shape, tuple(second.shape[-rank:])
+        self._options = self._size, self.num_levels, self.radius, glue.spec(first).dtype
+        self._paired = self._pairs_pay(first)
+        levels = pyramid(second, self.num_levels, rank, True, not self._paired)
+        if self._paired:
+            batch, channels, height, width = first.shape
+            rows = (1, height * width) if rank == 2 else (height, width)
+            queries = glue.permuted(glue.precise(first).reshape(batch, channels, *rows), 0, 2, 3, 1)
+            self._pairs = glue.product(queries, levels)
+        else:  # copies, as the caller may go on to overwrite its features
+            self._features = pyramid(first, 1, rank, False, True), levels
+
+    def __call__(self, coords: Array, *, out: Array | None = None) -> Array:
+        if self._node is not None:
+            return self._node(coords, out=out)
+        with explaining(type(self).__name__):
+            batch, _, height, width = self._shape
+            is_x_alone = self._rank == 1 and glue.adopted("coords", coords, 4).shape[1] == 1
+            coords = glue.shaped("coords", coords, batch, 1 if is_x_alone else 2, height, width)
+        if not self._paired:
+            return pyramid_lookup(*self._features, coords, *self._options, out=out)
+        if out is None and arrays.TORCH.can_chain(self._pairs, coords):
+            costs, self._pairs = arrays.TORCH.chained(pairs_lookup, self._pairs, coords, self._options)
+            return costs
+        return pairs_lookup(self._pairs, coords, *self._options, out=out)
+
+    def _pairs_pay(self, first: Array) -> bool:
+        """Never in a graph that must serve other sizes, as they may not fit."""
+        if not glue.are_fixed(first, *first.shape, *self._size):
+            return False
+        most_bytes, multiply, read = ON_GPU if glue.is_on_gpu(first) else ON_CPU
+        batch, channels, height, width = first.shape
+        pairs = length_of(self._size, self.num_levels)  # of one query, as are the taps
+        taps = LOOKUPS * self.num_levels * (2 * self.radius + 2) ** self._rank
+        fits = batch * height * width * pairs * max(first.dtype.itemsize, 4) <= most_bytes
+        return fits and pairs * channels + taps * read <= taps * channels * multiply
+
+
+class CorrBlock(_Block):
+    """RAFT's. Call it with `coords` `(N, 2, H, W)` for `(N, levels*(2r+1)**2, H, W)`, with the x shift slower."""
+
+    _rank = 2
+
+
+class CorrBlock1D(_Block):
+    """RAFT-Stereo's, along rows and from channel 0 of `coords`. It gives `(N, levels*(2r+1), H, W)`."""
+
+    _rank = 1

@@ -1,0 +1,241 @@
+"""Deformable convolution: in one kernel, or as columns and a matrix product."""
+
+import functools
+import math
+from types import MappingProxyType
+from typing import Any
+
+from ..core.plan import NEEDED, PLANNERS, Form, Plan, Spec, explaining, remembered_plan
+from ..frontends.base import Array
+from ..ops.moving import DeformableColumns
+from . import checks, glue
+from .checks import Ints
+from .function import public
+from .keywords import with_synonyms
+
+WINDOW: dict[str, Any] = {"kernel_size": None, "stride": 1, "padding": 0, "dilation": 1}  # the defaults
+SMALL_COLUMNS = 2**26  # bytes; fewer are not worth the calls that more pieces would take
+
+
+class _ColumnsForm(Form):
+    extra = MappingProxyType({"offset_groups": 1, "masked": False})
+
+    def arguments(
+        self, names: list[str], image: Spec, options: dict[str, Any]
+    ) -> tuple[dict[str, Spec], dict[str, Any]]:
+        options = dict(options)
+        groups, masked = (options.pop(key, default) for key, default in self.extra.items())
+        checks.axes("shape", image, 4)
+        window: dict[str, Any] = {key: options.get(key, default) for key, default in WINDOW.items()}
+        down, across = checks.windows(image.shape[2:], **window)
+        taps, out = (
+            checks.integer("offset_groups", groups) * down.kernel * across.kernel,
+            (down.windows, across.windows),
+        )
+        inputs = {"input": image, "offset": Spec((image.shape[0], 2 * taps, *out), "float32")}
+        if checks.flag("masked", masked):
+            inputs["mask"] = Spec((image.shape[0], taps, *out), image.dtype)
+        return inputs, options
+
+    def fields(self, options: dict[str, Any], op: Any) -> dict[str, Any]:
+        return super().fields(options, op) | {"offset_groups": op.groups, "masked": op.weighted}
+
+
+@public("input", "offset", tables=("mask",), positions=("offset",), form=_ColumnsForm())
+def deformable_unfold(
+    input: Spec,
+    offset: Spec,
+    kernel_size: Ints,
+    *,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    mask: Any = None,
+) -> Plan:
+    """The columns of `deform_conv2d`, `(N, C*KH*KW, OH*OW)`: those of `unfold`, with each tap moved and masked."""
+    checks.floats(input=input)
+    checks.axes("input", input, 4)
+    checks.axes("offset", offset, 4)
+    (batch, channels, *size), pads = input.shape, checks.integers("padding", padding, 2, 0)
+    down, across = checks.windows(size, kernel_size=kernel_size, stride=stride, padding=pads, dilation=dilation)
+    taps, out = down.kernel * across.kernel, (down.windows, across.windows)
+    groups = max(checks.fixed("the offset's channels", offset.shape[1]) // (2 * taps), 1)
+    checks.shaped("offset", offset, (batch, groups * taps * 2, *out), "for the other arguments")
+    if mask is not None and not isinstance(mask, Spec):
+        raise TypeError(f"mask must be an array, got {mask!r}")
+    if mask is not None:
+        checks.shaped("mask", mask, (batch, groups * taps, *out), "for the other arguments")
+    op = DeformableColumns(
+        input.dtype,
+        batch,
+        points=math.prod(out),
+        size=tuple(size),
+        groups=groups,
+        channels=checks.per_group(channels, groups),
+        result="values",
+        precision=checks.read_as("offset", offset),
+        taps=taps,
+        weighted=mask is not None,
+        weights_type="float32" if mask is None else checks.read_as("mask", mask),
+        width=across.windows,
+        window=tuple((axis.kernel, axis.stride, axis.before, axis.dilation) for axis in (down, across)),
+    )
+    operands = ("input", "offset") if mask is None else ("input", "mask", "offset")
+    return Plan.of(op, operands, (batch, channels * taps, op.points))
+
+
+@public("input", "offset", tables=("mask",), positions=("offset",), label="deformable_unfold", listed=False)
+def columns_of_rows(input: Spec, offset: Spec, *, first_row: int, window: Any, mask: Any = None) -> Plan:
+    """Those of some rows of windows, whose offsets and mask are given. The whole arrays have been checked."""
+    window = dict(zip(WINDOW, window))
+    down, _ = checks.windows(input.shape[2:], **window)
+
+    def whole(x: Spec) -> Spec:
+        return x._replace(shape=(*x.shape[:2], down.windows, x.shape[3]))
+
+    planned = PLANNERS["deformable_unfold"].function(input, whole(offset), mask=mask and whole(mask), **window)
+    op: Any = planned.op.replace(points=math.prod(offset.shape[2:]), first_row=first_row)
+    return Plan.of(op, planned.operands, (*planned.shape[:2], op.points))
+
+
+class _ConvolutionForm(_ColumnsForm):
+    extra = MappingProxyType(
+        {**_ColumnsForm.extra, "kernel_size": NEEDED, "out_channels": NEEDED, "groups": 1, "biased": False}
+    )
+
+    def arguments(
+        self, names: list[str], image: Spec, options: dict[str, Any]
+    ) -> tuple[dict[str, Spec], dict[str, Any]]:
+        inputs, options = _ColumnsForm().arguments(names, image, options)
+        filters, kernel = checks.integer("out_channels", options.pop("out_channels")), options.pop("kernel_size")
+        depth = checks.per_group(image.shape[1], checks.integer("groups", options.pop("groups", 1)))
+        inputs["weight"] = Spec((filters, depth, *checks.integers("kernel_size", kernel, 2)), image.dtype)
+        if checks.flag("biased", options.pop("biased", False)):
+            inputs["bias"] = Spec((filters,), image.dtype)
+        return inputs, options
+
+    def fields(self, options: dict[str, Any], op: Any) -> dict[str, Any]:
+        filters = {"out_channels": op.filter_groups * op.filters, "groups": op.filter_groups, "biased": op.biased}
+        return super().fields(options, op) | {"kernel_size": [kernel for kernel, *_ in op.window]} | filters
+
+
+@public(
+    "input",
+    "offset",
+    "weight",
+    tables=("bias", "mask"),
+    positions=("offset",),
+    label="deform_conv2d",
+    form=_ConvolutionForm(),
+)
+def convolution_at_once(
+    input: Spec,
+    offset: Spec,
+    weight: Spec,
+    *,
+    bias: Any = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    mask: Any = None,
+) -> Plan:
+    checks.floats(input=input, weight=weight)
+    checks.axes("weight", weight, 4)
+    filters, _, *kernel = (checks.fixed("the weight's size", extent) for extent in weight.shape)
+    window = {"stride": stride, "padding": padding, "dilation": dilation}
+    columns = PLANNERS["deformable_unfold"].function(input, offset, kernel, mask=mask, **window)
+    groups = _groups(input.shape[1], weight.shape)
+    if bias is not None and not isinstance(bias, Spec):
+        raise TypeError(f"bias must be an array, got {bias!r}")
+    if bias is not None:
+        checks.shaped("bias", bias, (filters,), "for the other arguments")
+    op = columns.op.become(
+        "deformable_convolution", filter_groups=groups, filters=filters // groups, biased=bias is not None
+    )
+    operands = *columns.operands, "weight", *(["bias"] if op.biased else [])
+    return Plan.of(op, operands, (op.batch, filters, *offset.shape[2:]))
+
+
+def _groups(channels: Any, weight: tuple[Any, ...]) -> int:
+    filters, depth = int(weight[0]), int(weight[1])
+    if not depth or channels % depth or filters % (int(channels) // depth):
+        raise ValueError(f"weight, of shape {tuple(weight)}, does not divide the {channels} channels in groups")
+    return int(channels) // depth
+
+
+@with_synonyms
+def deform_conv2d(
+    input: Array,
+    offset: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: Ints = (1, 1),
+    padding: Ints = (0, 0),
+    dilation: Ints = (1, 1),
+    mask: Array | None = None,
+    *,
+    out: Array | None = None,
+) -> Array:
+    """torchvision's: a convolution whose taps move by `offset` `(N, G*KH*KW*2, OH, OW)`, y before x, and are multiplied
+    by `mask` `(N, G*KH*KW, OH, OW)`. The weight's shape gives the convolution's groups."""
+    window = {"stride": stride, "padding": padding, "dilation": dilation}
+    given = [each for each in (input, offset, weight, bias, mask) if each is not None]
+    if glue.need_only_a_cpu_kernel(*given) and 0 not in weight.shape:
+        return convolution_at_once(input, offset, weight, bias=bias, mask=mask, **window, out=out)
+
+    with explaining("deform_conv2d"):
+        input, weight = glue.of_one_type(
+            input=glue.adopted("input", input, 4), weight=glue.adopted("weight", weight, 4)
+        )
+        moved = [input, glue.adopted("offset", offset, 4), *([] if mask is None else [glue.adopted("mask", mask, 4)])]
+        filters, depth, *kernel = [int(extent) for extent in weight.shape]
+        groups = _groups(input.shape[1], tuple(weight.shape))
+        matrices = weight.reshape(groups, filters // groups, depth * math.prod(kernel))
+        result = _product(matrices, moved, {"kernel_size": kernel, **window})
+        result = result.reshape(input.shape[0], filters, *moved[1].shape[2:])
+        if bias is not None:
+            result = result + glue.typed(glue.shaped("bias", bias, filters), result.dtype)[:, None, None]
+        return result if out is None else glue.copied_into(out, result, given)
+
+
+def _product(matrices: Array, moved: list[Array], window: dict[str, Any]) -> Array:
+    """Of the weight's `matrices` with the columns of the input, its offsets and perhaps its mask.
+
+    Large columns are made in pieces, each no larger than the arguments and the result together. In a graph, that is
+    left to its compiler."""
+    (input, offset, *_), (groups, filters, terms) = moved, matrices.shape
+
+    def columns(first_row: int | None, input: Array, offset: Array, mask: Array | None = None) -> Array:
+        if first_row is None:
+            found = deformable_unfold(input, offset, mask=mask, **window)
+        else:
+            found = columns_of_rows(input, offset, mask=mask, first_row=first_row, window=[*window.values()])
+        return found.reshape(found.shape[0], groups, terms, found.shape[2])
+
+    if not glue.are_plain(matrices, *moved):
+        return glue.product(matrices, columns(None, *moved))
+    batch, _, height, width = offset.shape
+    row_bytes, result_bytes = (
+        groups * each * width * input.dtype.itemsize for each in (terms, batch * filters * height)
+    )
+    room = max(sum(each.nbytes for each in (matrices, *moved)) + result_bytes, SMALL_COLUMNS)
+    # A library may copy the weight, or its gradient, for each image of a product.
+    images = room // max(height * row_bytes, matrices.nbytes, 1)
+    if images >= batch:
+        return glue.product(matrices, columns(None, *moved))
+
+    remembered_plan("deformable_unfold", dict(zip(("input", "offset", "mask"), map(glue.spec, moved))), window)
+    rows, results = _even(height, room // row_bytes), []
+    for input, *by_row in zip(*(glue.split(each, _even(batch, images), 0) for each in moved)):
+        pieces = enumerate(zip(*(glue.split(each, rows, 2) for each in by_row)))
+        products = [
+            glue.recomputed_product(matrices, functools.partial(columns, number * rows), input, *piece)
+            for number, piece in pieces
+        ]
+        results.append(glue.joined(products, 3))
+    return glue.joined(results, 0)
+
+
+def _even(count: int, most: int) -> int:
+    """The size of as few pieces of at most that size as can be, all nearly alike."""
+    return -(-count // -(-count // max(most, 1)))

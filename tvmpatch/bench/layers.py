@@ -1,0 +1,76 @@
+"""`tvmpatch bench --layers`: the layers whose windows move, whole, forwards and in training. It needs PyTorch."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from ..measure import timing
+from .peers import layers
+from .peers.layers import RUNTIME, Layer
+
+DETR = [(100, 152), (50, 76), (25, 38), (13, 19)]  # the levels of an 800x1216 image
+ON_CPU: dict[str, Callable[[], Layer]] = {
+    "raft": lambda: layers.raft(1, (55, 128)),
+    "raft-stereo": lambda: layers.raft_stereo(1, (80, 180)),
+    "unimatch": lambda: layers.unimatch(1, (56, 128)),
+    "nat-56": lambda: layers.neighbourhood_attention(4, 56, 2),
+    "nat-14": lambda: layers.neighbourhood_attention(8, 14, 8),
+    "detr-encoder": lambda: layers.deformable_attention(1, [(side, side) for side in (64, 32, 16, 8)]),
+    "dcn": lambda: layers.deformable_convolution(1, 64, (96, 96)),
+}
+ON_GPU: dict[str, Callable[[], Layer]] = {
+    "raft-training": lambda: layers.raft(6, (46, 62)),
+    "raft": lambda: layers.raft(1, (55, 128)),
+    "raft-hd": lambda: layers.raft(1, (136, 240)),
+    "raft-stereo": lambda: layers.raft_stereo(4, (80, 180)),
+    "unimatch": lambda: layers.unimatch(4, (56, 128)),
+    "detr-encoder": lambda: layers.deformable_attention(2, DETR),
+    "detr-encoder-half": lambda: layers.deformable_attention(2, DETR, dtype=torch.float16),
+    "detr-decoder": lambda: layers.deformable_attention(8, [(80, 80), (40, 40), (20, 20)], 300),
+    "dcn": lambda: layers.deformable_convolution(8, 64, (96, 96)),
+    "dcn-video": lambda: layers.deformable_convolution(1, 128, (180, 320), 16),
+    "warp": lambda: layers.warp(8, 3, (436, 1024)),
+    "warp-3d": lambda: layers.warp(1, 2, (160, 192, 224)),
+}
+
+
+class LayerRow(NamedTuple):
+    """Times are in seconds, by tvmpatch and by each peer."""
+
+    name: str
+    clock: str  # "wall", or on a GPU also "device"
+    forward: dict[str, float]
+    training: dict[str, float]  # forward plus backward
+
+
+def set_up(make: Callable[[], Layer], on_gpu: bool) -> Layer:
+    torch.manual_seed(0)
+    with torch.device("cuda" if on_gpu else "cpu"):
+        return make()
+
+
+def measure(name: str, layer: Layer, rounds: int) -> list[LayerRow]:
+    rivals, leaves = {"tvmpatch": layer.ours} | layer.peers, [x.clone().requires_grad_() for x in layer.inputs]
+    slopes = [*map(torch.randn_like, layer.ours(*layer.inputs))]
+
+    def train(way: layers.Way) -> list[torch.Tensor]:
+        results = way(*leaves)
+        return [*results, *torch.autograd.grad(results, leaves, slopes)]
+
+    forward: dict[str, Any] = {rival: functools.partial(way, *layer.inputs) for rival, way in rivals.items()}
+    training: dict[str, Any] = {
+        rival: functools.partial(train, way) for rival, way in rivals.items() if rival != RUNTIME
+    }
+    for peer in layer.peers:
+        calls = training if peer in training else forward
+        for own, theirs in zip(calls["tvmpatch"](), calls[peer](), strict=True):
+            # A position on a pixel may round to either slope.
+            if not (own.float() - theirs).norm() <= 1e-2 * theirs.float().norm():
+                raise RuntimeError(f"{name}: tvmpatch and {peer} disagree")
+    on_gpu = {"device": timing.gpu_turn, "wall": timing.gpu_wall_turn}
+    return [
+        LayerRow(name, kind, timing.race(forward, rounds, clock, apart=[RUNTIME]), timing.race(training, rounds, clock))
+        for kind, clock in (on_gpu if leaves[0].is_cuda else {"wall": timing.cpu_turn}).items()
+    ]

@@ -1,0 +1,86 @@
+"""`deformable_convolution`: the columns and their product with the filters, with no array of columns between them."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from ...core.geometry import Dim
+from ...core.op import Buffer, Gradient
+from ..parts.stages import Array, Expr, Index, stage, summed
+from .between import Points
+from .deformable import DeformableColumns
+from .rows import Rows
+
+
+class DeformableConvolution(DeformableColumns, name="deformable_convolution"):
+    """The axis h runs over the convolution's `filter_groups`, f over a group's `filters`, and d over the channels that
+    each of those reads. It has no gradients: training goes through the columns."""
+
+    options: ClassVar = DeformableColumns.options | {"result": ("values",), "directions": (0,)}
+
+    filter_groups: int = 1
+    filters: int = 1
+    biased: bool = False
+
+    @property
+    def depth(self) -> int:
+        return self.groups * self.channels // self.filter_groups
+
+    @property
+    def inputs(self) -> list[Buffer]:
+        filters = {"h": self.filter_groups, "f": self.filters}
+        bias = [Buffer("bias", self.dtype, filters)] if self.biased else []
+        return [*super().inputs, Buffer("filters", self.dtype, filters | {"d": self.depth, "k": self.taps}), *bias]
+
+    @property
+    def results(self) -> list[Buffer]:
+        return [
+            Buffer("out", self.dtype, {"n": self.batch, "h": self.filter_groups, "f": self.filters, "q": self.points})
+        ]
+
+    @property
+    def gradients(self) -> dict[str, Gradient]:
+        return {}
+
+    @property
+    def all_gradients(self) -> None:
+        return None
+
+    @property
+    def algorithms(self) -> dict[str, Callable[..., list[Array]]]:
+        return {name: each for name, each in super().algorithms.items() if not name.startswith("flat")}
+
+    @property
+    def flops(self) -> Dim:
+        return 2 * self.products
+
+    @property
+    def products(self) -> Dim:
+        return self.batch * self.points * self.filter_groups * self.filters * self.depth * self.taps
+
+    def check_fields(self) -> None:
+        super().check_fields()
+        counts = all(type(count) is int and count >= 1 for count in (self.filter_groups, self.filters))
+        if not counts or self.groups * self.channels % self.filter_groups or self.reduced:
+            raise ValueError(f"{self.filter_groups!r} groups of {self.filters!r} filters do not suit these columns")
+
+    def portable(self, *inputs: Any) -> list[Any]:
+        raise ValueError(f"{self.name} has no form in ONNX")
+
+    def stages(self, rows: Rows, *words: Any) -> list[Array]:
+        """Stages: those of `sample` up to its `sums`, the `columns` that copy them, and their `products`."""
+        points = Points(self, rows)
+        leading, queries = {"n": self.batch, "g": self.groups, "k": self.taps}, {"q": self.points}
+        axes = leading | {"c": self.channels} | queries
+        weight, window = self.weighted_shares(rows, points.own_shares()), self.window_of(rows, points)
+        sums = rows.mixed("sums", leading | queries | axes if rows.dense else axes, weight, "image", window)
+        columns, filters = stage("columns", axes, sums.__getitem__, whole=True), rows.read("filters")
+
+        def term(index: Index) -> Expr:
+            channel = index["h"] * self.depth + index["d"]
+            return filters(index) * columns[index | {"g": channel // self.channels, "c": channel % self.channels}]
+
+        def with_bias(index: Index) -> Expr:
+            return products[index] + rows.read("bias")(index) if self.biased else products[index]
+
+        products = summed("products", self.output.axes, {"d": self.depth, "k": self.taps}, term)
+        return [rows.out(with_bias)]

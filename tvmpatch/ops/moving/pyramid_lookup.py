@@ -1,0 +1,175 @@
+"""RAFT's lookup in all the levels of a pyramid at once: in its features, or in the stored products of all pairs."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from ...core.dtypes import real_type
+from ...core.geometry import Dim
+from ...core.op import Buffer
+from ..parts.late import tirx
+from ..parts.stages import Array, Expr, Index, Term, by_range, long, scattered, stage, when
+from ..portable import layers
+from .form import FLOATS
+from .lookup import Lookup
+from .pyramid import length_of, levels_of
+from .rows import Rows, Window, raveled
+
+
+class _InPyramid(Lookup):
+    """Its `size` is the first level's. A query has `components` coordinates, x first, and its costs have the x shift
+    slower. Only the costs are in `dtype`: the pyramid is in the type of sums."""
+
+    options: ClassVar = {"pad_mode": ("zeros",), "precision": FLOATS, "components": (1, 2), "groups": (1,)}
+
+    levels: int = 1
+    components: int = 2
+
+    @property
+    def length(self) -> Dim:
+        return length_of(self.size, self.levels)
+
+    @property
+    def costs(self) -> Buffer:
+        shifts = dict(reversed(self.counts.items()))
+        return Buffer("costs", self.dtype, {"n": self.batch, "g": 1, "k": self.levels, **shifts, "q": self.points})
+
+    @property
+    def places(self) -> list[Buffer]:
+        return [Buffer("centres", self.precision, {"n": self.batch, "i": self.components, "q": self.points})]
+
+    @property
+    def levels_axis(self) -> dict[str, int]:
+        return {"k": self.levels}
+
+    @property
+    def point_axes(self) -> dict[str, Dim]:
+        return {"n": self.batch, "k": self.levels}
+
+    @property
+    def layouts(self) -> Iterable[Self]:
+        return ()
+
+    def _of_level(self, index: Index, values: list[Dim]) -> Expr:
+        return by_range(index["k"], range(1, self.levels), values)
+
+    def component(self, i: int) -> int:
+        return self.rank - 1 - i
+
+    def gain(self, rows: Rows, index: Index, i: int) -> Expr:
+        coarsest = self.levels - 1
+        steps = self._of_level(index, [2 ** (coarsest - level) for level in range(self.levels)])
+        return steps.astype(self.position_type) * tirx.const(0.5**coarsest, self.position_type)
+
+    def position(self, rows: Rows, index: Index, i: int, coordinate: Expr) -> Expr:
+        return coordinate * self.gain(rows, index, i)
+
+    def extent(self, rows: Rows, index: Index, i: int) -> Dim:
+        return self._of_level(index, [level.size[i] for level in levels_of(self.size, self.levels)])
+
+    def pixel_index(self, rows: Rows, index: Index, positions: list[Expr]) -> Index:
+        start = self._of_level(index, [level.start for level in levels_of(self.size, self.levels)])
+        return {"x0": start + raveled(positions, [self.extent(rows, index, i) for i in range(self.rank)])}
+
+    def check_fields(self) -> None:
+        super().check_fields()
+        if type(self.levels) is not int or self.levels < 1 or min(self.size) >> self.levels - 1 < 1:
+            raise ValueError(f"the size {self.size} is too small for {self.levels!r} levels")
+        if self.rank > self.components:
+            raise ValueError(f"{self.components} components cannot give a place in {self.rank} axes")
+
+    def sample(self, buffer: Buffer, generator: np.random.Generator) -> np.ndarray:
+        if buffer.name != "centres":
+            return super().sample(buffer, generator)
+        rows, columns = np.divmod(np.arange(self.points), self.size[-1])
+        return np.stack([columns, rows])[: self.components] + generator.integers(-4, 5, buffer.shape) / 2
+
+    def portable(self, *inputs: Any) -> list[Any]:
+        if (self.result, self.directions) != ("costs", 0):
+            raise ValueError(f"this use of {self.name} has no form in ONNX")
+        return [layers.pyramid_lookup(self, *inputs)]
+
+
+class PyramidLookup(_InPyramid, name="pyramid_lookup"):
+    """It multiplies features on demand. Its queries lie in `rows` of that `width`, and along one axis each row has
+    its own pyramid."""
+
+    sizes: ClassVar = "batch", "points", "size", "rows", "width"
+
+    rows: Dim = 1
+    width: Dim = 1
+
+    @property
+    def pyramids(self) -> Dim:
+        return self.rows if self.rank == 1 else 1
+
+    @property
+    def slots(self) -> list[Buffer]:
+        real, is_free = real_type(self.dtype), self.pyramids is None or self.length is None
+        return [
+            self.costs,
+            Buffer("a", real, self.channels_at({"q": self.points}, True)),
+            Buffer("b", real, self.channels_at({"x0": None if is_free else self.pyramids * self.length}, True)),
+            *self.direction_slots,
+        ]
+
+    def pixel_index(self, rows: Rows, index: Index, positions: list[Expr]) -> Index:
+        if self.rank == 2:
+            return super().pixel_index(rows, index, positions)
+        row = index["q"] // tirx.max(long(self.width), long(1))
+        return {"x0": row * self.length + super().pixel_index(rows, index, positions)["x0"]}
+
+    def check_fields(self) -> None:
+        super().check_fields()
+        if self.points != self.rows * self.width:
+            raise ValueError(f"the {self.points} queries cannot lie in {self.rows} rows of {self.width}")
+
+
+class PairsLookup(_InPyramid, name="pairs_lookup"):
+    """It reads each query's stored products with all the pixels of a pyramid."""
+
+    images = ("pairs",)
+
+    @property
+    def slots(self) -> list[Buffer]:
+        pairs = Buffer("pairs", real_type(self.dtype), {"n": self.batch, "q": self.points, "x0": self.length})
+        return [self.costs, pairs, *self.direction_slots]
+
+    @property
+    def repeatable(self) -> Self:
+        """No two terms of the gradient meet."""
+        return self
+
+    @property
+    def products(self) -> Dim:
+        return 0
+
+    @property
+    def nbytes(self) -> Dim:
+        """It touches only the pairs under the windows."""
+        if self.result == "pairs" and not self.in_place:
+            return super().nbytes
+        return self.costs.nbytes + self.costs.nbytes * self.terms // (self.levels * math.prod(self.counts.values()))
+
+    def dots(self, rows: Rows, window: Window) -> Term:
+        def stored(index: Index) -> Expr:
+            return when(window.conditions(index), rows.read("pairs")(window.pixel(index)))
+
+        return stage("dots", rows.per_query(window.taps), stored).__getitem__
+
+    def spread(self, rows: Rows, weight: Term, window: Window) -> Array:
+        places = {"x0": lambda index: window.place(index)["x0"]}
+        return scattered("out", self.output.axes, {"g": 1} | window.taps, places, weight, window.conditions)
+
+
+class AddToPairs(PairsLookup, name="add_to_pairs"):
+    """The gradient for the pairs, added to that of other lookups."""
+
+    in_place = True
+    options: ClassVar = PairsLookup.options | {"result": ("pairs",)}
+
+    @property
+    def gradients(self) -> dict[str, Any]:
+        return {}
