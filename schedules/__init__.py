@@ -17,7 +17,8 @@ def apply(space: Space, define: Callable[[str | None, Margins], s_tir.Schedule],
     general one. The `plain` rule, on the operator's `define`, is the tuner's reference."""
     target, op = cuda if space.target.is_cuda else cpu, space.op
     rules = {each: target.RULES[op.name, each] for each in op.algorithms if (op.name, each) in target.RULES}
-    first, *others = [each for each, rule in rules.items() if rule.applies(op)] or op.algorithms
+    rules = {each: rule for each, rule in rules.items() if rule.applies(op)}
+    first, *others = rules or op.algorithms
     space.algorithm = None if plain else space.choose("algorithm", first, others) if others else first
     rule = rules.get(space.algorithm, target.GENERAL) if space.algorithm else target.PLAIN
     space.sch = define(space.algorithm, rule.margins(op))

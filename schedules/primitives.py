@@ -123,6 +123,10 @@ class Sparse(Primitive):
     outermost: bool
 
 
+class Bounded(Primitive):
+    """A loop whose terms end where a stored number says: `compiler.bounding`."""
+
+
 class Scatter(Primitive):
     """A loop over the places that terms may go to. Each term goes straight to its own: `compiler.scatter`."""
 
@@ -133,6 +137,10 @@ class Apart(Primitive):
 
 class Atomic(Primitive):
     """The outermost of those, if their terms may collide."""
+
+
+class Alone(Primitive):
+    """A loop of a GPU thread's scatter into shared memory, where no place gets more than one term."""
 
 
 class Boxed(Primitive):
@@ -165,6 +173,12 @@ class WideReads(Primitive):
 
 class Wide(Primitive):
     """A short loop along which a GPU's thread moves global memory as aligned vectors: `compiler.cuda.lanes`."""
+
+
+class Interleaved(Primitive):
+    """It fills a shared tile, of which each thread reads so many adjacent `rows`: `compiler.cuda.banks`."""
+
+    rows: int
 
 
 class AcrossLanes(Primitive):

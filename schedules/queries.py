@@ -32,4 +32,4 @@ def inverted(space: Space, stage: str) -> tuple[Loops, Loops]:
     cleared = sch.get(sch.decompose_reduction(stage, loops[names[0]])).name_hint
     for name in places:
         space.mark(loops[name], Scatter())
-    return dict(zip(names, sch.get_loops(cleared))), loops
+    return dict(zip(names, sch.get_loops(cleared)[-len(names) :])), loops

@@ -19,7 +19,7 @@ def finish_sums(space: Space) -> None:
     sch = space.sch
     for stage in sch.get_child_blocks(sch.get_sblock("root")):
         block, named = sch.get(stage), _reduction_loops(space, stage)
-        if "scattered" in block.annotations:
+        if "scattered" in block.annotations or "sparse" in block.annotations:  # the second has few terms that are not 0
             continue
         loops, sparse = [loop for _, loop in named], any(re.fullmatch(r"[mr]\d", name) for name, _ in named)
         terms = math.prod(space.extent(loop) or FREE for loop in loops)

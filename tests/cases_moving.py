@@ -50,7 +50,12 @@ def draw_call(seed, kind=None, dtype=None, wild=True):
         arrays = {name: values(batch, *size, groups, channels) for name in ("query", "key", "value")}
         return f"na{rank}d", arrays, options | {"scale": rng.choice((None, 0.25, -0.125))}
     if kind == "lookup":
-        steps = [(rng.randint(-4, 1), rng.choice((1, 1, 1, 2, -1)), rng.randint(1, (14, 7, 3)[rank - 1])) for _ in size]
+        if rng.random() < 0.2:  # as a GPU takes by boxes
+            rank, channels, pad_mode, size = 2, 32, "zeros", [rng.randint(1, 12), rng.randint(1, 20)]
+            out = size
+        steps = [
+            (rng.randint(-4, 1), rng.choice((1, 1, 1, 1, 2, -1)), rng.randint(1, (14, 7, 3)[rank - 1])) for _ in size
+        ]
         shifts = [range(first, first + step * count, step) for first, step, count in steps]
         arrays = {"a": values(batch, groups * channels, *out), "b": values(batch, groups * channels, *size)}
         options = {"shifts": shifts, "groups": groups, "normalize": rng.random() < 0.5, "pad_mode": pad_mode}
@@ -111,6 +116,7 @@ def draw_layer(rng, generator, kind, dtype):
             arrays["bias"] = values(len(arrays["weight"]))
         return kind, arrays, options
 
+    channels = rng.choice((channels, 32, 64)) if kind == "pyramid_lookup" else channels  # a GPU then takes boxes
     rank, levels, queries = rng.choice((1, 2, 2)), rng.randint(1, 3), (rng.randint(1, 11), rng.randint(1, 19))
     size = tuple(rng.randint(2 ** (levels - 1), 21) for _ in range(rank))
     if kind == "pyramid":

@@ -3,7 +3,7 @@
 from .. import margins
 from ..queries import MOVING, PAIRS, SAMPLES
 from ..space import Rule
-from . import boxes
+from . import boxes, products
 from .aggregate import aggregate
 from .blend import blend
 from .combine import combine
@@ -26,6 +26,7 @@ RULES = {
     ("cost_volume", "separable"): Rule(boxes.separable, margins.of_separable, boxes.applies),
     ("aggregate", "direct"): Rule(aggregate, margins.of_spreading),
     ("aggregate", "separable"): Rule(aggregate, margins.of_spreading, boxes.applies),
+    **{(name, "boxes"): Rule(products.by_boxes, margins.none) for name in ("lookup", "pyramid_lookup")},
     **{(name, "flat_rows"): Rule(by_rows, margins.none, suits_rows) for name in MOVING if name not in PAIRS},
     **{(name, "flat"): Rule(by_rows, margins.none) for name in PAIRS},
     **{(name, "flat"): Rule(by_points, margins.none, suits_points) for name in SAMPLES},

@@ -16,7 +16,7 @@ from .rows import suits_rows
 
 
 def is_left_over(op: Any) -> bool:
-    return len(op.results) == 1 and (op.ordered or not (op.name in SAMPLES or suits_rows(op)))
+    return len(op.results) == 1 and not suits_rows(op) and (op.ordered or op.name not in SAMPLES)
 
 
 def moving(space: Space) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from ..primitives import Atomic, ThreadEach
 from ..space import Loop, Loops, Space, divisor
 from .common import thread_each
-from .rows import cleared_first, join
+from .rows import cleared_first, join, read_own_channels
 
 MOST_UNROLLED = 4  # channels, each with a load for every corner
 
@@ -40,7 +40,9 @@ def by_points(space: Space) -> None:
         if sums:
             point = _mix(space, point, loops)
         elif space.scattered(stage):
-            space.mark(_walk(space, loops["c"]), Atomic())
+            runs = _walk(space, loops["c"])
+            space.mark(runs, Atomic())
+            read_own_channels(space, stage, runs)
             space.unroll(*(loop for name, loop in loops.items() if name[0] == "u"))
         else:
             space.unroll(*loops.values())

@@ -25,7 +25,7 @@ MOST_UNROLLED = 12  # taps that a thread has in flight
 def suits_rows(op: Any) -> bool:
     """An image whose channels come first is transposed, in a pass of its own. That pays where each pixel is then read
     by many windows, or gets many scattered terms."""
-    if op.ordered or op.channels < SECTOR // 4 or op.copies_in_vain:
+    if (op.ordered and op.scatters) or op.channels < SECTOR // 4 or op.copies_in_vain:
         return False
     images = [each for each in (*op.inputs, *op.results) if "x0" in each.axes]
     if all([*each.axes][-1] == "c" for each in images) or op.name == "lookup":
@@ -44,7 +44,7 @@ def by_rows(space: Space) -> None:
     shared = [stage for stage in space.stages() if stage not in (*passes, *ends, *in_registers)]
 
     for stage in passes:
-        _copy(space, stage, threads)
+        copy_pass(space, stage, threads)
     block, inner = _blocks(space, ends, shared, threads)
     for stage in inner:
         if space.scattered(stage):
@@ -220,11 +220,14 @@ def _in_flight(space: Space, taps: list[Loop]) -> tuple[list[Loop], list[Loop]]:
 def _own_taps(space: Space, loops: Loops) -> list[Loop]:
     """Take a thread's own loops from those: a point's corners, or a line of taps. They share the query's channels."""
     corners = [name for name in loops if name[0] == "u"]
-    if corners:
-        return [loops.pop(name) for name in corners]
-    last = [name for name in loops if name[0] == "t"][-1]
+    return [loops.pop(name) for name in corners] or [_line(space, loops)]
+
+
+def _line(space: Space, loops: Loops) -> Loop:
+    """Split a short run off the last of those loops over taps or shifts."""
+    last = [name for name in loops if name[0] in "st"][-1]
     loops[last], line = space.sch.split(loops[last], [None, divisor(space.extent(loops[last]) or 1, MOST_UNROLLED)])
-    return [line]
+    return line
 
 
 def _scatter(space: Space, stage: str, loops: Loops) -> None:
@@ -242,6 +245,21 @@ def _scatter(space: Space, stage: str, loops: Loops) -> None:
     space.unroll(*taps)
     space.mark(thread, Atomic())
     _read_corners(space, stage, thread)
+    space.mark(read_own_channels(space, stage, thread), Wide())
+
+
+def read_own_channels(space: Space, scatter: str, loop: Loop) -> Loop:
+    """Load them once for all the taps, each of which has a branch of its own. Gives the loop over those channels."""
+    sch, with_channels = space.sch, {each.name: [*each.axes] for each in space.op.inputs if "c" in each.axes}
+    (name,) = (name for name in _sources(space, scatter) if name.removesuffix("_rows") in with_channels)
+    copy = sch.cache_read(scatter, _sources(space, scatter).index(name), "local", [scatter])
+    sch.compute_at(copy, loop, preserve_unit_loops=True)
+    axes = with_channels.get(name, ["c"])
+    loops = sch.get_loops(copy)[axes.index("c") - len(axes) :]
+    if len(loops) > 1:
+        sch.reorder(*loops[1:], loops[0])
+    space.unroll(loops[0])
+    return loops[0]
 
 
 def _dots(space: Space, stage: str, loops: Loops) -> None:
@@ -292,19 +310,24 @@ def _elements(space: Space, stage: str, loops: Loops, sums: list[str]) -> None:
     along_queries = any(
         [*each.axes][-1] == "q" for each in (*space.op.inputs, *space.op.results) if each.name in touched
     )
-    own = [loops.pop("u")] if "u" in loops else []
+    corners = [loops.pop("u")] if "u" in loops else []
+    is_copy, has_lines = stage in ("given", "dots"), any(name[0] in "st" for name in loops)
+    line = (
+        [_line(space, loops)] if has_lines and not is_copy else []
+    )  # its elements share their reads and their indices
     tasks = _in_order(loops, along_queries)
-    space.sch.reorder(*tasks, *own)
+    space.sch.reorder(*tasks, *corners, *line)
     apart(space, tasks)
-    if stage in ("given", "dots"):  # these only copy
+    space.unroll(*line)
+    if is_copy:
         space.mark(tasks[0], InFlight())
-    for corners in own:
-        _store_corners(space, corners)
+    for each in corners:
+        _store_corners(space, each)
     for each in sums:
         space.accumulate(each, tasks[-1], space.summed(each), 8)
 
 
-def _copy(space: Space, stage: str, threads: int) -> None:
+def copy_pass(space: Space, stage: str, threads: int) -> None:
     """A pass that moves the channels of an array, or narrows it. A warp takes 8 pixels by 4 vectors of channels, which
     fills its sectors on both sides."""
     sch, loops, width = space.sch, space.loops(stage), _width(space, real_size(space.op))

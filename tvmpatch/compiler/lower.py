@@ -6,6 +6,7 @@ import tvm
 from tvm import s_tir, tirx
 
 from . import tiles
+from .bounding import bounded
 from .cascade import cascade
 from .in_place import in_place
 from .scatter import scatter
@@ -36,7 +37,7 @@ def flatten(function: tirx.PrimFunc, *rewrites: Callable[[tirx.Stmt], tirx.Stmt]
         passes.LowerOpaqueBlock(),
     )
     function = in_place(function)
-    for rewrite in (*[tiles.sized] * boxed, scatter, skip_missing_terms, cascade, *rewrites):
+    for rewrite in (*[tiles.sized] * boxed, scatter, bounded, skip_missing_terms, cascade, *rewrites):
         function = function.with_body(rewrite(function.body))
     function = run(function, tirx.transform.ConvertSSA(), tirx.transform.FlattenBuffer(), tirx.transform.StmtSimplify())
     pointers = {

@@ -129,6 +129,11 @@ def merge(loop: tirx.For, counter: Any) -> tuple[Any, list[tirx.Stmt], tirx.Stmt
     return math.prod(each.extent for each in loops), bindings, body
 
 
+def barrier() -> tirx.Stmt:
+    """For a GPU block's threads."""
+    return tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))
+
+
 def sequence(*statements: tirx.Stmt) -> tirx.Stmt:
     """`tirx.stmt_seq` fails when nothing is left of its statements but a no-op."""
     flat = [each for statement in statements for each in tirx.stmt_list(statement)]

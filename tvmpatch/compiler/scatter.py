@@ -8,13 +8,14 @@ repeat. On a GPU the terms may be `Apart` too, and are then added atomically.
 import tvm_ffi
 from tvm import sym, tirx
 
-from tvmpatch.schedules.primitives import Apart, Atomic, Scatter
+from tvmpatch.schedules.primitives import Alone, Apart, Atomic, Scatter
 
-from .nests import changed, conditions_of, last_store, rewrite_loops, sequence, substitute, uses
+from .nests import barrier, changed, conditions_of, last_store, rewrite_loops, sequence, substitute, uses
 
 
 def scatter(body: tirx.Stmt) -> tirx.Stmt:
-    body = rewrite_loops(rewrite_loops(body, Scatter, _turned), Atomic, _atomic)
+    for primitive, lowered in ((Scatter, _turned), (Atomic, _atomic), (Alone, _alone)):
+        body = rewrite_loops(body, primitive, lowered)
     return rewrite_loops(body, Apart, lambda loop: changed(loop, kind=tirx.ForKind.PARALLEL))
 
 
@@ -31,12 +32,23 @@ def _turned(loop: tirx.For) -> tirx.Stmt:
 
 
 def _atomic(outermost: tirx.For) -> tirx.Stmt:
-    def add(store: tirx.BufferStore) -> tirx.Stmt:
-        if store.buffer.scope() != "global":
+    return _by_calls(outermost, "atomicAdd", "global")
+
+
+def _alone(outermost: tirx.For) -> tirx.Stmt:
+    """TVM would put a barrier between any two stores whose places data gives. One after them all is enough."""
+    return sequence(_by_calls(outermost, "put", "shared"), barrier())
+
+
+def _by_calls(loop: tirx.For, function: str, scope: str) -> tirx.Stmt:
+    """Hand each term that counts to that function, with its place in that scope."""
+
+    def call(store: tirx.BufferStore) -> tirx.Stmt:
+        if store.buffer.scope() != scope:
             return store
         address, conditions = tirx.address_of(tirx.BufferLoad(store.buffer, store.indices)), conditions_of(store)
         term = store.value.b.args[1] if conditions else store.value.b
-        added = tirx.Evaluate(tirx.call_extern(str(store.buffer.dtype), "atomicAdd", address, term))
-        return tirx.IfThenElse(tirx.all(*conditions), added, None) if conditions else added
+        called = tirx.Evaluate(tirx.call_extern(str(store.buffer.dtype), function, address, term))
+        return tirx.IfThenElse(tirx.all(*conditions), called, None) if conditions else called
 
-    return tvm_ffi.structural_map(outermost, (tirx.BufferStore, add))
+    return tvm_ffi.structural_map(loop, (tirx.BufferStore, call))

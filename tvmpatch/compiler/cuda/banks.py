@@ -13,9 +13,9 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from tvmpatch.schedules.primitives import GatherLanes, Tasks, WideReads
+from tvmpatch.schedules.primitives import GatherLanes, Interleaved, Tasks, WideReads
 
-from ..nests import accesses, found_in, loops_in, nest
+from ..nests import accesses, found_in, last_store, loops_in, nest
 from ..tiles import reshaped
 from .wide import is_shared
 
@@ -66,6 +66,9 @@ def lay_out(body: tirx.Stmt) -> tirx.Stmt:
     for tile, shape, size in zip(tiles, shapes, sizes):
         room = (LIMIT - sum(sizes)) * size // sum(sizes)
         layout = _for_vectors(tile, shape) if _has_vectors(body, tile) else best(body, tile, shape, room)
+        for loop in loops_in(body):
+            if Interleaved.marks(loop) and last_store(loop).buffer.same_as(tile):
+                layout = _interleaved(tile, shape, Interleaved.of(loop).rows)
         body = reshaped(body, tile, layout.strides[:1], layout.flat)
     return body
 
@@ -80,6 +83,13 @@ def _for_vectors(tile: Any, shape: tuple[int, ...]) -> Layout:
     if len(shape) > 2 and shape[-1] * tile.dtype.bits == 128:  # a row is one vector, so threads are whole rows apart
         return Layout(shape, 0, 1, (*(0 for _ in shape[2:]), 0 if shape[-2] % 2 else shape[-1], 0, 0))
     return Layout(shape, 0, 1, (*(0 for _ in shape[1:]), -shape[-1] % (128 // tile.dtype.bits), 0))
+
+
+def _interleaved(tile: Any, shape: tuple[int, ...], rows: int) -> Layout:
+    """The rows that a warp reads at once lie side by side, an odd number of vectors apart."""
+    vector = 128 // tile.dtype.bits
+    gap = 0 if shape[-1] // vector % 2 else vector
+    return Layout(shape, len(shape) - 2, rows, (*(0 for _ in shape[1:]), gap, 0))
 
 
 def _warps(body: tirx.Stmt, tile: Any) -> Iterator[np.ndarray]:

@@ -12,7 +12,7 @@ import tvm_ffi
 from tvm import tirx
 
 from tvmpatch.schedules.cuda.common import WARP
-from tvmpatch.schedules.primitives import BlockEach, InFlight, Tasks, ThreadEach, WholeWarps
+from tvmpatch.schedules.primitives import BlockEach, InFlight, Lean, Tasks, ThreadEach, WholeWarps
 
 from ..nests import found_in, integer, merge, rewrite_loops, sequence, serial, substitute
 from . import lean
@@ -57,7 +57,9 @@ def on_grid(function: tirx.PrimFunc) -> Launch:
         count = BlockEach.of(loop).threads
         blocks, bindings, body = merge(loop, block)
         body = tvm_ffi.structural_map(body, (tirx.AttrStmt, lambda bound: _unbound(bound, thread)))
-        body = sequence(*bindings, rewrite_loops(body, Tasks, lambda inner: _shared_out(inner, thread, count)))
+        body = sequence(
+            *bindings, rewrite_loops(body, Tasks, lambda inner: _shared_out(inner, thread, count, Lean.marks(loop)))
+        )
     for axis in (grid_axis(thread, "threadIdx.x", count), grid_axis(block, "blockIdx.x", blocks)):
         body = tirx.AttrStmt(axis, "thread_extent", axis.dom.extent, body)
     return Launch(function.with_body(tirx.stmt_seq(*declarations, body)), blocks, count, lean.resident(loop, count))
@@ -67,7 +69,7 @@ def _unbound(bound: tirx.AttrStmt, thread: tirx.Var) -> tirx.Stmt:
     return substitute(bound.body, {bound.node.var: thread}) if bound.attr_key == "thread_extent" else bound
 
 
-def _shared_out(loop: tirx.For, thread: tirx.Var, count: int) -> tirx.Stmt:
+def _shared_out(loop: tirx.For, thread: tirx.Var, count: int, is_lean: bool) -> tirx.Stmt:
     """A thread takes every `count`-th task."""
     step, tasks = tirx.Var("step", "int64"), merge(loop, thread)[0]
     steps = (tasks + (count - 1)) // count
@@ -76,7 +78,8 @@ def _shared_out(loop: tirx.For, thread: tirx.Var, count: int) -> tirx.Stmt:
         task = _task(loop, tirx.truncmod(counter, tasks), exists=True)[1]
         return serial(step, steps, tirx.IfThenElse(counter < tasks + -tasks.value % WARP, task, None))
     if not (InFlight.marks(loop) and isinstance(tasks, tirx.IntImm)):
-        return serial(step, steps, _task(loop, step * count + thread)[1])
+        all_exist = is_lean and isinstance(tasks, tirx.IntImm) and tasks.value % count == 0
+        return serial(step, steps, _task(loop, step * count + thread, all_exist)[1])
     together = max(MOST_IN_FLIGHT // len(found_in(loop, tirx.BufferStore)), 1)
     rounds = -(-steps.value // together)
     each = -(-steps.value // rounds)

@@ -10,7 +10,7 @@ from tvm import tirx
 
 from tvmpatch.schedules.cuda.common import MULTIPROCESSORS
 
-from ..nests import found_in, integer, sequence, serial, substitute
+from ..nests import barrier, found_in, integer, sequence, serial, substitute
 from ..tiles import replaced
 from .banks import LIMIT
 from .grid import Launch, grid_axis
@@ -34,8 +34,7 @@ def spilled(launch: Launch) -> tuple[Launch, list[Any]]:
         declarations.append(tirx.DeclBuffer(buffer, data=pointer))
 
     task = step * BLOCKS + block
-    barrier = tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))
-    body = sequence(substitute(body, {grid.node.var: task}), barrier)
+    body = sequence(substitute(body, {grid.node.var: task}), barrier())
     body = serial(step, (launch.blocks - block + (BLOCKS - 1)) // BLOCKS, body)
     for axis in (threads.node, grid_axis(block, "blockIdx.x", blocks)):
         body = tirx.AttrStmt(axis, "thread_extent", axis.dom.extent, body)

@@ -14,6 +14,8 @@ template <typename T, int N> __device__ void store_lanes(T* to, const T (&from)[
   *(Lanes<T, N>*)to = lanes;
 }
 
+template <typename T> __device__ void put(T* to, T value) { *to = value; }
+
 /* Each of `count` neighbouring threads gets the sum of all their values. The whole warp must call this. */
 template <typename T> __device__ T sum_lanes(T value, int count) {
   for (int step = 1; step < count; step *= 2) value += __shfl_xor_sync(~0u, value, step);

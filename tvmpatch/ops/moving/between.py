@@ -128,7 +128,7 @@ class Points:
 
     def _position(self, i: int, index: Index) -> Expr:
         op, far = self.op, self.far
-        stored = self.rows.inputs[op.places[0].name][index | {"i": op.component(i)}]
+        stored = self.rows.inputs[op.places[0].name][self.rows.in_arrays(index) | {"i": op.component(i)}]
         position = op.position(self.rows, index, i, widen(stored, op.precision, op.position_type))
         return tirx.Select(position > far, far, tirx.Select(position < -far, -far, position))
 

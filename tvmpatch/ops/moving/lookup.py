@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
 from ...core.geometry import Dim
@@ -11,7 +11,10 @@ from ..parts.late import tirx
 from ..parts.stages import Array, Expr, Index, Term, long, stage, summed, when, within
 from ..portable import moving
 from .between import Interpolating, Points
+from .boxes import TILE, Boxes, TiledRows
 from .rows import Rows, Window
+
+MOST_BOXED_TAPS = 100  # a tile holds the dot products of all its taps at once
 
 
 class Lookup(Interpolating, name="lookup"):
@@ -81,50 +84,92 @@ class Lookup(Interpolating, name="lookup"):
     def portable(self, *inputs: Any) -> list[Any]:
         return [moving.lookup(self, *inputs)] if (self.result, self.directions) == ("costs", 0) else super().portable()
 
+    @property
+    def query_grid(self) -> tuple[Dim, ...] | None:
+        """How the queries lie, if that is known. Any guess gives the right result, and they mostly lie as `b` does."""
+        known = all(type(dim) is int for dim in (self.points, *self.size))
+        return self.size if known and self.points == math.prod(self.size) else None
+
+    @property
+    def results_by_boxes(self) -> tuple[str, ...]:
+        """In a gradient, a dense product would spread a NaN beyond the windows that hold it."""
+        return ("costs",)
+
+    @property
+    def algorithms(self) -> dict[str, Callable[..., list[Array]]]:
+        is_square = self.rank == 2 and self.hops == [1, 1] and math.prod(self.taps.values()) <= MOST_BOXED_TAPS
+        is_plain = self.pad_mode == "zeros" and not (self.directions or self.ordered) and self.dtype != "float64"
+        if (
+            is_square
+            and is_plain
+            and self.channels % 32 == 0
+            and self.result in self.results_by_boxes
+            and self.query_grid
+        ):
+            return {"boxes": self._define_by_boxes} | super().algorithms
+        return super().algorithms
+
+    def _define_by_boxes(self, *words: Any) -> list[Array]:
+        rows = TiledRows(self)
+        points = Points(self, rows)
+        shares = points.own_shares()
+        if self.result == "costs":
+            result = rows.out(self._costs(rows, shares, Boxes(self, rows, points, 2 * TILE).dots()))
+        else:
+            result = Boxes(self, rows, points, TILE).spread(self._weights(rows, shares))
+        return [*rows.inputs.values(), result]
+
     def stages(self, rows: Rows, *words: Any) -> list[Array]:
         """Stages: those of `Points` and the `shares`; then `dots` at the taps, or for an image's gradient the taps'
         `weights`."""
         points = Points(self, rows)
         shares, taps = points.own_shares(), {**self.levels_axis, **self.taps}
         window = points.window(taps, lambda index, i: self.offset(i, index[f"t{i}"]))
-
-        def total(terms: Iterable[Expr]) -> Expr:
-            found = functools.reduce(tirx.Add, terms)
-            return found * tirx.const(1 / self.channels, rows.real) if self.normalize else found
-
         if self.result in self.images:
-            costs = rows.read("costs")
-            if rows.flat:  # each is read for several taps
-                costs = stage("given", rows.per_query(self.levels_axis | self.counts), costs).__getitem__
-
-            def reaching(index: Index) -> Expr:
-                """The cost of which this tap is that corner."""
-                gaps = [index[f"t{i}"] - index[f"u{i}"] for i in range(len(self.size))]
-                at = {name: gap // hop for name, gap, hop in zip(self.counts, gaps, self.hops)}
-                exists = [*map(within, at.values(), self.counts.values())]
-                exists += [gap % hop <= 0 for gap, hop in zip(gaps, self.hops) if hop > 1]
-                return when(exists, shares[index] * costs(index | at))
-
-            weights = stage(
-                "weights", rows.per_query(window.taps), lambda at: total(reaching(at | u) for u in self.corners)
-            )
+            weights = stage("weights", rows.per_query(window.taps), self._weights(rows, shares))
             return [self.spread(rows, weights.__getitem__, window)]
 
-        dots = self.dots(rows, window)
-
-        def at_corner(index: Index) -> Expr:
-            taps = {f"t{i}": index[f"s{i}"] * long(hop) + index[f"u{i}"] for i, hop in enumerate(self.hops)}
-            return shares[index] * dots(index | taps)
-
-        def cost(index: Index) -> Expr:
-            return total(at_corner(index | corner) for corner in self.corners)
-
+        cost = self._costs(rows, shares, self.dots(rows, window))
         if self.result == "costs":
             return [rows.out(cost)]
         given = rows.read("costs")
         over: dict[str, Dim] = {"g": self.groups, **self.levels_axis, **self.counts}
         sums = summed("sums", self.output.axes, over, lambda index: given(index) * cost(index))
         return [rows.out(sums.__getitem__)]
+
+    def _total(self, rows: Rows, terms: Iterable[Expr]) -> Expr:
+        found = functools.reduce(tirx.Add, terms)
+        return found * tirx.const(1 / self.channels, rows.real) if self.normalize else found
+
+    def _costs(self, rows: Rows, shares: Array, dots: Term) -> Term:
+        """Each is between the `dots` of some taps."""
+
+        def at_corner(index: Index) -> Expr:
+            taps = {f"t{i}": index[f"s{i}"] * long(hop) + index[f"u{i}"] for i, hop in enumerate(self.hops)}
+            return shares[index] * dots(index | taps)
+
+        return lambda index: self._total(rows, (at_corner(index | corner) for corner in self.corners))
+
+    def _weights(self, rows: Rows, shares: Array) -> Term:
+        """The other way round: what a tap gets from the costs around it."""
+
+        def stored(index: Index) -> Expr:
+            return when(rows.is_real(index), rows.read("costs")(rows.in_arrays(index)))
+
+        # Each cost is read for several taps, so it may have a stage of its own.
+        costs = (
+            stage("given", rows.per_query(self.levels_axis | self.counts), stored).__getitem__ if rows.flat else stored
+        )
+
+        def reaching(index: Index) -> Expr:
+            """The cost of which this tap is that corner."""
+            gaps = [index[f"t{i}"] - index[f"u{i}"] for i in range(len(self.size))]
+            at = {name: gap // hop for name, gap, hop in zip(self.counts, gaps, self.hops)}
+            exists = [*map(within, at.values(), self.counts.values())]
+            exists += [gap % hop <= 0 for gap, hop in zip(gaps, self.hops) if hop > 1]
+            return when(exists, shares[index] * costs(index | at))
+
+        return lambda index: self._total(rows, (reaching(index | corner) for corner in self.corners))
 
     def dots(self, rows: Rows, window: Window) -> Term:
         """The cost at each tap."""

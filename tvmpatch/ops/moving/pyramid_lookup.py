@@ -106,6 +106,19 @@ class PyramidLookup(_InPyramid, name="pyramid_lookup"):
         return self.rows if self.rank == 1 else 1
 
     @property
+    def query_grid(self) -> tuple[Dim, ...]:
+        return self.rows, self.width
+
+    @property
+    def results_by_boxes(self) -> tuple[str, ...]:
+        """Stored pairs spread a NaN in the features through their gradients too."""
+        return "costs", "a", "b"
+
+    @property
+    def repeatable(self) -> Self:
+        return self.replace(ordered=True) if self.result in self.images else self
+
+    @property
     def slots(self) -> list[Buffer]:
         real, is_free = real_type(self.dtype), self.pyramids is None or self.length is None
         return [

@@ -42,7 +42,7 @@ class Rows:
         self.op, self.dense, self.planes, self.flat, self.real = op, dense, planes, flat, real_type(op.dtype)
         self.buffers = {buffer.name: _flattened(buffer) if flat else buffer for buffer in (*op.inputs, *op.results)}
         self.inputs = {buffer.name: op.placeholder(self.buffers[buffer.name]) for buffer in op.inputs}
-        self.output = self.buffers[op.output.name]
+        self.output, self.queries = self.buffers[op.output.name], op.points
         self._read: dict[str, Term] = {}
 
     def read(self, name: str) -> Term:
@@ -61,8 +61,16 @@ class Rows:
             return element
         return stage(f"{name}_rows", _last(buffer.axes, "c"), element).__getitem__
 
+    def in_arrays(self, index: Index) -> Index:
+        """A stage's index as one of the inputs."""
+        return index
+
+    def is_real(self, index: Index) -> list[Expr]:
+        """The conditions for a stage's query to be one of the operator's."""
+        return []
+
     def with_queries(self, leading: dict[str, Dim], taps: dict[str, Dim]) -> dict[str, Dim]:
-        queries = {"q": self.op.points}
+        queries = {"q": self.queries}
         return leading | (queries | taps if self.flat else taps | queries)
 
     def per_query(self, axes: dict[str, Dim]) -> dict[str, Dim]:
