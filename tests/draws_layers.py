@@ -17,7 +17,7 @@ from tvmpatch.api import blocks, convolution, flow
 from tvmpatch.frontends import arrays
 
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
-CHANNELS = 2, 3, 4, 16  # kernels run along the channels from 3 on, and their scatters from 4 on
+CHANNELS = 2, 3, 4, 16, 32  # a CPU runs along them from 3 on, and its scatters from 4; a GPU takes boxes from 32
 POSITIONS = "coords", "flow", "sampling_locations", "offset"
 
 
@@ -91,7 +91,7 @@ def call(name, given, options):
     return getattr(tvmpatch, name)(given["fmap1"], given["fmap2"], **options)(given["coords"])
 
 
-def check(seed):
+def check(seed, device="cpu"):
     rng, name = random.Random(f"layers {seed}"), [*LAYERS][seed % len(LAYERS)]
     torch.manual_seed(seed)
     given, options = LAYERS[name](rng, name)
@@ -115,20 +115,24 @@ def check(seed):
         # A convolution in a half type also rounds its columns, and its product before the bias.
         roundings = 3 if name == "deform_conv2d" and d_out.itemsize == 2 else 1
         tolerance = roundings * max(TOLERANCES[dtype], TOLERANCES[d_out.dtype]) * (wanted.abs().max() + 1e-3)
-        assert (found.double() - wanted).abs().max() <= tolerance, described
+        assert (found.double().cpu() - wanted).abs().max() <= tolerance, described
 
     with (
-        mock.patch.object(blocks, "ON_CPU", rng.choice(((0, 0, 0), (2**28, 1e9, 0), blocks.ON_CPU))),
+        mock.patch.object(
+            blocks, "ON_CPU" if device == "cpu" else "ON_GPU", rng.choice(((0, 0, 0), (2**28, 1e9, 0), blocks.ON_CPU))
+        ),
         mock.patch.object(convolution, "SMALL_COLUMNS", rng.choice((0, convolution.SMALL_COLUMNS))),
     ):
-        tensors = {key: x.clone().requires_grad_() for key, x in given.items()}
-        with torch.autocast("cpu", autocast) if autocast else contextlib.nullcontext():
+        tensors = {key: x.to(device, copy=True).requires_grad_() for key, x in given.items()}
+        with torch.autocast(device, autocast) if autocast else contextlib.nullcontext():
             result = call(name, tensors, options)
         close(result, expected, dtype, "the result")
         assert result.is_contiguous()
-        for key, found, wanted in zip(given, torch.autograd.grad(result, [*tensors.values()], d_out), gradients):
+        for key, found, wanted in zip(
+            given, torch.autograd.grad(result, [*tensors.values()], d_out.to(device)), gradients
+        ):
             close(found, wanted, given[key].dtype, f"the gradient for {key}")
-        if given[first].dtype == dtype:
+        if given[first].dtype == dtype and device == "cpu":
             plain = {key: arrays.as_numpy(x) for key, x in given.items()}
             close(arrays.as_tensor(call(name, plain, options)), expected, dtype, "NumPy's result")
             if dtype != torch.float64 and rng.random() < 0.3:

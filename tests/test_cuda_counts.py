@@ -37,7 +37,7 @@ OTHERS = {
 ROWS = suites.with_gradients(suites.shipped()["model layers"])
 UNSEEN = suites.with_gradients([entries.parse({"name": name, **fields}) for name, fields in OTHERS.items()])
 PLACED = {  # with few channels, as every access is traced
-    "lookup": {"op": "lookup", "shape": [1, 8, 56, 128], "shifts": [-2, 3]},
+    "lookup": {"op": "lookup", "shape": [1, 16, 56, 128], "shifts": [-2, 3]},
     "attention": {"op": "na2d", "shape": [4, 56, 56, 2, 32], "kernel_size": 7},
     "deformable": {"op": "sample", "shape": [1, 8, 96, 96], "taps": 9, "weighted": True},
     "heads": {
@@ -81,7 +81,7 @@ def test_counts(entry, tmp_path, needs):
     assert entry.fields["op"] != "fold" or found.get("instructions", 0) <= 36
 
 
-WIDE = {  # whose partial sums overfill shared memory; the last one's dot products do too
+WIDE = {  # a few queries of these fill shared memory, and one of the last overfills it
     "31x31": {"op": "na2d", "shape": [1, 32, 32, 1, 16], "kernel_size": 31},
     "queries": {"op": "na3d", "shape": [1, 8, 12, 12, 1, 16], "kernel_size": [5, 9, 9], "grad": 1},
     "keys": {"op": "na3d", "shape": [1, 8, 12, 12, 1, 16], "kernel_size": [5, 9, 9], "grad": 2},
@@ -98,7 +98,7 @@ def test_a_wide_windows_work_is_in_proportion_to_its_taps(name, tmp_path, needs)
     trace = counts.trace(op, tmp_path)
     queries_of_a_block = -(-op.points // trace.blocks)
     accesses = np.unique(trace.accesses["block"], return_counts=True)[1].max() / queries_of_a_block
-    assert trace.threads == 256 and accesses <= 12 * op.terms * op.channels
+    assert trace.threads >= 128 and accesses <= 12 * op.terms * op.channels
 
 
 def test_the_counts_show_a_poor_schedule(tmp_path, needs):

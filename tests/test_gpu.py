@@ -2,6 +2,7 @@
 
 import cases
 import cases_moving
+import draws_layers
 import harness
 import pytest
 import torch
@@ -21,9 +22,28 @@ def step(x):
 @pytest.mark.parametrize("seed", range(60))
 def test_random_calls(draw, seed):
     case = draw(seed)
-    *inputs, out = (data.to_tensor(x.copy(), True) for x in (*case.inputs, harness.poisoned(case.op.output)))
-    arrays.TORCH.run(case.op, inputs, [out])
-    case.check(arrays.as_numpy(out))
+    blanks = map(harness.poisoned, case.op.results) if case.canvas is None else [case.canvas]
+    inputs, results = ([data.to_tensor(x.copy(), True) for x in each] for each in (case.inputs, blanks))
+    arrays.TORCH.run(case.op, inputs, results)
+    case.check([*map(arrays.as_numpy, results)])
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_whole_layers(seed):
+    draws_layers.check(seed, "cuda")
+
+
+def test_a_graph_reads_the_levels_shapes_from_a_tensor():
+    shapes, graph = torch.tensor([[12, 16], [3, 4]], device="cuda"), torch.cuda.CUDAGraph()
+    value, *others = (torch.rand(each, device="cuda") for each in ((2, 204, 2, 8), (2, 5, 2, 2, 3, 2), (2, 5, 2, 2, 3)))
+    with pytest.raises(ValueError, match="must add up"):
+        tvmpatch.multi_scale_deformable_attn(value, shapes + 1, *others)
+    tvmpatch.multi_scale_deformable_attn(value, shapes, *others)
+    with torch.cuda.graph(graph):
+        result = tvmpatch.multi_scale_deformable_attn(value, shapes, *others)
+    shapes.copy_(shapes.flip(1))
+    graph.replay()
+    torch.testing.assert_close(result, tvmpatch.multi_scale_deformable_attn(value, shapes.tolist(), *others))
 
 
 def test_gradients_and_a_view_at_an_odd_offset():

@@ -1,17 +1,25 @@
 """The layers around the moving windows: their types, their copies, and PyTorch's tracers."""
 
+import contextlib
+import functools
 import io
 
+import cases
 import draws_layers
 import jax
 import numpy as np
 import onnx
 import oracle_layers
+import oracle_moving
 import pytest
 import torch
 from test_onnx import needs_the_new_exporter, run
 
 import tvmpatch
+from tvmpatch import compiler
+from tvmpatch.api import deformable
+from tvmpatch.core import targets
+from tvmpatch.runtime import jit
 from tvmpatch.torch import DeformConv2d
 
 pytestmark = pytest.mark.filterwarnings(
@@ -140,3 +148,165 @@ def test_every_layer_compiles_whole_with_dynamic_shapes_and_passes_through_fx():
 def test_fx_on_the_module():
     layer, inputs = DeformConv2d(4, 2, 1), (torch.rand(1, 4, 5, 5), torch.rand(1, 2, 5, 5), torch.rand(1, 1, 5, 5))
     torch.testing.assert_close(torch.fx.symbolic_trace(layer)(*inputs), layer(*inputs))
+
+
+@contextlib.contextmanager
+def kernels_run():
+    jit.observers.append((ran := []).append)
+    try:
+        yield ran
+    finally:
+        jit.observers.pop()
+
+
+def attention_inputs(*taps):
+    shape = 2, 5, 2, *taps
+    return torch.rand(2, 204, 2, 4), torch.rand(*shape, 2), torch.rand(shape)
+
+
+def test_each_level_may_have_its_own_number_of_points():
+    (value, locations, weights), shapes = attention_inputs(7), [[12, 16], [3, 4]]
+    expected = oracle_moving.attention_in_levels(value, locations, weights, shapes, [5, 2])
+    with kernels_run() as ran:
+        found = tvmpatch.multi_scale_deformable_attn(value, shapes, locations, weights, [5, 2])
+    torch.testing.assert_close(found, expected)
+    assert len(ran) == 1
+    with pytest.raises(ValueError, match=r"sampling_locations must have the shape \(2, 5, 2, 6, 2\)"):
+        tvmpatch.multi_scale_deformable_attn(value, shapes, locations, weights, [4, 2])
+
+
+@pytest.mark.parametrize(
+    "wrong", [[[12, 16], [3, 3]], [[12, 16], [300, 400]], [[-12, -16], [3, 4]], [[2**40, 1], [3, 4]]]
+)
+def test_a_table_of_wrong_shapes_gives_nan(wrong):
+    """This is how a GPU takes its shapes, with no wait."""
+    given, right = attention_inputs(2, 3), [[12, 16], [3, 4]]
+    found = deformable.attention_by_table(*given, torch.tensor(right), None)
+    torch.testing.assert_close(found, oracle_layers.multi_scale_deformable_attn(*given, right))
+    assert deformable.attention_by_table(*given, torch.tensor(wrong), None).isnan().all()
+
+
+def test_the_layers_fill_out():
+    x, weight, (value, *others) = torch.rand(2, 8, 9, 10), torch.rand(4, 8, 3, 1), attention_inputs(2, 3)
+    calls = [
+        functools.partial(tvmpatch.CorrBlock(x, x, 2, 1), 9 * x[:, :2]),
+        functools.partial(tvmpatch.CorrBlock1D(x, x, 2, 1), 9 * x[:, :1]),
+        functools.partial(tvmpatch.multi_scale_deformable_attn, value, [[12, 16], [3, 4]], *others),
+        functools.partial(tvmpatch.deform_conv2d, x, x[:, :6], weight, padding=(1, 0)),
+        functools.partial(tvmpatch.deform_conv2d, x, x[:, :6], weight.clone().requires_grad_(), padding=(1, 0)),
+    ]
+    for call in calls:
+        out = torch.empty_like(expected := call())
+        assert call(out=out) is out and torch.equal(out, expected)
+        with pytest.raises(ValueError, match="out must have the shape"):
+            call(out=out[1:].detach())
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_a_blocks_lookups_add_into_one_gradient(block, monkeypatch):
+    monkeypatch.setattr("tvmpatch.api.blocks.ON_CPU", (2**28, 1e9, 0))
+    features = [torch.rand(1, 3, 5, 6, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+    coords, oracle = 6 * torch.rand(4, 1, 2, 5, 6, dtype=torch.float64), getattr(oracle_layers, block.__name__)
+    ours, theirs = [*map(block(*features, 2, 1), coords)], [oracle(*features, each, 2, 1) for each in coords]
+    for used in ([0, 1, 2, 3], [1], [0, 2], [0, 1, 2, 3]):  # no pass leaves anything behind for the next
+        with kernels_run() as ran:
+            found, expected = (
+                torch.autograd.grad(sum(costs[i].square().sum() for i in used), features, retain_graph=True)
+                for costs in (ours, theirs)
+            )
+        torch.testing.assert_close(found, expected)
+        assert [op.name for op in ran] == ["pairs_lookup", *["add_to_pairs"] * (len(used) - 1), "pyramid"]
+    assert torch.autograd.gradgradcheck(lambda *x: (*map(block(*x, 2, 1), coords[:2]),), features, fast_mode=True)
+    assert torch.autograd.gradcheck(
+        lambda *x: (*map(block(*x, 2, 1), coords[:2]),), features, fast_mode=True, check_batched_grad=True
+    )
+
+
+@pytest.mark.parametrize("batch", [1, 5])
+def test_a_convolution_in_pieces_whose_offsets_come_from_its_input(batch, monkeypatch):
+    def layer(x, weight):
+        offset = torch.cat([x, x[:, :2]], 1)[..., ::2, :]
+        return tvmpatch.deform_conv2d(x, offset, weight, stride=(2, 1), padding=1, mask=x[:, :9, ::2])
+
+    inputs = [
+        torch.rand(shape, dtype=torch.float64, requires_grad=True) for shape in ((batch, 16, 21, 5), (2, 8, 3, 3))
+    ]
+    whole = layer(*inputs)
+    monkeypatch.setattr("tvmpatch.api.convolution.SMALL_COLUMNS", 0)
+    with kernels_run() as ran:
+        pieces = layer(*inputs)
+    assert len(ran) > 1
+    torch.testing.assert_close(*([x, *torch.autograd.grad(x.square().sum(), inputs)] for x in (pieces, whole)))
+    assert torch.autograd.gradgradcheck(layer, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("shapes", ["(1, 64, 400, 400), (64, 64, 3, 3)", "(32, 512, 3, 3), (2048, 512, 3, 3)"])
+def test_a_convolutions_training_needs_at_most_four_times_its_arrays(shapes, python):
+    script = f"""
+        import re, torch, tvmpatch
+        kib = lambda key: int(re.search(key + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
+        x, weight = (torch.rand(shape, requires_grad=True) for shape in ({shapes}))
+        offset = torch.rand(len(x), 18, *x.shape[2:], requires_grad=True)
+        tvmpatch.api.convolution.SMALL_COLUMNS = 0
+        tvmpatch.deform_conv2d(x[:1, :, :3, :3], offset[:1, :, :3, :3], weight, padding=1).sum().backward()
+        weight.grad, before = None, kib("VmRSS")
+        (y := tvmpatch.deform_conv2d(x, offset, weight, padding=1)).backward(y)
+        print((kib("VmHWM") - before) * 1024 / sum(each.nbytes for each in (x, offset, weight, y)))
+    """
+    assert float(python(script, MALLOC_MMAP_THRESHOLD_=65536)) < 4
+
+
+def test_a_few_points_do_not_copy_a_large_image():
+    image, positions = np.ones((1, 32, 1000, 1000), "f"), np.ones((1, 1, 1, 2, 200), "f")
+    few, many = (cases.planned("sample", {}, image=image, positions=x) for x in (positions, positions.repeat(999, 4)))
+    kernels = [kernel for op in (few, many) for kernel in (op.exact, op.generalised([few.exact, many.exact]))]
+    found = [compiler.decide(kernel, targets.host(), {})["algorithm"] for kernel in kernels]
+    assert found == ["direct", "direct", "rows", "rows"]
+
+
+def test_workload_files_and_bundles_name_the_layers(tmp_path):
+    x, weight, (value, *others) = torch.rand(2, 8, 9, 10), torch.rand(4, 4, 3, 1), attention_inputs(2, 3)
+    window, shapes, coords = {"kernel_size": [3, 1], "padding": [1, 0]}, [[12, 16], [3, 4]], 9 * x[:, :2]
+    attend = {"shape": [None, 204, 2, 4], "value_spatial_shapes": shapes, "queries": 5, "points": 3}
+    listed = [
+        {"name": "attend", "op": "multi_scale_deformable_attn", **attend},
+        {
+            "name": "convolve",
+            "op": "deform_conv2d",
+            "shape": [None, 8, None, None],
+            "out_channels": 4,
+            "groups": 2,
+            **window,
+        },
+        {"name": "columns", "op": "deformable_unfold", "shape": x.shape, **window},
+        {"name": "raft", "op": "CorrBlock", "shape": x.shape, "num_levels": 2, "radius": 1},
+    ]
+    kernels = tvmpatch.load(tvmpatch.export(listed, tmp_path / "layers", "cpu"))
+    features = kernels["raft_queries"](x[:, :, None]), kernels["raft_pyramid"](x[:, :, None])
+    pairs = [
+        (kernels["attend"](value, *others), tvmpatch.multi_scale_deformable_attn(value, shapes, *others)),
+        (kernels["convolve"](x, x[:, :6], weight), tvmpatch.deform_conv2d(x, x[:, :6], weight, padding=(1, 0))),
+        (kernels["columns"](x, 0 * x[:, :6]), tvmpatch.unfold(x, (3, 1), padding=(1, 0))),
+        (
+            kernels["raft_costs"](*(each.transpose(1, 2) for each in features), coords.flatten(2)),
+            tvmpatch.CorrBlock(x, x, 2, 1)(coords),
+        ),
+    ]
+    for found, expected in pairs:
+        torch.testing.assert_close(found.view(expected.shape), expected)
+
+
+def test_the_benchmark_of_layers(cli, monkeypatch):
+    from tvmpatch.bench import layers
+
+    small = {
+        "raft": lambda: layers.layers.raft(2, (8, 9), 2),
+        "stereo": lambda: layers.layers.raft_stereo(2, (2, 9), 2),
+        "attention": lambda: layers.layers.deformable_attention(2, [(4, 5), (2, 3)]),
+        "convolution": lambda: layers.layers.deformable_convolution(2, 8, (5, 6), 2),
+        "warp": lambda: layers.layers.warp(2, 2, (4, 5, 6)),
+    }
+    monkeypatch.setattr(layers, "ON_CPU", small)
+    printed = cli("bench", "--layers", "--rounds", 1)
+    assert all(name in printed.partition("milliseconds")[2] for name in small) and "in training" in printed
+    assert "no layer is named 'other'" in cli("bench", "--layers", "--only", "other", fails=True)

@@ -52,6 +52,18 @@ class Trace(NamedTuple):
             ratios.append(len(distinct(requests * 2**40 + offsets // 32)) / needed)
         return max(ratios)
 
+    def moved(self, stores):
+        """The sectors of global memory that the whole grid asks for. An atomic addition counts only as a store. A
+        thread that reads an address twice in one iteration counts once, as NVRTC would keep the value."""
+        is_global, is_store = self.accesses["shared"] == 0, self.accesses["stores"] == 1
+        is_result = np.isin(self.accesses["address"], self.accesses["address"][is_global & is_store])
+        chosen = is_global & (is_store if stores else ~is_result)
+        each, requests = self.accesses[chosen], self.requests[chosen]
+        _, first = np.unique(each[["block", "trip", "thread", "address"]], return_index=True)
+        kept = slice(None) if stores else first
+        sectors = distinct(requests[kept] * 2**40 + each["address"][kept] // 32 - each["address"].min() // 32)
+        return len(sectors) * self.blocks / len(distinct(self.accesses["block"]))
+
     @property
     def trips(self):
         """The most times that a block's first thread comes to one access."""
@@ -65,16 +77,22 @@ class Trace(NamedTuple):
         return int(np.unique(each["block"] * 1024 + each["thread"], return_counts=True)[1].max())
 
 
-def trace(op, folder, decisions=None):
+def _smooth(op, positions):
+    if op.name.startswith("deformable"):
+        return op.sample(positions, np.random.default_rng(0))
+    pixels = np.stack(np.unravel_index(np.arange(op.points) % math.prod(op.size), op.size)) + 0.25
+    return pixels[::-1] if hasattr(op, "levels") else pixels  # a block's x comes first
+
+
+def trace(op, folder, decisions=None, **settings):
     """Of the last launch. Positions follow the queries, as a smooth flow's do; no other data bears on an address."""
     with_trips = functools.partial(re.sub, r"for \(\w+ (\w+) = .*\{", r"\g<0> Trip trip(\1);")
     library, file = build(op.exact, decisions or {}, folder, HOOKS, with_trips), folder / "trace.bin"
     sizes = [buffer.nbytes for buffer in (*op.inputs, *op.results)]
     if "i" in (last := op.inputs[-1]).axes:
-        pixels = np.unravel_index(np.arange(op.points) % math.prod(op.size), op.size)
         sizes[len(op.inputs) - 1] = folder / "positions.bin"
-        np.broadcast_to(np.stack(pixels) + 0.25, last.shape).astype(last.dtype).tofile(folder / "positions.bin")
-    launches = call("tracing", library, 0, sizes, op.scalars(op.exact), EMULATOR_TRACE=str(file))
+        np.broadcast_to(_smooth(op, last), last.shape).astype(last.dtype).tofile(folder / "positions.bin")
+    launches = call("tracing", library, 0, sizes, op.scalars(op.exact), EMULATOR_TRACE=str(file), **settings)
     name, blocks, threads = launches.split()[-3:]
     accesses = np.fromfile(file, ACCESS)
     file.unlink()
@@ -116,6 +134,12 @@ class Code(NamedTuple):
         return body.count(r"\bLDS") / body.count(r"\bFFMA")
 
     @property
+    def instructions_per_product(self):
+        """In the innermost loop of those that multiply most."""
+        body = max(self.loops, key=lambda body: body.count(r"\bFFMA"))
+        return body.instructions / body.count(r"\bFFMA")
+
+    @property
     def in_flight(self):
         """The most loads that are started before an instruction reads the result of one."""
         pending, most = set(), 0
@@ -131,7 +155,11 @@ class Code(NamedTuple):
 
 def machine_code(kernel, folder, decisions=None):
     """By variant."""
-    cubin, source = folder / "kernel.cubin", compiler.listing(kernel, TARGET, decisions or {})
+    return compiled(compiler.listing(kernel, TARGET, decisions or {}), folder)
+
+
+def compiled(source, folder):
+    cubin = folder / "kernel.cubin"
     cubin.write_bytes(nvrtc.find(TARGET).compile(source, TARGET))
     (tool,) = (file for file in importlib.metadata.files("nvidia-cuda-nvdisasm") if file.name == "nvdisasm")
     _, *parts = re.split(r"^\.text\.(\w+):$", execute(tool.locate(), "-c", cubin), flags=re.MULTILINE)

@@ -9,7 +9,7 @@
 #include "grid.h"
 
 #define __global__
-#define __device__ static inline
+#define __device__ static inline __attribute__((always_inline))  // so that each call's accesses have their own site
 #define __launch_bounds__(threads)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __shared__ static  // a named section would hide overruns from AddressSanitizer
@@ -44,7 +44,7 @@ template <typename A, typename B> std::common_type_t<A, B> min(A a, B b) { retur
 template <typename A, typename B> std::common_type_t<A, B> max(A a, B b) { return a < b ? b : a; }
 #define atomicAdd(at, value) (*(at) += (value))  // fibers switch only at barriers
 
-template <int N> void add_lanes(float* to, const float (&terms)[N]) {
+template <int N> __device__ void add_lanes(float* to, const float (&terms)[N]) {
   struct __align__(4 * N) Vector { float at[N]; } sums = *(Vector*)to;
   for (int i = 0; i < N; i++) sums.at[i] += terms[i];
   *(Vector*)to = sums;

@@ -2,8 +2,10 @@
 //
 //   EMULATOR_REVERSED   the last block and thread go first
 //   EMULATOR_TRACE      a file for the accesses of a few blocks, which are then the only ones that run
+//   EMULATOR_SAMPLE     so many blocks are traced, from all over the grid; otherwise five, with the first and the last
 #include "grid.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -138,8 +140,12 @@ void run_grid(const Launch& launch) {
   std::vector<unsigned> order(launch.threads);
   for (unsigned i = 0; i < launch.threads; i++) order[reversed ? launch.threads - 1 - i : i] = i;
   current = &launch;
-  for (unsigned i = 0; i < launch.blocks && !(trace && i == TRACED); i++) {
-    blockIdx.x = trace && launch.blocks > TRACED ? (launch.blocks - 1ul) * i / (TRACED - 1) : reversed ? launch.blocks - 1 - i : i;
+  const char* sample = getenv("EMULATOR_SAMPLE");
+  const unsigned traced = sample ? atoi(sample) : TRACED;
+  for (unsigned i = 0; i < launch.blocks && !(trace && i == traced); i++) {
+    blockIdx.x = reversed ? launch.blocks - 1 - i : i;
+    if (trace && launch.blocks > traced)  // steps of the golden ratio fall in with no axis of the grid
+      blockIdx.x = sample ? fmod((i + 1) * 0.6180339887, 1) * launch.blocks : (launch.blocks - 1ul) * i / (traced - 1);
     tiles.clear();
     if (launch.has_barriers) run_in_fibers(order);
     else for (unsigned thread : order) threadIdx.x = thread, run_thread();

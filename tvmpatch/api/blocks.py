@@ -6,7 +6,8 @@ They work in float32 at least, and round once: in a half type, a sum could overf
 import math
 from typing import Any, NamedTuple
 
-from ..core.plan import Plan, Spec, explaining
+from ..core.op import Op
+from ..core.plan import PLANNERS, Plan, Spec, explaining
 from ..frontends import arrays, calls
 from ..frontends.base import Array
 from ..ops.moving import PairsLookup, Pyramid, PyramidLookup
@@ -73,6 +74,27 @@ def _costs_shape(op: Any, coords: Spec) -> tuple[Any, ...]:
     return op.batch, op.levels * math.prod(op.counts.values()), *coords.shape[2:]
 
 
+def operators(rank: int, features: Spec, num_levels: int, radius: int, stored: bool) -> dict[str, Op]:
+    """Those of a block on two such feature maps, by what each gives."""
+    checks.axes("shape", features, 4)
+    checks.floats(shape=features)
+    (batch, _, height, width), size = features.shape, features.shape[-rank:]
+    levels, radius = checks.integer("num_levels", num_levels), checks.integer("radius", radius, 0)
+    _check_levels(features.shape, rank, levels)
+    coords, options = Spec((batch, 2, height, width), "float32"), (size, levels, radius, features.dtype)
+    pooled = PLANNERS["pyramid"].function(features, levels, rank, True, not stored)
+    if stored:
+        return {"pyramid": pooled.op, "costs": _in_pyramid(PairsLookup, coords, *options, channels=1)}
+    queries = PLANNERS["pyramid"].function(features, 1, rank, False, True)
+    costs = PLANNERS["pyramid_lookup"].function(*queries.results, *pooled.results, coords, *options)
+    return {"queries": queries.op, "pyramid": pooled.op, "costs": costs.op}
+
+
+def _check_levels(shape: tuple[Any, ...], rank: int, levels: int) -> None:
+    if any(extent < 2 ** (min(levels, MOST_LEVELS) - 1) for extent in shape[-rank:]):
+        raise ValueError(f"fmap2, of shape {shape}, is too small for {levels} levels")
+
+
 class _Block:
     """It either multiplies all pairs of pixels once, or keeps the features and multiplies them in each lookup."""
 
@@ -90,8 +112,7 @@ class _Block:
             )
             if any(first.shape[i] != second.shape[i] for i in range(4 - rank)):
                 raise ValueError(f"fmap1 and fmap2 do not match: {tuple(first.shape)} and {tuple(second.shape)}")
-            if any(extent < 2 ** (min(self.num_levels, MOST_LEVELS) - 1) for extent in second.shape[-rank:]):
-                raise ValueError(f"fmap2, of shape {tuple(second.shape)}, is too small for {num_levels} levels")
+            _check_levels(tuple(second.shape), rank, self.num_levels)
             checks.integer("the channels", int(first.shape[1]))
         self._shape, self._size = first.shape, tuple(second.shape[-rank:])
         self._options = self._size, self.num_levels, self.radius, glue.spec(first).dtype

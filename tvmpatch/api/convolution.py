@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from types import MappingProxyType
 from typing import Any
 
@@ -191,49 +192,60 @@ def deform_conv2d(
         filters, depth, *kernel = [int(extent) for extent in weight.shape]
         groups = _groups(input.shape[1], tuple(weight.shape))
         matrices = weight.reshape(groups, filters // groups, depth * math.prod(kernel))
-        result = _product(matrices, moved, {"kernel_size": kernel, **window})
+        result = _in_pieces(matrices, moved, {"kernel_size": kernel, **window})
         result = result.reshape(input.shape[0], filters, *moved[1].shape[2:])
         if bias is not None:
             result = result + glue.typed(glue.shaped("bias", bias, filters), result.dtype)[:, None, None]
         return result if out is None else glue.copied_into(out, result, given)
 
 
-def _product(matrices: Array, moved: list[Array], window: dict[str, Any]) -> Array:
-    """Of the weight's `matrices` with the columns of the input, its offsets and perhaps its mask.
+def _in_pieces(matrices: Array, moved: list[Array], window: dict[str, Any]) -> Array:
+    """The product of the weight's `matrices` with the columns of the input, its offsets and perhaps its mask.
 
-    Large columns are made in pieces, each no larger than the arguments and the result together. In a graph, that is
-    left to its compiler."""
+    Large columns are made in pieces, each no larger than half the arguments and the result together. In a graph, that
+    is left to its compiler."""
     (input, offset, *_), (groups, filters, terms) = moved, matrices.shape
 
-    def columns(first_row: int | None, input: Array, offset: Array, mask: Array | None = None) -> Array:
-        if first_row is None:
-            found = deformable_unfold(input, offset, mask=mask, **window)
-        else:
-            found = columns_of_rows(input, offset, mask=mask, first_row=first_row, window=[*window.values()])
-        return found.reshape(found.shape[0], groups, terms, found.shape[2])
+    def whole(input: Array, offset: Array, mask: Array | None) -> Array:
+        return deformable_unfold(input, offset, mask=mask, **window)
 
     if not glue.are_plain(matrices, *moved):
-        return glue.product(matrices, columns(None, *moved))
+        return _product(matrices, whole, moved, recomputes=False)
     batch, _, height, width = offset.shape
-    row_bytes, result_bytes = (
-        groups * each * width * input.dtype.itemsize for each in (terms, batch * filters * height)
-    )
-    room = max(sum(each.nbytes for each in (matrices, *moved)) + result_bytes, SMALL_COLUMNS)
-    # A library may copy the weight, or its gradient, for each image of a product.
-    images = room // max(height * row_bytes, matrices.nbytes, 1)
-    if images >= batch:
-        return glue.product(matrices, columns(None, *moved))
+    row_bytes = groups * terms * width * input.dtype.itemsize
+    result_bytes = batch * groups * filters * height * width * input.dtype.itemsize
+    room = max((sum(each.nbytes for each in (matrices, *moved)) + result_bytes) // 2, SMALL_COLUMNS)
+    if batch * height * row_bytes <= room:
+        return _product(matrices, whole, moved, recomputes=False)
 
     remembered_plan("deformable_unfold", dict(zip(("input", "offset", "mask"), map(glue.spec, moved))), window)
-    rows, results = _even(height, room // row_bytes), []
-    for input, *by_row in zip(*(glue.split(each, _even(batch, images), 0) for each in moved)):
-        pieces = enumerate(zip(*(glue.split(each, rows, 2) for each in by_row)))
-        products = [
-            glue.recomputed_product(matrices, functools.partial(columns, number * rows), input, *piece)
-            for number, piece in pieces
-        ]
+    images, rows, results = _even(batch, room // (height * row_bytes)), _even(height, room // row_bytes), []
+    for input, *by_row in zip(*(glue.split(each, images, 0) for each in moved)):
+        products = []
+        for number, piece in enumerate(zip(*(glue.split(each, rows, 2) for each in by_row))):
+            part = functools.partial(columns_of_rows, first_row=number * rows, window=[*window.values()])
+            products.append(_product(matrices, part, [input, *piece], recomputes=True))
         results.append(glue.joined(products, 3))
     return glue.joined(results, 0)
+
+
+def _product(matrices: Array, unfold: Callable[..., Array], moved: list[Array], recomputes: bool) -> Array:
+    """As `(N, groups, filters, windows)`."""
+    (groups, filters, terms), (batch, _, height, width) = matrices.shape, moved[1].shape
+    # A library may copy the weight, or its gradient, for each image. Where the columns are smaller, they are copied
+    # instead, into those of one wide image.
+    is_one_image = glue.are_fixed(matrices, batch, height, width) and batch > 1 and filters > height * width
+
+    def columns(input: Array, offset: Array, mask: Array | None = None) -> Array:
+        found = unfold(input, offset, mask=mask).reshape(batch, groups, terms, height * width)
+        return glue.permuted(found, 1, 2, 0, 3).reshape(1, groups, terms, -1) if is_one_image else found
+
+    result = (
+        glue.recomputed_product(matrices, columns, *moved) if recomputes else glue.product(matrices, columns(*moved))
+    )
+    if is_one_image:
+        return glue.dense(glue.permuted(result.reshape(groups, filters, batch, height * width), 2, 0, 1, 3))
+    return result
 
 
 def _even(count: int, most: int) -> int:

@@ -124,6 +124,10 @@ def permuted(x: Array, *order: int) -> Array:
     return x.permute(order) if arrays.is_tensor(x) else x.transpose(order)
 
 
+def dense(x: Array) -> Array:
+    return x.contiguous() if arrays.is_tensor(x) else x if calls.is_jax(x) else library(x).ascontiguousarray(x)
+
+
 def split(x: Array, length: int, axis: int) -> Sequence[Array]:
     """In pieces of that length, and a shorter last one."""
     if x.shape[axis] <= length:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..api import checks
+from ..api import blocks, checks
 from ..core.dtypes import DTYPES
 from ..core.formula import Formula, refusals
 from ..core.op import Op
@@ -14,6 +14,7 @@ from ..core.plan import PLANNERS, Plan, Spec, plan
 from . import arguments
 
 KERNEL = "kernel"  # the op of an entry that gives an operator's own fields, for a call that no function describes
+BLOCKS = {"CorrBlock": 2, "CorrBlock1D": 1}  # with the axes that each pools; an entry stands for all its kernels
 NOT_CHANNELS = "shape may leave only a batch or a spatial axis free, not the channels"
 
 
@@ -76,11 +77,29 @@ def parse_all(listed: Iterable[Any], source: str) -> list[Entry]:
 
 
 def _kernels_of(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    if fields.get("op") in [*BLOCKS]:
+        return _kernels_of_block(fields)
     if fields.get("op") != "correlation_grad":
         return [fields]
     if "grad" in fields:
         return [fields | {"op": "correlation"}]
     return [fields | {"op": "correlation", "grad": i, "name": f"{fields.get('name')}_{i}"} for i in (0, 1)]
+
+
+def _kernels_of_block(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    defaults: dict[str, Any] = {"dtype": "float32", "num_levels": 4, "radius": 4, "stored": False}
+    known = "name", "op", "shape", "calls", *defaults
+    if unknown := [key for key in fields if key not in known]:
+        raise ValueError(f"unknown key {unknown[0]!r}; {fields['op']} takes {', '.join(known)}")
+    if missing := [key for key in ("name", "shape") if key not in fields]:
+        raise ValueError(f"the key {missing[0]!r} is missing")
+    dtype, levels, radius, stored = (fields.get(key, default) for key, default in defaults.items())
+    features = Spec(checks.shape("shape", fields["shape"]), checks.word("dtype", dtype, [*DTYPES]))
+    found = blocks.operators(BLOCKS[fields["op"]], features, levels, radius, checks.flag("stored", stored))
+    calls = {"calls": fields["calls"]} if "calls" in fields else {}
+    return [
+        {"name": f"{fields['name']}_{part}", "op": KERNEL, KERNEL: op.to_json(), **calls} for part, op in found.items()
+    ]
 
 
 def parse(fields: dict[str, Any]) -> Entry:

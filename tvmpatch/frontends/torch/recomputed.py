@@ -26,7 +26,7 @@ class Product(torch.autograd.Function):
                 # A gradient must stop at these views, even if one input was computed from another.
                 inputs = [x.view_as(x) for x in inputs]
                 factor = ctx.make(*inputs)
-            d_weight = (d_result @ factor.mT).sum(0) if needs_weight else None
+            d_weight = _summed(d_result @ factor.mT) if needs_weight else None
             learned = [x for x, is_needed in zip(inputs, needed) if is_needed]
             if not learned:
                 return None, d_weight, *[None] * len(inputs)
@@ -34,3 +34,8 @@ class Product(torch.autograd.Function):
             del factor  # its gradient can take its memory
             found = iter(torch.autograd.grad([edge], learned, [weight.mT @ d_result], create_graph=is_differentiated))
         return None, d_weight, *(next(found) if is_needed else None for is_needed in needed)
+
+
+def _summed(by_image: Tensor) -> Tensor:
+    """With no copy where there is one image."""
+    return by_image[0] if len(by_image) == 1 else by_image.sum(0)
