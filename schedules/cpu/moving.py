@@ -9,12 +9,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from tvmpatch.ops.moving.sample import OWN
+
 from ..graph import apart
 from ..primitives import Boxed, Prefetch, Sparse
 from ..queries import SAMPLES, inverted, last_of_queries
 from ..space import Loop, Loops, Space, divisor
 from .common import TILE_BYTES, evenly, lane_loops, portions, real_lanes, tile, transpose, vectorize
-from .general import plain
 
 
 def has_planes(w: Any) -> bool:
@@ -23,8 +24,6 @@ def has_planes(w: Any) -> bool:
 
 
 def moving(space: Space) -> None:
-    if space.op.name in SAMPLES and len(space.op.results) > 1:  # only a GPU takes all their gradients at once
-        return plain(space)
     w, last, stages = space.op, last_of_queries(space), space.stages()
     # With a plane for each channel and tap, there are too many for short runs of each.
     planes = space.algorithm == "rows" and any({"k", "c"} <= {*[*each.axes][:-1]} for each in (*w.inputs, *w.results))
@@ -35,6 +34,8 @@ def moving(space: Space) -> None:
     for plane in copies:
         for reader in space.sch.get_consumers(plane):
             space.reads(space.sch.get(reader).name_hint, plane, _own_head)
+    if w.name in SAMPLES and len(w.results) > 1:
+        return _all_gradients(space, last, queries)
     if w.scatters and (space.algorithm == "planes" or len(w.results) > 1):
         head, task = _scatter_into_plane(space, last, queries)
     elif space.algorithm == "planes":
@@ -45,6 +46,30 @@ def moving(space: Space) -> None:
     fill_tiles(space, [each for each in stages if each not in (*passes, last)], task)
     for plane in copies:
         _fill(space, space.place(plane, head))
+
+
+def _all_gradients(space: Space, scatter: str, queries: int) -> None:
+    """Those of a `sample`, in two passes: the image's, and from one set of dot products all the others."""
+    sch, others = space.sch, [result.name for result in space.op.results[1:]]
+    placed = *copy_images(space), scatter, *others
+    stages = [stage for stage in space.stages() if stage not in placed]
+    fill_tiles(space, [each for each in stages if not each.startswith(OWN)], _scatter(space, scatter, queries))
+
+    tiles, inner = [], {}
+    for result in others:
+        loops = space.loops(result)
+        blocks, loops["q"] = tile(space, loops["q"], queries, exact=True)
+        sch.reorder(loops.pop("n"), loops.pop("g"), blocks, *loops.values())
+        tiles.append(blocks)
+        inner[result] = [*loops]
+    if len(tiles) > 1:
+        sch.merge(*tiles)
+    tasks = sch.get_loops(others[0])[:3]
+    space.parallel(*tasks)
+    space.mark(tasks[0], Boxed())
+    for result, names in inner.items():
+        _fill(space, dict(zip(names, sch.get_loops(result)[3:])))
+    fill_tiles(space, [each for each in stages if each.startswith(OWN)], tasks[-1])
 
 
 def copy_images(space: Space) -> list[str]:
@@ -175,7 +200,9 @@ def _source(space: Space, stage: str, loops: Loops) -> str | None:
     """The axis along which a stage's source is dense, if the stage moves the channels to the other side."""
     if stage.endswith("_rows"):
         return [name for name in loops if name[0] in "qx"][-1]
-    return "c" if stage in ("out", "columns") and space.algorithm == "rows" and "c" in [*loops][:-1] else None
+    return (
+        "c" if stage in ("out", "columns", "d_image") and space.algorithm == "rows" and "c" in [*loops][:-1] else None
+    )
 
 
 def _fill(space: Space, loops: Loops, source: str | None = None, alone: bool = False) -> Loop:

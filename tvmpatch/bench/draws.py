@@ -29,6 +29,8 @@ FUNCTIONS = {
     "cost_volume": 4,
     "aggregate": 2,
 }
+MOVING = {"sample": 4, "lookup": 2, "na2d": 2, "na1d": 1}  # these take every sixth number
+BATCHES, CHANNELS = (1, 1, 1, 2, 4, 8, 32), (1, 1, 2, 3, 3, 8, 16, 24, 32, 64, 96, 256)
 TYPES = {"float32": 14, "float64": 1, "float16": 2, "bfloat16": 2, "uint8": 1}
 TAPS = {1: 2, 2: 4, 3: 12, 4: 3, 5: 4, 7: 4, 8: 3, 11: 1, 16: 3, 32: 2, 64: 2, 128: 1, 256: 1, 400: 1, 512: 1, 1024: 1}
 ORDERS = {"ncko": 4, "ncok": 2, "nock": 2, "nokc": 2, "ckno": 1}
@@ -55,6 +57,8 @@ class Draw(NamedTuple):
 
 def draw(seed: int, number: int) -> Draw:
     rng = random.Random(f"{seed} {number}")
+    if number % 6 == 5:
+        return _moving(rng, number)
     function, dtype = _among(rng, FUNCTIONS), _among(rng, TYPES)
     while True:
         with contextlib.suppress(ValueError):  # no window fits
@@ -69,6 +73,43 @@ def draw(seed: int, number: int) -> Draw:
     return Draw(entry, tensors, training, rng.random() < 0.2, tensors and image and rng.random() < 0.15)
 
 
+def _moving(rng: random.Random, number: int) -> Draw:
+    """In float32, as `grid_sample` takes its positions in the image's type."""
+    function = _among(rng, MOVING)
+    while True:
+        with contextlib.suppress(ValueError):  # the window does not fit
+            entry = entries.parse({"name": str(number), "op": function, **_moving_fields(rng, function)})
+            if entry.op.nbytes <= MOST_BYTES and entry.op.flops <= MOST_PRODUCTS // 4:  # the peers store every term
+                break
+    tensors = rng.random() < 0.65
+    return Draw(entry, tensors, tensors and rng.random() < 0.45, rng.random() < 0.2, False)
+
+
+def _moving_fields(rng: random.Random, function: str) -> dict[str, Any]:
+    rank = int(function[2]) if function.startswith("na") else _among(rng, {1: 1, 2: 8, 3: 1})
+    batch, channels, size = rng.choice(BATCHES), rng.choice(CHANNELS), _size(rng, rank)
+    if function.startswith("na"):
+        window = {"kernel_size": rng.choice([3, 5, 7, 7, 13, 63][: 7 - rank]), "dilation": rng.choice([1, 1, 1, 2])}
+        return {"shape": [batch, *size, rng.choice([1, 2, 4, 8]), rng.choice([16, 32, 32, 64])], **window}
+    groups = rng.choice([each for each in (1, 1, 1, 2, 8) if channels % each == 0])
+    fields = {
+        "shape": [batch, channels, *size],
+        "groups": groups,
+        "pad_mode": rng.choice(["zeros", "zeros", "replicate"]),
+    }
+    if function == "lookup":
+        reach = rng.choice([1, 2, 3, 4][: 7 - 2 * rank + 1])
+        return fields | {"shifts": [-reach, reach + 1, 1]}
+    fields |= {"taps": rng.choice([1, 1, 4, 9]), "weighted": rng.random() < 0.4, "reduce": rng.choice([None, "sum"])}
+    fields |= {"points": [rng.choice([200, 5000])]} if rng.random() < 0.25 else {}
+    return fields | ({"shape": [batch, *size, channels], "channels_last": True} if rng.random() < 0.3 else {})
+
+
+def _size(rng: random.Random, rank: int) -> list[int]:
+    pixels, stretch = math.exp(rng.uniform(math.log(64), math.log(FULL_HD))), rng.uniform(1, 1.8)
+    return [max(round((pixels / stretch) ** (1 / rank) * (stretch if i == rank - 1 else 1)), 2) for i in range(rank)]
+
+
 def _among(rng: random.Random, shares: dict[Any, int]) -> Any:
     return rng.choices(list(shares), list(shares.values()))[0]
 
@@ -76,9 +117,7 @@ def _among(rng: random.Random, shares: dict[Any, int]) -> Any:
 def _fields(rng: random.Random, function: str, dtype: str) -> dict[str, Any]:
     any_rank = function in ("unfold", "fold", "extract", "combine", "cost_volume", "aggregate")
     rank = _among(rng, {1: 2, 2: 7, 3: 1}) if any_rank else 2
-    pixels, stretch = math.exp(rng.uniform(math.log(64), math.log(FULL_HD))), rng.uniform(1, 1.8)
-    size = [max(round((pixels / stretch) ** (1 / rank) * (stretch if i == rank - 1 else 1)), 2) for i in range(rank)]
-    batch, channels = rng.choice([1, 1, 1, 2, 4, 8, 32]), rng.choice([1, 1, 2, 3, 3, 8, 16, 24, 32, 64, 96, 256])
+    size, batch, channels = _size(rng, rank), rng.choice(BATCHES), rng.choice(CHANNELS)
     fields: dict[str, Any] = {"shape": [batch, channels, *size]} | ({} if dtype == "float32" else {"dtype": dtype})
     if function in ("correlation", "spatial_correlation_sample", "cost_volume", "aggregate"):
         return fields | _shifts(rng, function, rank, channels)

@@ -45,11 +45,9 @@ def bench(
             raise ValueError("--layers has its own rows, and takes no workload, --unseen, --sweep or --plot")
         return _layers(_own_target(target), only, rounds, json_path)
     if count:
-        if source or unseen or plot or target != "cpu":
-            raise ValueError(
-                "--sweep draws its own calls for the CPU, and takes no workload, --unseen, --plot or --target"
-            )
-        return _sweep(count, seed, only, rounds, json_path)
+        if source or unseen or plot:
+            raise ValueError("--sweep draws its own calls, and takes no workload, --unseen or --plot")
+        return _sweep(_own_target(target), count, seed, only, rounds, json_path)
     if unseen:
         jit.use_records = False
         groups = {f"unseen shapes, seed {seed}": suites.unseen(seed)}
@@ -103,7 +101,9 @@ def _layers(target: targets.Target, only: list[str] | None, rounds: int, json_pa
     _write(json_path, machine, [row._asdict() for row in rows])
 
 
-def _sweep(count: int, seed: int, only: list[str] | None, rounds: int, json_path: Path | None) -> None:
+def _sweep(
+    target: targets.Target, count: int, seed: int, only: list[str] | None, rounds: int, json_path: Path | None
+) -> None:
     if not data.has_torch():
         raise ValueError("--sweep compares with PyTorch, which is not installed")
     timing.keep_freed_pages()
@@ -112,8 +112,8 @@ def _sweep(count: int, seed: int, only: list[str] | None, rounds: int, json_path
     wanted = options.selected([each.entry for each in drawn], only)
     for each in (each for each in drawn if each.entry in wanted):
         console.print(f"timing {each.entry.name}: {each.description}", style="dim")
-        results.append(sweep.measure(each, rounds))
-    machine = _machine(targets.host())
+        results.append(sweep.measure(each, rounds, target))
+    machine = _machine(target)
     console.print(f"\nsweep, seed {seed}: milliseconds on {machine}", *tables.swept(results), sep="\n")
     _write(json_path, machine, [{**each._asdict(), "speedup": each.speedup} for each in results])
 

@@ -105,7 +105,7 @@ class Op:
         return None
 
     def all_gradients_pay(self, on_gpu: bool) -> bool:
-        """Whether that operator is faster than one for each gradient."""
+        """Whether that operator is faster there than one for each gradient."""
         return not on_gpu
 
     @property

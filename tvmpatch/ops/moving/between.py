@@ -115,11 +115,12 @@ class Points:
         self.op, self.rows = op, rows
         self.far = (2 * long(op.margin)).astype(op.position_type)
         self.lost = -2 * self.far
-        axes = self._axes({})
+        axes, prefix = self._axes({}), rows.prefix
         self.positions = [
-            stage(f"position{i}", axes, functools.partial(self._position, i), whole=True) for i in range(op.rank)
+            stage(f"{prefix}position{i}", axes, functools.partial(self._position, i), whole=True)
+            for i in range(op.rank)
         ]
-        self.corners = [stage(f"corner{i}", axes, functools.partial(self._corner, i)) for i in range(op.rank)]
+        self.corners = [stage(f"{prefix}corner{i}", axes, functools.partial(self._corner, i)) for i in range(op.rank)]
 
     def _axes(self, inner: dict[str, Dim]) -> dict[str, Dim]:
         leading = {name: extent for name, extent in self.op.point_axes.items() if name != "k"}
@@ -189,7 +190,7 @@ class Points:
             return functools.reduce(tirx.Add, terms) if terms else tirx.abs(one - one)
 
         slopes = {"i": op.places[0].axes["i"]} if wanted in directions else {}
-        return stage(name, self._axes(slopes | {f"u{i}": 2 for i in range(op.rank)}), share)
+        return stage(rows.prefix + name, self._axes(slopes | {f"u{i}": 2 for i in range(op.rank)}), share)
 
     def own_shares(self) -> Array:
         """The stage `shares`, for the operator's one result."""

@@ -1,6 +1,7 @@
 """The three things that a query does with the channels under its window: multiply them by its own, mix them, or add
 its own to them."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -43,7 +44,15 @@ class Rows:
         self.buffers = {buffer.name: _flattened(buffer) if flat else buffer for buffer in (*op.inputs, *op.results)}
         self.inputs = {buffer.name: op.placeholder(self.buffers[buffer.name]) for buffer in op.inputs}
         self.output, self.queries = self.buffers[op.output.name], op.points
+        self.prefix = ""  # of its stages' names
         self._read: dict[str, Term] = {}
+
+    def again(self, prefix: str) -> "Rows":
+        """For a second pass over the queries, which works out its own stages. The images' copies serve both."""
+        other = copy.copy(self)
+        images = (name for name in self.inputs if "x0" in self.buffers[name].axes)
+        other.prefix, other._read = prefix, {name: self.read(name) for name in images}
+        return other
 
     def read(self, name: str) -> Term:
         """An input, in the type of the sums."""
@@ -59,7 +68,7 @@ class Rows:
             return stage(f"{name}_plane", by_group(buffer.axes), element).__getitem__
         if not self.dense or "c" not in buffer.axes or [*buffer.axes][-1] == "c":
             return element
-        return stage(f"{name}_rows", _last(buffer.axes, "c"), element).__getitem__
+        return stage(f"{self.prefix}{name}_rows", _last(buffer.axes, "c"), element).__getitem__
 
     def in_arrays(self, index: Index) -> Index:
         """A stage's index as one of the inputs."""

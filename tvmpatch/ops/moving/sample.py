@@ -15,6 +15,8 @@ from ..portable import moving
 from .between import Interpolating, Points
 from .rows import Rows, Window
 
+OWN = "own_"  # it starts the names of the stages that only the gradients of the weights and positions need
+
 
 class Sample(Interpolating, name="sample"):
     """The sum of `values[k, q] * weights[k, q] * image[positions[k, q]]`. If `reduced`, a query's `taps` k share one
@@ -60,8 +62,8 @@ class Sample(Interpolating, name="sample"):
         return Gradient(self.replace(result="all"), ("d_out", *(buffer.name for buffer in self.inputs)))
 
     def all_gradients_pay(self, on_gpu: bool) -> bool:
-        """A CPU's scatter has too few tasks for the rest to join it."""
-        return on_gpu
+        """On a CPU, only the weights and the positions share their reads."""
+        return on_gpu or self.weighted
 
     @property
     def places(self) -> list[Buffer]:
@@ -120,12 +122,19 @@ class Sample(Interpolating, name="sample"):
     def _all_gradients(self, rows: Rows, points: Points, window: Window) -> list[Array]:
         """A point at NaN is left out of the window, and keeps NaN in its shares. So it adds nothing to the image's
         gradient, and has NaN for its own."""
-        shares, slopes = points.shares("shares", [], "", False), points.shares("slopes", ["out"], "out", False)
-        dots = rows.dots("dots", "values", "image", window)
+        shares = points.shares("shares", [], "", False)
+        d_image = rows.scatter(self.weighted_shares(rows, shares), rows.read("values"), window)
+        if not rows.flat:  # the scatter then has tasks of its own, which take all the queries in order
+            rows = rows.again(OWN)
+            points = Points(self, rows)
+            shares, window = points.shares("shares", [], "", False), self.window_of(rows, points)
+        dots, slopes = (
+            rows.dots(f"{rows.prefix}dots", "values", "image", window),
+            points.shares("slopes", ["out"], "out", False),
+        )
         d_positions = rows.out(self._interpolated(rows, dots, slopes, self.weighted), -1)
         d_weights = [rows.out(self._interpolated(rows, dots, shares, False), 1)] if self.weighted else []
-        # The image comes last, as its sums may be copied in a later pass.
-        return [*d_weights, d_positions, rows.scatter(self.weighted_shares(rows, shares), rows.read("values"), window)]
+        return [*d_weights, d_positions, d_image]  # the image comes last, as a later pass may copy its sums
 
     def _interpolated(self, rows: Rows, dots: Term, shares: Array, weighted: bool) -> Term:
         def total(index: Index) -> Expr:
@@ -153,7 +162,7 @@ class Sample(Interpolating, name="sample"):
 
     def _by_corner(self, rows: Rows, name: str, element: Term) -> Term:
         """A stage with an element for each pixel around a point. If `flat`, those are one vector, along the axis u."""
-        bits = {f"u{i}": 2 ** (self.rank - 1 - i) for i in range(self.rank)}
+        name, bits = rows.prefix + name, {f"u{i}": 2 ** (self.rank - 1 - i) for i in range(self.rank)}
         if not rows.flat:
             return stage(
                 name, rows.per_query({"k": self.taps} | dict.fromkeys(bits, 2)), element, whole=True
