@@ -57,7 +57,7 @@ def test_the_peers_compute_the_same(seed, monkeypatch):
             assert found or w is not drawn.entry.op
             for name, peer in found.items():
                 result = peer(*(inputs if "NumPy" in name else map(data.to_tensor, inputs)))
-                assert data.agrees(result, contest.problem(w).expected[0]), (name, drawn.description)
+                assert peers.agrees(w, result, contest.problem(w).expected[0]), (name, drawn.description)
 
 
 @pytest.mark.parametrize("kind", ["lookup", "sample", "attention"])
@@ -83,15 +83,17 @@ def test_the_sweep_lists_the_worst_first(cli, tmp_path, monkeypatch):
     assert printed == sorted(round(row["speedup"], 2) for row in listed) and len(printed) == 6
     assert [row["call"] for row in listed] == [draws.draw(4, number).description for number in range(6)]
     assert "takes no workload" in cli("bench", "--sweep", 1, "--unseen", fails=True)
-    monkeypatch.setattr(peers, "plain", lambda w: {"PyTorch wrong": lambda *x: torch.full(w.output.shape, 99.0)})
+    monkeypatch.setattr(
+        peers, "plain", lambda w, device: {"PyTorch wrong": lambda *x: torch.full(w.output.shape, 99.0)}
+    )
     with pytest.raises(RuntimeError, match="disagree"):
-        sweep.measure(draws.draw(4, 0)._replace(training=False), 1)
+        sweep.measure(draws.draw(4, 0)._replace(training=False), 1, targets.host())
 
 
 def test_the_sweep_varies_everything():
     drawn = [draws.draw(0, number) for number in range(400)]
-    ops = [each.entry.op for each in drawn]
-    assert {each.entry.fields["op"] for each in drawn} == set(draws.FUNCTIONS)
+    ops = [each.entry.op for each in drawn if each.entry.fields["op"] in draws.FUNCTIONS]
+    assert {each.entry.fields["op"] for each in drawn} == {*draws.FUNCTIONS, *draws.MOVING}
     assert {w.dtype for w in ops} == set(draws.TYPES) and {len(w.axes) for w in ops} == {1, 2, 3}
     assert {1, 1024} <= {axis.kernel for w in ops for axis in w.axes}
     assert all({getattr(each, flag) for each in drawn} == {False, True} for flag in draws.Draw._fields[1:])

@@ -146,14 +146,16 @@ def _scatter(space: Space, stage: str, queries: int) -> Loop:
     w, sch, rows = space.op, space.sch, space.algorithm == "rows"
     cleared, loops = inverted(space, stage)
     _pass(space, cleared)
-    share = w.channels
+    share, by_level = w.channels, w.name == "pyramid_lookup"  # no two levels share a pixel, so each may be a task
     if not space.stages("scores"):  # each task works out the weights anew, and a softmax is most of the work
-        share = max(w.channels * w.groups // space.choose("parts", 4, [2, 8]), 1)
+        share = max(w.channels * w.groups // space.choose("parts", 1 if by_level else 4, [1, 2, 4, 8]), 1)
     share = min(-(-share // real_lanes(space)) * real_lanes(space) if rows else share, w.channels)
     if rows and w.channels % real_lanes(space):  # the parts would share cache lines, and their threads fight for them
         share = w.channels
     parts, loops["c"] = sch.split(loops["c"], [None, share])
     tasks = [loops.pop("n"), loops.pop("g"), parts]
+    if by_level:
+        tasks.append(loops.pop("k"))
     blocks = _terms(space, loops, tasks, queries)
     apart(space, tasks)
     space.mark(tasks[0], Boxed())

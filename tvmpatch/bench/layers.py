@@ -33,6 +33,9 @@ ON_GPU: dict[str, Callable[[], Layer]] = {
     "dcn-video": lambda: layers.deformable_convolution(1, 128, (180, 320), 16),
     "warp": lambda: layers.warp(8, 3, (436, 1024)),
     "warp-3d": lambda: layers.warp(1, 2, (160, 192, 224)),
+    "nat-56-half": lambda: layers.neighbourhood_attention(64, 56, 2, "float16"),
+    "nat-14-half": lambda: layers.neighbourhood_attention(64, 14, 8, "float16"),
+    "nat-14": lambda: layers.neighbourhood_attention(64, 14, 8),
 }
 
 

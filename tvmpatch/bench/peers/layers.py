@@ -106,10 +106,12 @@ def unimatch(batch: int, size: Size) -> Layer:
     return Layer(features, lambda a, b: [local_correlation_with_flow(a, b, flow, RADIUS)], others)
 
 
-def neighbourhood_attention(batch: int, side: int, heads: int) -> Layer:
+def neighbourhood_attention(batch: int, side: int, heads: int, dtype: str = "float32") -> Layer:
     shape = [batch, side, side, heads, 32]
-    others = _operators_peers(lambda peer, q, k, v: [peer(v, q, k).view(shape)], op="na2d", shape=shape, kernel_size=7)
-    return Layer(torch.randn(3, *shape).unbind(), lambda *qkv: [na2d(*qkv, 7)], others)
+    others = _operators_peers(
+        lambda peer, q, k, v: [peer(v, q, k).view(shape)], op="na2d", shape=shape, dtype=dtype, kernel_size=7
+    )
+    return Layer(torch.randn(3, *shape, dtype=getattr(torch, dtype)).unbind(), lambda *qkv: [na2d(*qkv, 7)], others)
 
 
 def deformable_attention(batch: int, sizes: list[Size], queries: int = 0, dtype: torch.dtype = torch.float32) -> Layer:

@@ -4,6 +4,7 @@ The functions that these passes call are in vectors.h and prelude.h.
 """
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import tvm
@@ -27,7 +28,13 @@ def shuffled(body: tirx.Stmt) -> tirx.Stmt:
             return tasks
         before, lanes, after = statements[: found[0]], statements[found[0]], statements[found[0] + 1 :]
         first = tirx.IfThenElse(lanes.loop_var <= 0, sequence(*after), None)
-        task = sequence(*before, lanes.body, *_totals(last_store(lanes).buffer, lanes.extent.value), first)
+        # A thread whose query lies past the last skips its sum, and must still have something to offer.
+        sums = last_store(lanes).buffer
+        allocations = [each for each in before if isinstance(each, tirx.AllocBuffer)]
+        others = [each for each in before if not isinstance(each, tirx.AllocBuffer)]
+        zeros = _each(sums, lambda _: tirx.const(0, str(sums.dtype)))
+        totals = _each(sums, lambda own: tirx.call_extern(str(sums.dtype), "sum_lanes", own, lanes.extent.value))
+        task = sequence(*allocations, *zeros, *others, lanes.body, *totals, first)
         task = changed(lanes, kind=tirx.ForKind.PARALLEL, body=task, annotations={})
         for loop in reversed(loops):
             task = changed(loop, body=task)
@@ -36,12 +43,9 @@ def shuffled(body: tirx.Stmt) -> tirx.Stmt:
     return rewrite_loops(body, Tasks, with_lanes) if find_loop(body, AcrossLanes) else body
 
 
-def _totals(sums: Any, lanes: int) -> list[tirx.Stmt]:
+def _each(sums: Any, change: Callable[[Any], Any]) -> list[tirx.Stmt]:
     elements = ([*map(integer, index)] for index in itertools.product(*(range(int(side)) for side in sums.shape)))
-    return [
-        tirx.BufferStore(sums, tirx.call_extern(str(sums.dtype), "sum_lanes", tirx.BufferLoad(sums, at), lanes), at)
-        for at in elements
-    ]
+    return [tirx.BufferStore(sums, change(tirx.BufferLoad(sums, at)), at) for at in elements]
 
 
 def widened(body: tirx.Stmt) -> tirx.Stmt:

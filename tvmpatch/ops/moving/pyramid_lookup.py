@@ -106,8 +106,9 @@ class PyramidLookup(_InPyramid, name="pyramid_lookup"):
         return self.rows if self.rank == 1 else 1
 
     @property
-    def query_grid(self) -> tuple[Dim, ...]:
-        return self.rows, self.width
+    def query_grid(self) -> tuple[Dim, ...] | None:
+        is_empty = any(type(extent) is int and not extent for extent in (self.rows, self.width))
+        return None if is_empty else (self.rows, self.width)
 
     @property
     def results_by_boxes(self) -> tuple[str, ...]:
