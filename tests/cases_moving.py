@@ -138,6 +138,17 @@ def expected(function, arrays, options):
     return leaves, getattr(oracle_moving, function)(**leaves, **options)
 
 
+def _with_nan_where_lost(op, known, gradients):
+    """A point at NaN reads NaN, so its own gradients are NaN. The oracle gives them 0."""
+    if "positions" not in known:
+        return gradients
+    positions = torch.tensor(known["positions"].astype(float)).view(op.places[0].shape)
+    lost = positions.isnan().any([*op.places[0].axes].index("i"), keepdim=True)
+    image, *weights, slopes = gradients
+    own = *(each.reshape(lost.shape) for each in weights), slopes.reshape(positions.shape)
+    return [image, *(torch.where(lost, math.nan, each) for each in own)]
+
+
 def draw(seed, kind=None, dtype=None):
     """One kernel: the function's own, or one of its gradients or tangents, or all its gradients."""
     rng = random.Random(f"kernel {seed}")
@@ -156,7 +167,7 @@ def draw(seed, kind=None, dtype=None):
         known["d_out"] = generator.uniform(-1, 1, result.shape).astype(numpy_type(op.dtype))
         d_out, (op, names, _) = torch.tensor(known["d_out"].astype(float)), op.all_gradients
         gradients = torch.autograd.grad(result, [leaves[each] for each in operands], d_out)
-        result = torch.cat([each.flatten() for each in gradients])
+        result = torch.cat([each.flatten() for each in _with_nan_where_lost(op, known, gradients)])
         inputs = [known[each] for each in names]
     elif role != "forward":
         known["d_out"] = generator.uniform(-1, 1, result.shape).astype(numpy_type(op.output.dtype))

@@ -37,7 +37,7 @@ uint64_t trips[1024];  // for each thread, a hash of its loops' counters
 void run_thread() {
   const int64_t* w = current->words;
   current->kernel(w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], w[9], w[10], w[11], w[12], w[13], w[14], w[15],
-                  w[16], w[17], w[18], w[19]);
+                  w[16], w[17], w[18], w[19], w[20], w[21], w[22], w[23], w[24], w[25], w[26], w[27]);
 }
 
 void enter() {

@@ -19,7 +19,7 @@ struct Trip {
   ~Trip();
 };
 
-enum { MOST_WORDS = 20 };
+enum { MOST_WORDS = 28 };
 struct Launch {
   void (*kernel)(...);
   const char* name;
