@@ -5,13 +5,17 @@ CONDA = micromamba
 OLDEST = $(CURDIR)/.venv-oldest
 FRONT_ENDS = arrays contract jax layers layouts moving_roads onnx released torch tracing versions warm
 
-.PHONY: demo test test-oldest lint stress records kit
+.PHONY: demo test test-breadth test-oldest lint stress records kit
 
 demo: .venv/.examples
 	$(BIN)/python examples/stereo.py
 
 test: .venv/.test
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal -m "not breadth"
+
+# Checks that go through every kernel of the benchmark, every shipped record and every generation of GPU.
+test-breadth: .venv/.test
+	$(BIN)/pytest -n 2 --dist worksteal -m breadth
 
 # The front ends on the oldest PyTorch and JAX that are supported. The seeded draws test kernels, and are left out.
 test-oldest: $(OLDEST)/.test

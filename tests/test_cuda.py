@@ -132,6 +132,7 @@ def test_long_windows_and_repeated_padding_have_their_own_algorithms():
     assert not any(each.scratch for op in ops for each in compiler.cuda.variants(op.exact, emulator.TARGET, {}))
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(("major", "arch"), [(12, "sm_70"), (12, "sm_90"), (13, "sm_75"), (13, "sm_120")])
 def test_nvrtc_builds_every_operator_with_no_toolkit(major, arch, tmp_path, monkeypatch):
     (chosen,) = (each for each in nvrtc.installed() if each.major == major)

@@ -70,6 +70,7 @@ def counted(entry, folder):
     return found
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("entry", [*ROWS, *UNSEEN, *MOVING], ids=lambda entry: entry.name)
 def test_counts(entry, tmp_path, needs):
     needs("g++")

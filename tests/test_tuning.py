@@ -231,6 +231,7 @@ def test_records_are_shipped_for_the_benchmark():
 
 
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: f"{path.parent.name}/{path.stem}")
+@pytest.mark.breadth
 def test_a_shipped_record_replays(path, tmp_path):
     stored = records.read(path)
     (target,) = (each for each in (*targets.X86_LEVELS, targets.cuda("sm_90")) if each.name == path.parent.name)

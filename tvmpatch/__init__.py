@@ -3,7 +3,8 @@
 from . import _linux  # noqa: F401
 from .api.attention import na1d, na2d, na3d
 from .api.blocks import CorrBlock, CorrBlock1D
-from .api.convolution import deform_conv2d, deformable_unfold
+from .api.columns import deformable_unfold
+from .api.convolution import deform_conv2d
 from .api.correlation import correlation, correlation_grad, spatial_correlation_sample
 from .api.deformable import multi_scale_deformable_attn
 from .api.flow import local_correlation_with_flow

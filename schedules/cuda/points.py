@@ -9,7 +9,7 @@ from typing import Any
 from ..primitives import Atomic, ThreadEach
 from ..space import Loop, Loops, Space, divisor
 from .common import thread_each
-from .rows import cleared_first, join, read_own_channels
+from .passes import cleared_first, join, read_own_channels
 
 MOST_UNROLLED = 4  # channels, each with a load for every corner
 

@@ -14,7 +14,8 @@ from ..graph import apart
 from ..primitives import Alone, Atomic, BlockEach, Bounded, GatherLanes, InFlight, Interleaved, Lean, Wide, WideReads
 from ..queries import inverted
 from ..space import Loop, Loops, Space, divisor
-from .rows import cleared_first, copy_pass
+from .corners import in_order
+from .passes import cleared_first, copy_pass
 
 THREADS = 128
 TERMS = 16  # of each sum that shared memory holds at once
@@ -146,7 +147,7 @@ def _tile(space: Space, block: Loop) -> None:
     """The stages that serve a whole box. Their threads run along the queries."""
     for stage in space.stages("given", "box", "bounds", *reversed(POINTS)):
         loops = space.hold(stage, block, "shared")
-        tasks = [loops[name] for name in sorted(loops, key="q".__eq__)]
+        tasks = in_order(loops, along_queries=True)
         space.sch.reorder(*tasks)
         apart(space, tasks)
         if stage == "given":

@@ -12,12 +12,12 @@ from typing import Any
 from tvmpatch.core.dtypes import DTYPES
 
 from ..graph import apart
-from ..primitives import AcrossLanes, Atomic, BlockEach, GatherLanes, InFlight, Lean, Primitive, Wide
-from ..queries import inverted
+from ..primitives import AcrossLanes, Atomic, BlockEach, InFlight, Wide
 from ..space import Loop, Loops, Space, divisor
-from .common import SHARED_BYTES, WARP, real_size, thread_each
+from .common import SHARED_BYTES, WARP, real_size
+from .corners import in_order, place_points, read_corners, store_corners
+from .passes import SECTOR, cleared_first, copy_pass, join, read_own_channels, sources
 
-SECTOR = 32  # bytes; a warp should use all of each one that it touches
 LINE = 128  # bytes of a line of the cache
 MOST_UNROLLED = 12  # taps that a thread has in flight
 
@@ -54,41 +54,13 @@ def by_rows(space: Space) -> None:
         else:
             _elements(space, stage, inner[stage], in_registers)
     if space.stages("pixels") and not space.stages("dots"):
-        return _points(space, block)
+        return place_points(space, block)
     for stage in reversed(shared):
         loops = space.hold(stage, block, "shared")
         if space.summed(stage) == ["c"]:
             _dots(space, stage, loops)
         else:
             _elements(space, stage, loops, [stage] if space.summed(stage) else [])
-
-
-def _points(space: Space, block: Loop) -> None:
-    """One thread works out all that a point needs, from one read of its position."""
-    sch, last, stages = space.sch, [], space.stages("pixels", "weighted")
-    for stage in stages:
-        loops = space.place(stage, block, "shared")
-        corners = loops.pop("u")
-        tasks = _in_order(loops, along_queries=[*space.op.places[0].axes][-1] == "q")
-        sch.reorder(*tasks, corners)
-        last.append(tasks[-1])
-    sch.merge(*last)
-    for stage in stages:
-        *outer, corners = sch.get_loops(stage)
-        _store_corners(space, corners)
-    apart(space, outer[-len(tasks) :])
-    for stage in space.stages("position0", "position1", "position2"):
-        space.place(stage, outer[-1], "local")
-
-
-def _in_order(loops: Loops, along_queries: bool) -> list[Loop]:
-    return [loops[name] for name in sorted(loops, key=lambda name: along_queries and name == "q")]
-
-
-def _store_corners(space: Space, corners: Loop) -> None:
-    vector = _vector(space, corners)
-    space.sch.vectorize(vector)
-    space.mark(vector, GatherLanes())
 
 
 def _cheap_stages(space: Space) -> list[str]:
@@ -110,9 +82,8 @@ def _blocks(space: Space, ends: list[str], shared: list[str], threads: int) -> t
     outer = [name for name in ("ngk" if by_level else "ng") if name in space.loops(ends[0])]
     # If even one query overfills shared memory, the compiler finds room: see `compiler.cuda.spill`.
     fitting = max(SHARED_BYTES // _bytes_per_query(space, shared, outer), 1)
-    queries = min(
-        space.choose("queries", _usual_queries(space, threads), [8, 16, 32, 64]), 1 << fitting.bit_length() - 1
-    )
+    queries = space.choose("queries", _usual_queries(space, threads), [8, 16, 32, 64])
+    queries = min(queries, 1 << fitting.bit_length() - 1)
 
     tiles, inner = [], {}
     for stage in ends:
@@ -127,20 +98,6 @@ def _blocks(space: Space, ends: list[str], shared: list[str], threads: int) -> t
     return join(space, tiles, inner, BlockEach(threads))
 
 
-def join(space: Space, last: list[Loop], inner: dict[str, Loops], grid: Primitive) -> tuple[Loop, dict[str, Loops]]:
-    """Make the outer loops of some stages one grid, down to the `last` of each. Gives that loop, and those within."""
-    sch, stages = space.sch, [*inner]
-    if len(stages) > 1:
-        sch.merge(*last)
-    nests = {stage: sch.get_loops(stage) for stage in stages}
-    depth = len(nests[stages[0]]) - len(inner[stages[0]])
-    outer = nests[stages[0]][:depth]
-    apart(space, outer)
-    space.mark(outer[0], grid)
-    space.mark(outer[0], Lean(space.choose("registers", 64, [40, 128])))
-    return outer[-1], {stage: dict(zip(inner[stage], nests[stage][depth:])) for stage in stages}
-
-
 def _usual_queries(space: Space, threads: int) -> int:
     """One for each group of threads that shares a pixel; a whole warp of them where there are no channels."""
     lanes = min(max(space.op.channels // _width(space), 1), LINE // 16)
@@ -152,10 +109,8 @@ def _bytes_per_query(space: Space, stages: list[str], outer: list[str]) -> int:
     total = 0
     for stage in stages:
         skipped = {*outer, "q", *space.summed(stage)}
-        elements = math.prod(
-            space.extent(loop) or 1 for name, loop in space.loops(stage).items() if name not in skipped
-        )
-        total += elements * DTYPES[space.dtype(stage)].size
+        extents = [space.extent(loop) or 1 for name, loop in space.loops(stage).items() if name not in skipped]
+        total += math.prod(extents) * DTYPES[space.dtype(stage)].size
     return total
 
 
@@ -175,9 +130,8 @@ def _own_rows_are_strided(space: Space) -> bool:
     return is_read_in_place and not space.op.values_last
 
 
-def _share_channels(space: Space, loops: Loops, width: int, own: Sequence[Loop] = ()) -> tuple[Loop, Loop]:
-    """Threads take all those loops but their `own`. Gives the last loop over threads, and that over a thread's
-    channels."""
+def _share_channels(space: Space, loops: Loops, width: int, own: Sequence[Loop] = ()) -> Loop:
+    """Threads take all those loops but their `own`, and `width` channels each. Gives the last loop over threads."""
     pieces, channels = space.sch.split(loops.pop("c"), [None, width])
     if _own_rows_are_strided(space):
         runs, lanes = space.sch.split(pieces, [None, divisor(space.op.channels // width, max(4, 8 // width))])
@@ -188,11 +142,12 @@ def _share_channels(space: Space, loops: Loops, width: int, own: Sequence[Loop] 
     apart(space, tasks)
     space.unroll(channels)
     space.mark(channels, Wide())
-    return tasks[-1], channels
+    return tasks[-1]
 
 
 def _mix(space: Space, loops: Loops) -> None:
-    thread, _ = _share_channels(space, loops, _width(space))
+    """A thread sums its channels of all a query's taps, with several loads in flight."""
+    thread = _share_channels(space, loops, _width(space))
     sums, over = space.place("sums", thread, "local"), space.summed("sums")
     rolled, unrolled = _in_flight(space, [sums.pop(name) for name in over])
     space.sch.reorder(*rolled, *unrolled, *sums.values())
@@ -200,7 +155,7 @@ def _mix(space: Space, loops: Loops) -> None:
     space.sch.decompose_reduction("sums", [*rolled, *unrolled][0])
     space.mark(sums["c"], Wide())
     if space.stages("pixels"):
-        _read_corners(space, "sums_update", [thread, *rolled, *unrolled][-1 - space.op.rank])
+        read_corners(space, "sums_update", [thread, *rolled, *unrolled][-1 - space.op.rank])
 
 
 def _in_flight(space: Space, taps: list[Loop]) -> tuple[list[Loop], list[Loop]]:
@@ -231,6 +186,7 @@ def _line(space: Space, loops: Loops) -> Loop:
 
 
 def _scatter(space: Space, stage: str, loops: Loops) -> None:
+    """A thread adds its channels to the pixels of a few taps. Stored pairs have none, and it takes one tap."""
     place = loops.pop("x0")
     loops = {"q": loops["q"]} | loops
     if "c" not in loops:
@@ -241,32 +197,19 @@ def _scatter(space: Space, stage: str, loops: Loops) -> None:
     # With no vector atomics, a warp's scalar ones must lie side by side.
     has_vectors = real_size(space.op) == 4 and int(space.target.name.removeprefix("cuda-sm_").rstrip("a")) >= 90
     taps = _own_taps(space, loops)
-    thread, _ = _share_channels(space, loops, _width(space, 4) if has_vectors else 1, [*taps, place])
+    thread = _share_channels(space, loops, _width(space, 4) if has_vectors else 1, [*taps, place])
     space.unroll(*taps)
     space.mark(thread, Atomic())
-    _read_corners(space, stage, thread)
+    read_corners(space, stage, thread)
     space.mark(read_own_channels(space, stage, thread), Wide())
 
 
-def read_own_channels(space: Space, scatter: str, loop: Loop) -> Loop:
-    """Load them once for all the taps, each of which has a branch of its own. Gives the loop over those channels."""
-    sch, with_channels = space.sch, {each.name: [*each.axes] for each in space.op.inputs if "c" in each.axes}
-    (name,) = (name for name in _sources(space, scatter) if name.removesuffix("_rows") in with_channels)
-    copy = sch.cache_read(scatter, _sources(space, scatter).index(name), "local", [scatter])
-    sch.compute_at(copy, loop, preserve_unit_loops=True)
-    axes = with_channels.get(name, ["c"])
-    loops = sch.get_loops(copy)[axes.index("c") - len(axes) :]
-    if len(loops) > 1:
-        sch.reorder(*loops[1:], loops[0])
-    space.unroll(loops[0])
-    return loops[0]
-
-
 def _dots(space: Space, stage: str, loops: Loops) -> None:
+    """Up to a cache line's worth of threads share the dot products of a few taps."""
     sch, width = space.sch, _width(space)
     taps = _own_taps(space, loops)
     is_strided = _own_rows_are_strided(space)
-    tasks = _in_order(loops, along_queries=is_strided)
+    tasks = in_order(loops, along_queries=is_strided)
     sch.reorder(*tasks, *taps)
     apart(space, tasks)
     space.unroll(*taps)
@@ -280,75 +223,26 @@ def _dots(space: Space, stage: str, loops: Loops) -> None:
     sch.decompose_reduction(stage, lanes)
     space.mark(lanes, AcrossLanes())
     space.mark(channels, Wide())
-    _read_corners(space, f"{stage}_update", tasks[-1])
-
-
-def _read_corners(space: Space, stage: str, point: Loop) -> None:
-    """A point's pixels, and their shares, each come from shared memory as one vector."""
-    sch = space.sch
-    for name in space.stages("pixels", "weighted"):
-        read = _sources(space, stage)
-        if name in read:
-            copy = sch.cache_read(stage, read.index(name), "local", [stage])
-            sch.compute_at(copy, point, preserve_unit_loops=True)
-            sch.vectorize(_vector(space, sch.get_loops(copy)[-1]))
-
-
-def _sources(space: Space, stage: str) -> list[str]:
-    return [region.source.name for region in space.sch.get(space.sch.get_sblock(stage)).reads]
-
-
-def _vector(space: Space, corners: Loop) -> Loop:
-    rest, vector = space.sch.split(corners, [None, min(space.extent(corners) or 1, 16 // real_size(space.op))])
-    space.unroll(rest)
-    return vector
+    read_corners(space, f"{stage}_update", tasks[-1])
 
 
 def _elements(space: Space, stage: str, loops: Loops, sums: list[str]) -> None:
     """A stage with no channels. Its threads run along the queries if an array that it touches does."""
-    touched = {stage, *_sources(space, stage)}
+    touched = {stage, *sources(space, stage)}
     along_queries = any(
         [*each.axes][-1] == "q" for each in (*space.op.inputs, *space.op.results) if each.name in touched
     )
     corners = [loops.pop("u")] if "u" in loops else []
     is_copy, has_lines = stage in ("given", "dots"), any(name[0] in "st" for name in loops)
-    line = (
-        [_line(space, loops)] if has_lines and not is_copy else []
-    )  # its elements share their reads and their indices
-    tasks = _in_order(loops, along_queries)
+    # The elements of a line share their reads and their indices.
+    line = [_line(space, loops)] if has_lines and not is_copy else []
+    tasks = in_order(loops, along_queries)
     space.sch.reorder(*tasks, *corners, *line)
     apart(space, tasks)
     space.unroll(*line)
     if is_copy:
         space.mark(tasks[0], InFlight())
     for each in corners:
-        _store_corners(space, each)
+        store_corners(space, each)
     for each in sums:
         space.accumulate(each, tasks[-1], space.summed(each), 8)
-
-
-def copy_pass(space: Space, stage: str, threads: int) -> None:
-    """A pass that moves the channels of an array, or narrows it. A warp takes 8 pixels by 4 vectors of channels, which
-    fills its sectors on both sides."""
-    sch, loops, width = space.sch, space.loops(stage), _width(space, real_size(space.op))
-    pieces, channels = sch.split(loops.pop("c"), [None, width])
-    tasks = [*loops.values(), pieces]
-    if stage.endswith("_rows") or [*space.op.output.axes][-1] != "c":
-        *others, pixels = loops.values()
-        runs, pixels = sch.split(pixels, [None, SECTOR // DTYPES[space.op.dtype].size])
-        tasks = [*others, runs, pieces, pixels]
-    sch.reorder(*tasks, channels)
-    thread_each(space, tasks, threads, lanes=[channels])
-    space.unroll(channels)
-    space.mark(channels, Wide())
-
-
-def cleared_first(space: Space, stage: str, threads: int) -> tuple[str, Loops]:
-    """Clear a scatter in a pass of its own. Gives the name and the loops of what is left of the stage."""
-    cleared, loops = inverted(space, stage)
-    *others, last = cleared.values()
-    vectors, lanes = space.sch.split(last, [None, math.gcd(16 // real_size(space.op), space.extent(last) or 1)])
-    thread_each(space, [*others, vectors], max(threads, 256), lanes=[lanes])
-    space.unroll(lanes)
-    space.mark(lanes, Wide())
-    return f"{stage}_update", loops

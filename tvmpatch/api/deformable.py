@@ -1,4 +1,4 @@
-"""Deformable attention and deformable convolution."""
+"""Multi-scale deformable attention."""
 
 from collections.abc import Sequence
 from types import MappingProxyType
