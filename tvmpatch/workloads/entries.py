@@ -93,6 +93,7 @@ def _kernels_of_block(fields: dict[str, Any]) -> list[dict[str, Any]]:
         raise ValueError(f"unknown key {unknown[0]!r}; {fields['op']} takes {', '.join(known)}")
     if missing := [key for key in ("name", "shape") if key not in fields]:
         raise ValueError(f"the key {missing[0]!r} is missing")
+    _check_name(fields)
     dtype, levels, radius, stored = (fields.get(key, default) for key, default in defaults.items())
     features = Spec(checks.shape("shape", fields["shape"]), checks.word("dtype", dtype, [*DTYPES]))
     found = blocks.operators(BLOCKS[fields["op"]], features, levels, radius, checks.flag("stored", stored))
@@ -102,12 +103,16 @@ def _kernels_of_block(fields: dict[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
+def _check_name(fields: dict[str, Any]) -> None:
+    if not isinstance(fields["name"], str) or not fields["name"]:
+        raise TypeError(f"name must be text, got {fields['name']!r}")
+
+
 def parse(fields: dict[str, Any]) -> Entry:
     needed = "name", "op", KERNEL if fields.get("op") == KERNEL else "shape"
     if missing := [key for key in needed if key not in fields]:
         raise ValueError(f"the key {missing[0]!r} is missing; the entry has {', '.join(map(repr, fields))}")
-    if not isinstance(fields["name"], str) or not fields["name"]:
-        raise TypeError(f"name must be text, got {fields['name']!r}")
+    _check_name(fields)
     checks.sizes("calls", fields.get("calls", 1), 1)
     if isinstance(seconds := fields.get("program_seconds", 0), bool) or not isinstance(seconds, int | float):
         raise TypeError(f"program_seconds must be a number, got {seconds!r}")
