@@ -124,7 +124,7 @@ def _in_pieces(matrices: Array, moved: list[Array], window: dict[str, Any]) -> A
     is left to its compiler."""
     (input, offset, *_), (groups, filters, terms) = moved, matrices.shape
 
-    def whole(input: Array, offset: Array, mask: Array | None) -> Array:
+    def whole(input: Array, offset: Array, mask: Array) -> Array:
         return deformable_unfold(input, offset, mask=mask, **window)
 
     if not glue.are_plain(matrices, *moved):
@@ -155,7 +155,7 @@ def _product(matrices: Array, unfold: Callable[..., Array], moved: list[Array], 
     # instead, into those of one wide image.
     is_one_image = glue.are_fixed(matrices, batch, height, width) and batch > 1 and filters > height * width
 
-    def columns(input: Array, offset: Array, mask: Array | None = None) -> Array:
+    def columns(input: Array, offset: Array, mask: Array = None) -> Array:
         found = unfold(input, offset, mask=mask).reshape(batch, groups, terms, height * width)
         return glue.permuted(found, 1, 2, 0, 3).reshape(1, groups, terms, -1) if is_one_image else found
 
