@@ -13,7 +13,7 @@ demo: .venv/.examples
 test: .venv/.test
 	$(BIN)/pytest -n 2 --dist worksteal -m "not breadth"
 
-# Checks that go through every kernel of the benchmark, every shipped record and every generation of GPU.
+# The longest checks, such as those of every kernel of the benchmark and every shipped record.
 test-breadth: .venv/.test
 	$(BIN)/pytest -n 2 --dist worksteal -m breadth
 

@@ -72,6 +72,7 @@ def test_a_sample_of_conformance(root, tmp_path):
         ((1, 2, 20, 50), {"shifts": [range(2), range(-3, 4)], "kernel_size": (5, 25), "padding": "same"}),
     ],
 )
+@pytest.mark.breadth
 def test_a_cost_volume_of_several_tiles_with_its_gradients(shape, options, which, tmp_path):
     a, b = np.random.default_rng(0).random((2, *shape), np.float32)
     w = cases.planned("cost_volume", options, a=a, b=b)

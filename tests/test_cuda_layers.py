@@ -86,6 +86,7 @@ def cpp(needs):
 
 
 @pytest.mark.parametrize("name", YARDSTICKS)
+@pytest.mark.breadth
 def test_counts(name, tmp_path):
     yardstick = YARDSTICKS[name]
     found = counted(yardstick, tmp_path)

@@ -69,6 +69,14 @@ def test_a_convolution_under_autocast_does_not_overflow():
     torch.testing.assert_close(result, torch.conv2d(x, layer.weight, layer.bias), rtol=1e-5, atol=1)
 
 
+def test_a_convolution_in_pieces_of_one_half_type_under_autocast_to_the_other(monkeypatch):
+    x, offset, weight = (torch.rand(shape).half() for shape in ((3, 8, 9, 9), (3, 18, 7, 7), (2, 8, 3, 3)))
+    whole = tvmpatch.deform_conv2d(x, offset, weight.requires_grad_())
+    monkeypatch.setattr("tvmpatch.api.convolution.SMALL_COLUMNS", 0)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(tvmpatch.deform_conv2d(x, offset, weight), whole)
+
+
 def test_resetting_a_subclass_leaves_its_own_parameters():
     layer = DeformConv2d(4, 2, 3)
     layer.gain, before = torch.nn.Parameter(torch.ones(2)), [layer.weight.clone(), layer.bias.clone()]

@@ -415,6 +415,7 @@ def test_a_bundle_of_free_sizes_with_gradients(tmp_path):
     assert library.tvmpatch_moving_attend_shape(*map(ctypes.c_int64, (1, 2, 9)), (ctypes.c_int64 * 5)()) == 1
 
 
+@pytest.mark.breadth
 def test_a_recorded_program_is_tuned_and_timed(python, cli, fresh, tmp_path):
     script = """
         import torch, tvmpatch

@@ -250,6 +250,7 @@ def test_a_shipped_record_replays(path, tmp_path):
     assert not contest.qualify({0: contest.entrant(function, w, kernel)}, contest.problem(w), contest.Machine())[1]
 
 
+@pytest.mark.breadth
 def test_tuning_through_a_tracker_survives_a_server_stopping(fresh, tmp_path):
     from tvm.rpc import Server, tracker
 

@@ -140,13 +140,13 @@ def split(x: Array, length: int, axis: int) -> Sequence[Array]:
 
 
 def joined(parts: Sequence[Array], axis: int) -> Array:
+    first = parts[0]
     if len(parts) == 1:
-        return parts[0]
-    return (
-        sys.modules["torch"].cat(parts, axis)
-        if arrays.is_tensor(parts[0])
-        else library(parts[0]).concatenate(parts, axis)
-    )
+        return first
+    if not _is_autocast(first):
+        return library(first).cat(parts, axis) if arrays.is_tensor(first) else library(first).concatenate(parts, axis)
+    with library(first).autocast(first.device.type, enabled=False):  # autocast to one half type refuses the other
+        return library(first).cat(parts, axis)
 
 
 def is_on_gpu(x: Array) -> bool:
