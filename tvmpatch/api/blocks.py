@@ -75,17 +75,17 @@ def _costs_shape(op: Any, coords: Spec) -> tuple[Any, ...]:
 
 
 def operators(rank: int, features: Spec, num_levels: int, radius: int, stored: bool) -> dict[str, Op]:
-    """Those of a block on two such feature maps, by what each gives."""
+    """The operators that a block runs on two such feature maps, named after their results."""
     checks.axes("shape", features, 4)
     checks.floats(shape=features)
     (batch, _, height, width), size = features.shape, features.shape[-rank:]
     levels, radius = checks.integer("num_levels", num_levels), checks.integer("radius", radius, 0)
     _check_levels(features.shape, rank, levels)
     coords, options = Spec((batch, 2, height, width), "float32"), (size, levels, radius, features.dtype)
-    pooled = PLANNERS["pyramid"].function(features, levels, rank, True, not stored)
+    pooled = PLANNERS["pyramid"].function(features, levels, rank, scaled=True, channels_last=not stored)
     if stored:
         return {"pyramid": pooled.op, "costs": _in_pyramid(PairsLookup, coords, *options, channels=1)}
-    queries = PLANNERS["pyramid"].function(features, 1, rank, False, True)
+    queries = PLANNERS["pyramid"].function(features, 1, rank, scaled=False, channels_last=True)
     costs = PLANNERS["pyramid_lookup"].function(*queries.results, *pooled.results, coords, *options)
     return {"queries": queries.op, "pyramid": pooled.op, "costs": costs.op}
 
@@ -117,14 +117,14 @@ class _Block:
         self._shape, self._size = first.shape, tuple(second.shape[-rank:])
         self._options = self._size, self.num_levels, self.radius, glue.spec(first).dtype
         self._paired = self._pairs_pay(first)
-        levels = pyramid(second, self.num_levels, rank, True, not self._paired)
+        levels = pyramid(second, self.num_levels, rank, scaled=True, channels_last=not self._paired)
         if self._paired:
             batch, channels, height, width = first.shape
             rows = (1, height * width) if rank == 2 else (height, width)
             queries = glue.permuted(glue.precise(first).reshape(batch, channels, *rows), 0, 2, 3, 1)
             self._pairs = glue.product(queries, levels)
         else:  # copies, as the caller may go on to overwrite its features
-            self._features = pyramid(first, 1, rank, False, True), levels
+            self._features = pyramid(first, 1, rank, scaled=False, channels_last=True), levels
 
     def __call__(self, coords: Array, *, out: Array | None = None) -> Array:
         if self._node is not None:

@@ -24,10 +24,8 @@ class ColumnsForm(Form):
         checks.axes("shape", image, 4)
         window: dict[str, Any] = {key: options.get(key, default) for key, default in WINDOW.items()}
         down, across = checks.windows(image.shape[2:], **window)
-        taps, out = (
-            checks.integer("offset_groups", groups) * down.kernel * across.kernel,
-            (down.windows, across.windows),
-        )
+        taps = checks.integer("offset_groups", groups) * down.kernel * across.kernel
+        out = down.windows, across.windows
         inputs = {"input": image, "offset": Spec((image.shape[0], 2 * taps, *out), "float32")}
         if checks.flag("masked", masked):
             inputs["mask"] = Spec((image.shape[0], taps, *out), image.dtype)

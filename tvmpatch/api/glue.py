@@ -132,11 +132,9 @@ def split(x: Array, length: int, axis: int) -> Sequence[Array]:
     """In pieces of that length, and a shorter last one."""
     if x.shape[axis] <= length:
         return [x]
-    return (
-        x.split(length, axis)
-        if arrays.is_tensor(x)
-        else library(x).split(x, [*range(length, x.shape[axis], length)], axis)
-    )
+    if arrays.is_tensor(x):
+        return x.split(length, axis)
+    return library(x).split(x, [*range(length, x.shape[axis], length)], axis)
 
 
 def joined(parts: Sequence[Array], axis: int) -> Array:

@@ -116,6 +116,13 @@ def nest(loop: tirx.For) -> tuple[list[tirx.For], tirx.Stmt]:
     return loops, loops[-1].body
 
 
+def nested(loops: Sequence[tirx.For], body: tirx.Stmt) -> tirx.Stmt:
+    """The inverse of `nest`: those loops around a new body."""
+    for loop in reversed(loops):
+        body = changed(loop, body=body)
+    return body
+
+
 def merge(loop: tirx.For, counter: Any) -> tuple[Any, list[tirx.Stmt], tirx.Stmt]:
     """A nest as one loop: its extent, the statements that recover the nest's variables from `counter`, and its body.
 

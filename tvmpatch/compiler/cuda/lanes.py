@@ -13,7 +13,7 @@ from tvm import sym, tirx
 
 from tvmpatch.schedules.primitives import AcrossLanes, Tasks, WholeWarps, Wide
 
-from ..nests import changed, find_loop, found_in, integer, last_store, nest, rewrite_loops, sequence, substitute
+from ..nests import changed, find_loop, found_in, integer, last_store, nest, nested, rewrite_loops, sequence, substitute
 
 
 def shuffled(body: tirx.Stmt) -> tirx.Stmt:
@@ -36,8 +36,7 @@ def shuffled(body: tirx.Stmt) -> tirx.Stmt:
         totals = _each(sums, lambda own: tirx.call_extern(str(sums.dtype), "sum_lanes", own, lanes.extent.value))
         task = sequence(*allocations, *zeros, *others, lanes.body, *totals, first)
         task = changed(lanes, kind=tirx.ForKind.PARALLEL, body=task, annotations={})
-        for loop in reversed(loops):
-            task = changed(loop, body=task)
+        task = nested(loops, task)
         return changed(task, annotations=dict([*task.annotations.items(), WholeWarps().annotation]))
 
     return rewrite_loops(body, Tasks, with_lanes) if find_loop(body, AcrossLanes) else body

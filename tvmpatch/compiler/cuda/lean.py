@@ -8,7 +8,7 @@ from tvm import tirx
 
 from tvmpatch.schedules.primitives import Lean, Tasks
 
-from ..nests import changed, conjuncts, find_loop, found_in, loops_in, nest, rewrite_loops, sequence, uses
+from ..nests import conjuncts, find_loop, found_in, loops_in, nest, nested, rewrite_loops, sequence, uses
 
 REGISTERS = 2**16  # of a multiprocessor
 MOST_BLOCKS = 16  # that every GPU holds on one
@@ -43,10 +43,7 @@ def _tested_once(tasks: tirx.For) -> tirx.Stmt:
         else:
             runs.append((test, [statement]))
     tested = (sequence(*run) if test is None else tirx.IfThenElse(test, sequence(*run), None) for test, run in runs)
-    task = sequence(*allocations, *tested)
-    for loop in reversed(loops):
-        task = changed(loop, body=task)
-    return task
+    return nested(loops, sequence(*allocations, *tested))
 
 
 def _common_test(statement: tirx.Stmt) -> Any:

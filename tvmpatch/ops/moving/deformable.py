@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from ...core.geometry import Dim
-from ...core.op import Buffer
+from ...core.op import Buffer, Op
 from ..parts.late import tirx
 from ..parts.padding import source
 from ..parts.stages import Array, Expr, Index, by_range, long, placeholder
@@ -32,7 +32,7 @@ class _Layer(Sample):
 
     def portable(self, *inputs: Any) -> list[Any]:
         if (self.result, self.directions) != ("values", 0):
-            raise ValueError(f"this use of {self.name} has no form in ONNX")
+            return Op.portable(self)
         return [self.in_onnx(*inputs)]
 
     def in_onnx(self, *inputs: Any) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...core.dtypes import real_type
 from ...core.geometry import Dim
-from ...core.op import Buffer
+from ...core.op import Buffer, Op
 from ..parts.late import tirx
 from ..parts.stages import Array, Expr, Index, Term, by_range, long, scattered, stage, when
 from ..portable import layers
@@ -88,7 +88,7 @@ class _InPyramid(Lookup):
 
     def portable(self, *inputs: Any) -> list[Any]:
         if (self.result, self.directions) != ("costs", 0):
-            raise ValueError(f"this use of {self.name} has no form in ONNX")
+            return Op.portable(self)
         return [layers.pyramid_lookup(self, *inputs)]
 
 
