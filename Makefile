@@ -3,7 +3,7 @@ TARGET = cpu
 ARCH = sm_90
 CONDA = micromamba
 OLDEST = $(CURDIR)/.venv-oldest
-FRONT_ENDS = arrays contract jax layers layouts moving_roads onnx released torch tracing versions warm
+FRONT_ENDS = tests/frontends tests/api/test_layers.py tests/test_released.py
 
 .PHONY: demo test test-breadth test-oldest lint stress records kit
 
@@ -19,7 +19,7 @@ test-breadth: .venv/.test
 
 # The front ends on the oldest PyTorch and JAX that are supported. The seeded draws test kernels, and are left out.
 test-oldest: $(OLDEST)/.test
-	CONDA_PREFIX=$(OLDEST) $(OLDEST)/bin/pytest -n 2 --dist worksteal -k "not seeded" $(FRONT_ENDS:%=tests/test_%.py)
+	CONDA_PREFIX=$(OLDEST) $(OLDEST)/bin/pytest -n 2 --dist worksteal -k "not seeded" --ignore tests/frontends/test_tvm.py $(FRONT_ENDS)
 
 # mypy sees schedules/ as part of the package only in the installed layout.
 lint: .venv/.test
@@ -29,8 +29,8 @@ lint: .venv/.test
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache tvmpatch
 
 stress: .venv/.test
-	$(BIN)/python tests/stress.py
-	$(BIN)/python tests/stress.py --public --calls 2000
+	$(BIN)/python -m tests.stress
+	$(BIN)/python -m tests.stress --public --calls 2000
 
 # The shipped records, for this machine or for TARGET. Run it with nothing else running.
 records: .venv/.test

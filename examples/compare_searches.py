@@ -5,13 +5,13 @@ import tempfile
 from pathlib import Path
 
 from tvmpatch import compiler
+from tvmpatch.backends.cpu import processors
 from tvmpatch.bench import suites
-from tvmpatch.core import targets
 from tvmpatch.tuning import candidates
 from tvmpatch.tuning.tuner import Tuner
 from tvmpatch.workloads import entries
 
-TRIALS, SEEDS, HOST = 24, range(5), targets.host()
+TRIALS, SEEDS, HOST = 24, range(5), processors.host()
 NAMES = "resnet-14-b1", "volo-fold", "pwc-level4", "liteflownet-l4_0"
 
 

@@ -15,11 +15,12 @@ import torch
 from local_attention import local_attention, with_unfold
 
 import tvmpatch
+from tvmpatch import jit
 from tvmpatch.bench import suites
-from tvmpatch.frontends import arrays, recycling
+from tvmpatch.frontends import recycling
+from tvmpatch.frontends.numpy import NUMPY
 from tvmpatch.measure import data
 from tvmpatch.measure.timing import keep_freed_pages, race
-from tvmpatch.runtime import jit
 
 PEAK = """
 import torch, local_attention
@@ -39,7 +40,7 @@ def calls():
     for entry in suites.shipped()["model layers"]:
         inputs, out = data.inputs_of(entry.op), np.empty(entry.plan.shape, np.float32)
         start = time.perf_counter()
-        arrays.NUMPY.run(entry.op, inputs, [out])
+        NUMPY.run(entry.op, inputs, [out])
         seconds.append(time.perf_counter() - start)
         jit.forget()
     print(f"First call, compiler imported: median {np.median(seconds):.2f} s, longest {max(seconds):.2f} s")
@@ -85,7 +86,7 @@ def roads():
             "JAX": functools.partial(lambda f, x: f(x).block_until_ready(), jitted, jax.numpy.asarray(x)),
             "Relax": functools.partial(main, tvm.runtime.tensor(x)),
         }
-        own, *others = race(calls, 5, apart=["JAX"]).values()
+        own, *others = race(calls, 5, isolated=["JAX"]).values()
         print(f"{entry.name}: JAX {others[0] / own:.2f}x, Relax {others[1] / own:.2f}x")
 
 

@@ -1,4 +1,4 @@
-"""Placing the stages of any operator, by reading which stage needs which."""
+"""Placing the stages of any operator, by reading which stage needs which. The general strategies are built on this."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import tvm
 import tvm_ffi
 
-from .primitives import Apart, Scatter, Tasks
+from .primitives import Scatter
 from .space import Loop, Loops, Space
 
 
@@ -17,25 +17,19 @@ def arrange(
     unroll: Sequence[str] = (),
     most: int = 1,
 ) -> None:
-    """Inline the copies, and do each sum in registers beside the element that needs it. Every other stage is a pass of
-    its own, whose spatial loops go to `spread`. A scatter's tasks and terms then go to `scatter`."""
-    sch, results = space.sch, {buffer.name for buffer in space.op.results}
+    """Inline the copies, and do each sum in registers beside the element that needs it.
+
+    Every other stage is a pass of its own, whose spatial loops go to `spread`. A scatter's tasks and terms then go to
+    `scatter`. `unroll` and `most` are for `Space.accumulate`.
+    """
+    results = [buffer.name for buffer in space.op.results]
     scatters = [stage for stage in space.stages() if space.scattered(stage)]
+    own_passes = {*results, *scatters, *(stage for stage in space.stages() if space.attribute(stage, "whole"))}
     for stage in space.stages():
-        if stage not in results and not space.summed(stage) and not _is_whole(space, stage):
-            sch.compute_inline(stage)
-    passes: dict[str, str] = {}  # the one that holds each stage
-    for stage in reversed(space.stages()):
-        readers = [sch.get(reader) for reader in sch.get_consumers(stage)]
-        holders = {passes[reader.name_hint] for reader in readers}
-        beside = (
-            len(holders) == 1 and holders.isdisjoint(scatters) and all(_reads_one(reader, stage) for reader in readers)
-        )
-        passes[stage] = (
-            holders.pop() if beside and stage not in (*results, *scatters) and not _is_whole(space, stage) else stage
-        )
-    for stage in passes:
-        if passes[stage] != stage:
+        if stage not in own_passes and not space.summed(stage):
+            space.sch.compute_inline(stage)
+    for stage, holder in _passes(space, own_passes, scatters).items():
+        if holder != stage:
             space.accumulate(stage, _common_loop(space, stage), unroll, most)
         elif stage in scatters:
             _scatter(space, stage, spread, scatter)
@@ -43,9 +37,16 @@ def arrange(
             spread({name: loop for name, loop in space.loops(stage).items() if name not in space.summed(stage)})
 
 
-def _is_whole(space: Space, stage: str) -> bool:
-    """Whether its definition asks for a pass of its own, as many read it and it takes long to work out."""
-    return "whole" in space.sch.get(space.sch.get_sblock(stage)).annotations
+def _passes(space: Space, own_passes: set[str], scatters: list[str]) -> dict[str, str]:
+    """Name the pass that holds each stage, from the last stage back. A sum joins its readers' pass if they have one."""
+    sch = space.sch
+    passes: dict[str, str] = {}
+    for stage in reversed(space.stages()):
+        readers = [sch.get(reader) for reader in sch.get_consumers(stage)]
+        holders = {passes[reader.name_hint] for reader in readers}
+        can_join = stage not in own_passes and len(holders) == 1 and holders.isdisjoint(scatters)
+        passes[stage] = holders.pop() if can_join and all(_reads_one(reader, stage) for reader in readers) else stage
+    return passes
 
 
 def _reads_one(reader: Any, stage: str) -> bool:
@@ -73,20 +74,5 @@ def _scatter(space: Space, stage: str, spread: Callable[[Loops], object], finish
     spread({str(i): loop for i, loop in enumerate(sch.get_loops(cleared))})
     for loop in places:
         space.mark(loop, Scatter())
-    apart(space, tasks)
+    space.force_parallel(tasks)
     finish(tasks, terms)
-
-
-def apart(space: Space, loops: Sequence[Loop], outermost: bool = True) -> None:
-    """As `Space.parallel`, for loops of a scatter."""
-    for loop in loops:
-        space.mark(loop, Apart())
-    if outermost:
-        space.mark(loops[0], Tasks())
-
-
-def inner_taps(space: Space) -> tuple[str, ...]:
-    """The reduction axes of a `combine` that may go innermost. The others follow their copies in the padding."""
-    w = space.op
-    taps = tuple(f"j{i}" for i in range(len(w.axes)))
-    return taps if w.pad_mode == "zeros" or w.reduce == "mean" else taps[-1:]

@@ -1,66 +1,74 @@
-"""How far past their own extents the tiled schedules define each stage.
+"""Margins: how far past its own extent a strategy wants each stage to be defined.
 
-A tile may then overshoot a ragged or free edge with no test in its inner loop. Only one tile of a stage is ever stored.
+A tile may then overshoot a ragged or dynamic edge with no test in its inner loop. A margin costs no memory, as only one
+tile of a stage is ever stored.
 """
 
+from tvmpatch.core.geometry import kind_of
+from tvmpatch.ops.parts.roles import Role
 from tvmpatch.ops.parts.windowed import Windowed
 
-Margins = dict[str, dict[str, tuple[int, int]]]
+Margin = dict[str, tuple[int, int]]  # Each axis is extended by so much before its start and after its end.
+Margins = dict[Role, Margin]
 
-SLACK = 1024  # more than any tile
-MEAN = "overlap0", "overlap1", "overlap2", "scale", "raw"
-
-
-def _after(*axes: str) -> dict[str, tuple[int, int]]:
-    return dict.fromkeys(axes, (0, SLACK))
+SLACK = 1024  # No tile is this long.
+MEAN = Role.OVERLAP, Role.WEIGHT_SCALE, Role.RAW_OVERLAP
+WINDOWS = Role.WINDOW_TERMS, Role.BLOCK_SUMS, Role.WINDOW_SUMS, Role.WINDOW_REDUCTION
 
 
-def none(w: object) -> Margins:
+def no_margins(op: object) -> Margins:
     return {}
 
 
-def of_extract(w: Windowed) -> Margins:
-    """Only a free size needs slack to give its tiles a fixed size."""
-    free = [axis.windows is None for axis in w.axes]
-    padded = {f"x{i}": (0, SLACK * axis.stride * free[i]) for i, axis in enumerate(w.axes)}
+def of_extract(op: Windowed) -> Margins:
+    """The padded image needs slack only along a dynamic axis, to give its tiles a fixed size."""
+    padded = {f"x{i}": (0, SLACK * axis.stride if axis.windows is None else 0) for i, axis in enumerate(op.axes)}
     sums = {name: (0, after + SLACK) for name, (_, after) in padded.items()}
-    return {"padded": padded} | dict.fromkeys(MEAN, sums)
+    return {Role.PADDED: padded} | dict.fromkeys(MEAN, sums)
 
 
-def of_combine(w: Windowed) -> Margins:
-    return dict.fromkeys(("sums", "high", *MEAN), _after(*w.along("x")))
+def of_combine(op: Windowed) -> Margins:
+    return dict.fromkeys((Role.SUMS, Role.HIGH_SUMS, *MEAN), _after(*op.along("x")))
 
 
-def of_cost_volume(w: Windowed) -> Margins:
-    first = {f"x{i}": (0, SLACK * axis.stride) for i, axis in enumerate(w.axes)}
-    second = {f"x{i}": (SLACK * max(-a.step, 0), SLACK * (a.stride + max(a.step, 0))) for i, a in enumerate(w.axes)}
-    return {"first": first, "second": second, "sums": _after(*w.layout("so"))}
+def of_cost_volume(op: Windowed) -> Margins:
+    shifted = {
+        f"x{i}": (SLACK * max(-axis.step, 0), SLACK * (axis.stride + max(axis.step, 0)))
+        for i, axis in enumerate(op.axes)
+    }
+    return {Role.PADDED: _after_windows(op), Role.SHIFTED: shifted, Role.SUMS: _after(*op.layout("so"))}
 
 
-def of_chunks(w: Windowed) -> Margins:
-    """For a cost volume whose channels come a few at a time."""
-    margins = of_cost_volume(w)
-    return margins | {name: margins[name] | _after("c") for name in ("first", "second")}
+def of_cost_volume_in_chunks(op: Windowed) -> Margins:
+    """The channels come a few at a time, so the last chunk may overshoot them."""
+    margins = of_cost_volume(op)
+    return margins | {role: margins[role] | _after("c") for role in (Role.PADDED, Role.SHIFTED)}
 
 
-def _of_boxes(w: Windowed, *others: str) -> Margins:
-    slack = {f"x{i}": (0, SLACK * axis.stride) for i, axis in enumerate(w.axes)} | _after(*w.along("s"))
-    names = (f"{name}{i}{sums}" for name in ("blocks", "box") for i in range(3) for sums in ("", "_sums"))
-    return dict.fromkeys([*others, *names], slack)
+def of_separable_cost_volume(op: Windowed) -> Margins:
+    return of_cost_volume(op) | dict.fromkeys((Role.SUMS, *WINDOWS), _after_windows(op) | _after(*op.along("s")))
 
 
-def of_separable(w: Windowed) -> Margins:
-    return of_cost_volume(w) | _of_boxes(w, "sums", "compared")
+def of_aggregate(op: Windowed) -> Margins:
+    return {
+        **dict.fromkeys(WINDOWS, _after_windows(op) | _after(*op.along("s"))),
+        **dict.fromkeys((Role.PADDED, Role.SHIFTED, Role.SUMS), _after(*op.layout("cx"))),
+        Role.SPREAD_WEIGHTS: _after(*op.along("x")),
+    }
 
 
-def of_spreading(w: Windowed) -> Margins:
-    """For an aggregate whose shifts come a few at a time. Past the last there are no weights to read."""
-    return {stage: {name: each[name] for name in each if name[0] != "s"} for stage, each in of_aggregate(w).items()}
+def of_aggregate_in_chunks(op: Windowed) -> Margins:
+    """The shifts come a few at a time. They get no margin, as past the last there are no weights to read."""
+    return {
+        role: {axis: ends for axis, ends in margin.items() if kind_of(axis) != "s"}
+        for role, margin in of_aggregate(op).items()
+    }
 
 
-def of_aggregate(w: Windowed) -> Margins:
-    return (
-        _of_boxes(w, "placed")
-        | {"spread": _after(*w.along("x"))}
-        | dict.fromkeys(("first", "second", "sums"), _after(*w.layout("cx")))
-    )
+def _after(*axes: str) -> Margin:
+    return dict.fromkeys(axes, (0, SLACK))
+
+
+def _after_windows(op: Windowed) -> Margin:
+    """Room in the image for a tile of windows more."""
+    return {f"x{i}": (0, SLACK * axis.stride) for i, axis in enumerate(op.axes)}

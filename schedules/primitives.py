@@ -1,4 +1,7 @@
-"""What TVM's schedules cannot say. `Space.mark` puts one of these on a loop, and the compiler lowers it."""
+"""What TVM's schedules cannot say. `Space.mark` puts one of these on a loop, and a pass lowers it.
+
+Each names its pass: a file of `tvmpatch.lowering`, or of a backend's `codegen`.
+"""
 
 import dataclasses
 import json
@@ -22,30 +25,61 @@ class Primitive:
 
     @classmethod
     def of(cls, loop: Any) -> Self:
-        """The loop's own, or else the defaults."""
+        """The primitive that marks a loop, or else one with the defaults."""
         return cls(**json.loads(str(loop.annotations.get(cls.__name__, "{}"))))
 
 
+# Both backends lower these.
+
+
 class Tasks(Primitive):
-    """The outermost of a nest of parallel loops. It also keeps TVM from dropping a loop of one iteration."""
+    """This loop is the outermost of a nest of parallel loops. The mark also keeps TVM from dropping it if it runs
+    once."""
+
+
+class ForceParallel(Primitive):
+    """This loop runs in parallel, though TVM cannot prove that it may. See `scatter`."""
+
+
+class Scatter(Primitive):
+    """This loop goes over the places that a term may go to. Each term goes straight to its own instead. See
+    `scatter`."""
+
+
+class Cascade(Primitive):
+    """This loop sums in blocks, and those in blocks, with a period for each level. See `cascade`."""
+
+    periods: list[int]
+
+
+class Sparse(Primitive):
+    """This loop sums, and skips the many iterations that have no term. See `skipping`."""
+
+    outermost: bool
+
+
+class Bounded(Primitive):
+    """This loop ends where a stored number says. See `bounding`."""
+
+
+# The CPU lowers these.
+
+Distance = list[int | str]  # This is a product of numbers, and of the kernel's dynamic sizes by name.
 
 
 class Vectors(Primitive):
-    """The outermost of a nest of vectorized loops: `compiler.simd`."""
+    """This loop is the outermost of a nest of vectorized loops, and a vector has so many lanes. See `simd`."""
 
     count: int
 
 
 class Aligned(Primitive):
-    """Those vectors read whole vectors where they can, and shuffle."""
-
-
-Distance = list[int | str]  # a product of numbers, and of the kernel's free sizes by name
+    """These vectors load whole aligned vectors where they can, and shuffle them. See `simd.memory`."""
 
 
 class Prefetch(Primitive):
-    """How many elements past those vectors' stores and loads to prefetch. A load's distance is `otherwise` if it would
-    be more than `most`."""
+    """These vectors prefetch so many elements past their stores and loads. A load's distance is `otherwise` if it would
+    be more than `most`. See `simd.loops`."""
 
     stores: int | Distance = 0
     loads: int | Distance = 0
@@ -53,9 +87,30 @@ class Prefetch(Primitive):
     otherwise: int = 0
 
 
+class Stream(Primitive):
+    """These vectors bypass the cache if the result has over `mib` MiB. See `simd.streaming`."""
+
+    LONG_ROW: ClassVar = 1024  # In a row of fewer bytes, the ends cost more than streaming the middle saves.
+
+    mib: int
+    peel: bool  # A long row that may start anywhere has its ends stored as usual.
+
+
+class Transposed(Primitive):
+    """This loop lies inside vectors, and their result is dense along it. See `transposing`."""
+
+    has_gaps: bool = True  # If so, there are gaps between what neighbouring lanes store.
+
+
+class Overshoots(Primitive):
+    """These vectors or iterations may lie wholly past the result's edge, and are then skipped. See `overshoot`."""
+
+
 class Portions(Primitive):
-    """A loop of one iteration, which becomes as many tasks as suit the call: `compiler.tasks`. There are `others` of
-    it, each of so many `elements`, and a task should have at most `room`."""
+    """This loop of one iteration becomes as many tasks as suit the call. See `tasks`.
+
+    It runs `others` times, on so many `elements` each time. A task should have at most `room` of them.
+    """
 
     others: Distance
     elements: Distance
@@ -63,134 +118,93 @@ class Portions(Primitive):
 
 
 class Portion(Primitive):
-    """The loop of free length that they divide."""
+    """This is the loop of dynamic length that `Portions` divides."""
 
 
-class Stream(Primitive):
-    """A result of over `mib` MiB bypasses the cache: `compiler.simd.streaming`."""
-
-    LONG_ROW: ClassVar = 1024  # bytes; the ends of a shorter row cost more than streaming its middle saves
-
-    mib: int
-    peel: bool  # for a long row that may start anywhere
-
-
-class Transposed(Primitive):
-    """Inside vectors, the outermost of the loops along which their result is dense: `compiler.transposing`."""
-
-    apart: bool = True  # whether there are gaps between what neighbouring lanes store
-
-
-class Overshoots(Primitive):
-    """Vectors, or iterations, that may lie wholly past the result's edge: `compiler.overshoot`."""
+class DynamicTiles(Primitive):
+    """These tasks have tiles that TVM cannot size, as their bounds depend on dynamic sizes. See `tiles`."""
 
 
 class Rolls(Primitive):
-    """The loop over tasks that goes down the image by `rows`, and shares a `Ring`: `compiler.rolling`."""
+    """This loop over tasks goes down the image by `rows`, and neighbouring tasks share a `Ring`. See `rolling`."""
 
     rows: int
 
 
 class Ring(Primitive):
-    """The loop that fills a tile's rows."""
-
-
-class Phases(Primitive):
-    """A loop that runs once for each set of `Rows` that are `gap` apart: `compiler.skewing`."""
-
-    gap: int
+    """This loop fills a tile's rows, which are kept in a ring."""
 
 
 class Skew(Primitive):
-    """A loop over shifts to skew against those rows."""
+    """This loop over shifts is skewed against the `TileRows`, so that they all read the same row. See `skewing`."""
 
     rising: bool
 
 
-class Rows(Primitive):
-    """A loop over a register tile's rows."""
+class Phases(Primitive):
+    """This loop runs once for each set of `TileRows` that lie `gap` rows from each other. See `skewing`."""
+
+    gap: int
 
 
-class Cascade(Primitive):
-    """A loop that sums in blocks, with a period for each level: `compiler.cascade`."""
-
-    periods: list[int]
+class TileRows(Primitive):
+    """This loop goes over the rows of a register tile."""
 
 
-class Sparse(Primitive):
-    """A loop that sums, where most iterations have no term: `compiler.skipping`."""
-
-    outermost: bool
-
-
-class Bounded(Primitive):
-    """A loop whose terms end where a stored number says: `compiler.bounding`."""
-
-
-class Scatter(Primitive):
-    """A loop over the places that terms may go to. Each term goes straight to its own: `compiler.scatter`."""
-
-
-class Apart(Primitive):
-    """A loop of a scatter that runs in parallel, which TVM would refuse."""
-
-
-class Atomic(Primitive):
-    """The outermost of those, if their terms may collide."""
-
-
-class Alone(Primitive):
-    """A loop of a GPU thread's scatter into shared memory, where no place gets more than one term."""
-
-
-class Boxed(Primitive):
-    """Tasks whose tiles may have bounds tests on free sizes: `compiler.tiles`."""
+# CUDA lowers these.
 
 
 class ThreadEach(Primitive):
-    """The iterations of these `Tasks` are threads, this many to a block: `compiler.cuda.grid`."""
+    """Each of these `Tasks` is a thread, with so many to a block. See `grid`."""
 
     threads: int
 
 
 class BlockEach(Primitive):
-    """They are blocks, of this many threads."""
+    """Each of these `Tasks` is a block of so many threads. See `grid`."""
 
     threads: int
 
 
 class InFlight(Primitive):
-    """They only copy, and a thread starts its loads before it waits for any."""
-
-
-class GatherLanes(Primitive):
-    """A vectorized store on a GPU, whose lanes first collect in registers: `compiler.cuda.wide`."""
-
-
-class WideReads(Primitive):
-    """A loop whose unrolled body reads shared memory 16 bytes at a time."""
-
-
-class Wide(Primitive):
-    """A short loop along which a GPU's thread moves global memory as aligned vectors: `compiler.cuda.lanes`."""
-
-
-class Interleaved(Primitive):
-    """It fills a shared tile, of which each thread reads so many adjacent `rows`: `compiler.cuda.banks`."""
-
-    rows: int
-
-
-class AcrossLanes(Primitive):
-    """The outermost loop of a sum, whose iterations are neighbouring threads: `compiler.cuda.lanes`."""
-
-
-class WholeWarps(Primitive):
-    """The compiler's own mark on the `Tasks` around such a sum, for which no thread of a warp may stay idle."""
+    """These `Tasks` only copy, and a thread starts all its loads before it waits for any. See `flight`."""
 
 
 class Lean(Primitive):
-    """A grid that waits for memory, and so needs many threads at once: `compiler.cuda.lean`. Each may take so many
-    `registers`."""
+    """This grid waits for memory, and so needs many threads at once. Each may take so many `registers`. See `lean`."""
 
     registers: int
+
+
+class Atomic(Primitive):
+    """The terms of the scatter in this loop may collide, and are added atomically. See `scatter`."""
+
+
+class NoCollisions(Primitive):
+    """This loop scatters into shared memory, and no place gets more than one term. See `scatter`."""
+
+
+class GatherLanes(Primitive):
+    """The lanes of this vectorized store first collect in registers. See `wide`."""
+
+
+class WideReads(Primitive):
+    """This loop's unrolled body reads shared memory 16 bytes at a time. See `wide`."""
+
+
+class Wide(Primitive):
+    """Along this short loop, a thread moves global memory as aligned vectors. See `lanes`."""
+
+
+class AcrossLanes(Primitive):
+    """This loop's iterations are neighbouring threads, which add up their sums by shuffles. See `lanes`."""
+
+
+class WholeWarps(Primitive):
+    """The compiler puts this on the `Tasks` around such a sum, as no thread of a warp may stay idle there."""
+
+
+class Interleaved(Primitive):
+    """This loop fills a shared tile, of which each thread reads so many adjacent `rows`. See `banks`."""
+
+    rows: int

@@ -32,8 +32,7 @@ def private_folders(tmp_path_factory):
 @pytest.fixture
 def fresh(tmp_path, monkeypatch):
     """An empty cache and no records of the user's. Gives the list of kernels compiled since."""
-    from tvmpatch import compiler
-    from tvmpatch.runtime import jit
+    from tvmpatch import compiler, jit
 
     monkeypatch.setenv("TVMPATCH_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("TVMPATCH_LOGS", str(tmp_path / "logs"))
@@ -66,9 +65,9 @@ def python(tmp_path):
 @pytest.fixture
 def cli(monkeypatch, capsys):
     """Run the command in this process, and give its output; or with `fails`, its one-line error."""
+    from tvmpatch import jit
     from tvmpatch.cli import main
     from tvmpatch.measure import timing
-    from tvmpatch.runtime import jit
 
     def run(*arguments, fails=False):
         monkeypatch.setattr(sys, "argv", ["tvmpatch", *map(str, arguments)])

@@ -1,4 +1,4 @@
-"""The differential stress run: `python tests/stress.py [--calls N] [--first SEED] [--cuda | --public]`.
+"""The differential stress run: `python -m tests.stress [--calls N] [--first SEED] [--cuda | --public]`.
 
 Each seed is a random call on a random schedule and instruction set, between guard pages, into a poisoned result,
 against the oracle. Every tenth is instead a run of changing sizes, on the kernels that a program would get.
@@ -16,19 +16,15 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-import cases
-import cases_moving
-import emulator
-import harness
-
-from tvmpatch.core import targets
-from tvmpatch.frontends import arrays
-from tvmpatch.runtime import jit
+from tests.support import cases, cases_moving, emulator, harness
+from tvmpatch import jit
+from tvmpatch.backends.cpu import processors
+from tvmpatch.frontends.numpy import NUMPY
 
 
 def runnable_levels():
-    host = targets.host()
-    levels = (each for each in targets.X86_LEVELS if each.machine == host.machine)
+    host = processors.host()
+    levels = (each for each in processors.X86_LEVELS if each.machine == host.machine)
     return [host, *(each for each in levels if set(each.features) <= set(host.features))]
 
 
@@ -66,14 +62,16 @@ def check_changing_sizes(seed, **choices):
             growth = [rng.randint(most // 2, most) * each for each in changing]
             case = cases.draw(seed, growth=growth, most=400_000, **choices)
             *inputs, out = (harness.guarded(x, most % 2) for x in (*case.inputs, harness.poisoned(case.op.output)))
-            arrays.NUMPY.run(case.op, inputs, [out])
+            NUMPY.run(case.op, inputs, [out])
             case.check(out)
     jit.forget()
 
 
 def check_public(seed):
-    import draws_layers  # only now, as it brings JAX
-    import draws_tiles
+    from tests.support import (
+        draws_layers,  # only now, as it brings JAX
+        draws_tiles,
+    )
 
     if seed % 2:
         return draws_layers.check(seed // 2)
@@ -92,7 +90,7 @@ def main():
     options = parser.parse_args()
     cache = tempfile.TemporaryDirectory()
     os.environ.update(
-        OMP_WAIT_POLICY="passive", TVMPATCH_CACHE_DIR=cache.name, PYTHONPATH=str(Path(__file__).parent.absolute())
+        OMP_WAIT_POLICY="passive", TVMPATCH_CACHE_DIR=cache.name, PYTHONPATH=str(Path(__file__).absolute().parents[1])
     )
     pool, seeds = (
         PopenPoolExecutor(timeout=300, maximum_process_uses=500),

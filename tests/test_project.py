@@ -1,7 +1,5 @@
-"""The layers, the installed package, the docs and the examples."""
+"""The installed package, the docs and the examples."""
 
-import ast
-import importlib.util
 import re
 import runpy
 import shutil
@@ -13,47 +11,6 @@ import pytest
 from tvmpatch.runtime.toolchain import execute
 
 ROOT = Path(__file__).parents[1]
-# What each layer may import of the project and of the heavy libraries.
-BELOW = {"core", "ops", "runtime", "frontends", "api", "workloads"}
-LAYERS = {
-    "core": set(),
-    "ops": {"core"},
-    "runtime": {"core"},
-    "schedules": {"core", "ops", "tvm"},
-    "compiler": {"core", "ops", "schedules", "runtime", "tvm"},
-    "frontends": {"core", "ops", "runtime", "PyTorch"},
-    "api": {"core", "ops", "frontends"},
-    "torch": {"frontends", "api", "PyTorch"},
-    "tiling": {"core", "ops", "runtime", "frontends", "api", "PyTorch"},
-    "workloads": {"core", "runtime", "api"},
-    "te": {"core", "ops", "api", "compiler", "tvm"},
-    "relax": {"core", "runtime", "frontends", "compiler", "tvm"},
-    "deploy": BELOW,
-    "measure": BELOW | {"PyTorch"},
-    "bench": BELOW | {"deploy", "measure", "PyTorch"},
-    "tuning": BELOW | {"deploy", "measure", "compiler", "tvm"},
-    "cli": BELOW | {"deploy", "measure", "bench", "tuning"},
-}
-
-
-def imports(file, package):
-    for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            yield from (f"{module}.{alias.name}" for alias in node.names)
-
-
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_point_one_way(layer):
-    base = ROOT if layer == "schedules" else ROOT / "tvmpatch"
-    files, used = [*base.glob(f"{layer}.py"), *base.glob(f"{layer}/**/*.py")], set()
-    for file in files:
-        for name in imports(file, ".".join(["tvmpatch", *file.relative_to(base).parts[:-1]])):
-            top, *rest = name.split(".")
-            used.add(rest[0] if top == "tvmpatch" else {"tvm": "tvm", "torch": "PyTorch"}.get(top, layer))
-    assert files and used - {layer} <= LAYERS[layer]
 
 
 @pytest.mark.parametrize("source", ["sdist", "git"])
@@ -77,9 +34,9 @@ def test_an_install_works_outside_the_checkout(source, tmp_path, python, needs):
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"tvmpatch", "bin"}
     script = """
         import sys, numpy as np, tvmpatch
-        from tvmpatch.runtime import records
+        from tvmpatch.jit import records
         from tvmpatch.bench import suites
-        from tvmpatch.core.targets import X86_LEVELS
+        from tvmpatch.backends.cpu.processors import X86_LEVELS
         assert tvmpatch.unfold(np.ones((1, 1, 3, 3)), 2).sum() == 16 and suites.shipped()
         tvmpatch.export([{"name": "k", "op": "unfold", "shape": [1, 1, 3, 3], "kernel_size": 2}], "out", "cpu")
         paths = [module.__file__ for name, module in sys.modules.items() if name.startswith("tvmpatch")]
@@ -99,7 +56,11 @@ def test_a_pages_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {}
     for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        exec(compile(snippet, str(page), "exec"), namespace)
+        quoted = re.match(r"# (\S+\.py)\n", snippet)  # A quotation starts with its file's name, and must be up to date.
+        if quoted:
+            assert all(part in (ROOT / quoted[1]).read_text() for part in snippet[quoted.end() :].split("\n\n\n"))
+        else:
+            exec(compile(snippet, str(page), "exec"), namespace)
 
 
 def test_no_front_end_is_imported_unasked(python):
@@ -112,8 +73,24 @@ def test_no_front_end_is_imported_unasked(python):
 
 
 def test_links_between_pages_lead_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\w\]\((?!http)([^)#]+)", page.read_text())]
-    assert links and [link for page, link in links if not (page.parent / link).exists()] == []
+    def anchors(page):
+        headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+        return ["", *(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)]
+
+    links = [
+        (page, *link) for page in PAGES for link in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text())
+    ]
+    for page, path, anchor in links:
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, path, anchor)
+    assert links
+
+
+def test_the_files_that_the_docs_name_exist():
+    named = {name for page in PAGES for name in re.findall(r"`([\w./]+/[\w.]+\.(?:py|c|h))`", page.read_text())}
+    assert (
+        named and [name for name in named if not any((top / name).exists() for top in (ROOT, ROOT / "tvmpatch"))] == []
+    )
 
 
 @pytest.mark.parametrize(

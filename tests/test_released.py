@@ -10,16 +10,16 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-import oracle
-import oracle_moving
 import pytest
 import torch
 
 import tvmpatch
 import tvmpatch.torch as layers
-from tvmpatch.core.targets import X86_LEVELS, host
+from tests.support import oracle, oracle_moving
+from tvmpatch import jit
+from tvmpatch.backends.cpu.processors import X86_LEVELS, host
 from tvmpatch.deploy import bundle
-from tvmpatch.runtime import jit, records
+from tvmpatch.jit import records
 from tvmpatch.workloads import entries
 
 STORED = Path(__file__).with_name("released") / "0.1.0"

@@ -5,16 +5,17 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from . import compiler  # noqa: F401  # it imports TVM with care
+from . import compiler  # noqa: F401  # It imports TVM with care.
 
 # isort: split
 import tvm_ffi
 from tvm import ir, relax, tirx
 
+from . import jit
+from .backends import HOST
 from .core.op import OPS, Op
 from .core.plan import REMEMBERED
-from .frontends.arrays import NUMPY
-from .runtime import jit
+from .frontends.numpy import NUMPY
 
 RUN = "tvmpatch.run"
 
@@ -49,12 +50,10 @@ def _run(family: str, *arguments: Any) -> None:
     """The sizes, the inputs, then the result."""
     dims = tuple(each for each in arguments if isinstance(each, int))
     (op, needed), tensors = _op(str(family), dims), arguments[len(dims) :]
-    if (given := [(tuple(x.shape), str(x.dtype)) for x in tensors]) != needed:
+    given = [(tuple(x.shape), str(x.dtype)) for x in tensors]
+    if given != needed:
         raise ValueError(f"{op.name} needs the arrays {needed}, got {given}")
     if any(x.device.type != "cpu" or not x.is_contiguous() for x in tensors):
         raise ValueError(f"in Relax, {op.name} takes contiguous tensors on the CPU, got some on {tensors[0].device}")
     if 0 not in needed[-1][0]:
-        kernel, scalars, *_ = jit.prepared(op, None)
-        kernel(*(x.data_ptr() for x in tensors), *scalars, NUMPY.context(None))
-        for observer in jit.observers:
-            observer(op)
+        jit.prepared(op, HOST).run(NUMPY.context(None), *(x.data_ptr() for x in tensors))

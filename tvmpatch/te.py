@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from . import compiler  # noqa: F401  # it imports TVM with care
+from . import compiler  # noqa: F401  # It imports TVM with care.
 
 # isort: split
 from tvm import sym, te, tirx
 
-from .api.function import FUNCTIONS, SORTERS
+from .api.function import FUNCTIONS, PARAMETERS
 from .core import symbol
 from .core.dtypes import DTYPES
 from .core.op import Buffer
@@ -36,9 +36,10 @@ class _Size(symbol.Symbol):
 def _on_tensors(name: str) -> Callable[..., te.Tensor]:
     @functools.wraps(FUNCTIONS[name], assigned=("__doc__",), updated=())
     def function(*args: Any, **kwargs: Any) -> te.Tensor:
-        given, options = SORTERS[name](args, kwargs)
+        given, options = PARAMETERS[name].sort(args, kwargs)
         with explaining(PLANNERS[name].label):
-            if wrong := [key for key, x in given.items() if not isinstance(x, te.Tensor)]:
+            wrong = [key for key, x in given.items() if not isinstance(x, te.Tensor)]
+            if wrong:
                 raise TypeError(f"{wrong[0]} must be a te.Tensor, got {type(given[wrong[0]]).__name__}")
             specs = {key: Spec(tuple(map(_Size.of, x.shape)), str(x.dtype)) for key, x in given.items()}
             op, operands, (wanted,) = plan(

@@ -1,40 +1,106 @@
-"""CPU schedules. A vectorized loop may hold tests, strides and accumulators: see `tvmpatch.compiler.simd`."""
+"""The CPU's strategies, in a table for each operator. `schedules.strategy` says how a table picks one.
 
-from .. import margins
-from ..queries import MOVING
-from ..space import Rule
-from . import turned
-from .aggregate import aggregate
-from .blend import blend
-from .bordered import bordered
-from .combine import combine
-from .convolution import convolution
-from .cost_volume import cost_volume
-from .extract import extract
-from .general import general, plain
-from .moving import has_planes, moving
-from .ragged import ragged_extract
-from .separable import separable
+A task is one iteration of the parallel loops, which a thread runs to its end. A vectorized loop may hold tests, strides
+and accumulators: see `tvmpatch.backends.cpu.codegen.simd`.
+"""
 
-# By operator and algorithm.
-RULES = {
-    ("extract", "direct"): Rule(extract, margins.of_extract),
-    ("cut", "direct"): Rule(extract, margins.of_extract),
-    ("combine", "direct"): Rule(combine, margins.of_combine),
-    ("combine", "by_window"): Rule(combine, margins.of_combine),
-    ("combine", "turned"): Rule(turned.turned, margins.of_combine, turned.applies),
-    ("combine", "bordered"): Rule(bordered, margins.of_combine),
-    ("ragged_extract", "direct"): Rule(ragged_extract, margins.none),
-    ("ragged_combine", "direct"): Rule(combine, margins.of_combine),
-    ("ragged_combine", "by_window"): Rule(combine, margins.of_combine),
-    ("blend", "direct"): Rule(blend, margins.of_combine),
-    ("cost_volume", "direct"): Rule(cost_volume, margins.of_cost_volume),
-    ("cost_volume", "separable"): Rule(separable, margins.of_separable),
-    ("aggregate", "direct"): Rule(aggregate, margins.of_aggregate),
-    ("aggregate", "separable"): Rule(aggregate, margins.of_aggregate),
-    **{(name, each): Rule(moving, margins.none) for name in MOVING for each in ("rows", "direct")},
-    **{(name, "planes"): Rule(moving, margins.none, has_planes) for name in ("attention", "attention_gradients")},
-    **{("deformable_convolution", each): Rule(convolution, margins.none) for each in ("rows", "direct")},
-    ("attention_gradients", "rows"): Rule(moving, margins.none),
-}
-GENERAL, PLAIN = Rule(general, margins.none), Rule(plain, margins.none)
+from tvmpatch import ops
+from tvmpatch.ops.algorithms import Algorithm
+
+from .. import correlation, margins
+from ..queries import in_both_layouts, scatters
+from ..strategy import Schedules, Strategy
+from . import (
+    aggregate,
+    blend,
+    combine,
+    convolution,
+    cost_volume,
+    extract,
+    general,
+    moving,
+    pad_then_fold,
+    ragged,
+    scatter,
+    separable,
+    tap_planes,
+)
+from . import transposed_extract as transposed
+
+EXTRACT = [
+    *(
+        Strategy(schedule, margins.of_extract, is_legal=is_legal, switch="transpose")
+        for schedule, is_legal in [
+            (transposed.channels_to_taps, transposed.has_channels_last_and_few_taps),
+            (transposed.channels_to_fastest, transposed.has_channels_last),
+            (transposed.taps_to_channels, transposed.has_long_taps_for_channels),
+            (transposed.windows_to_channels, transposed.has_near_windows_for_channels),
+            (transposed.taps_to_windows, transposed.has_far_windows),
+            (transposed.windows_to_patches, transposed.has_one_column_windows),
+        ]
+    ),
+    Strategy(extract.in_result_order, margins.of_extract),
+]
+COMBINE = [
+    Strategy(pad_then_fold.pad_then_fold, margins.of_combine, Algorithm.PAD_THEN_FOLD),
+    Strategy(tap_planes.tap_planes, margins.of_combine, Algorithm.TAP_PLANES, tap_planes.is_legal),
+    Strategy(combine.gather_rows, margins.of_combine, Algorithm.BY_WINDOW, pays=combine.by_window_pays),
+    Strategy(combine.gather_rows, margins.of_combine),
+]
+RAGGED_COMBINE = [
+    Strategy(combine.gather_rows, margins.of_combine, Algorithm.BY_WINDOW),
+    Strategy(combine.gather_rows, margins.of_combine),
+]
+COST_VOLUME = [
+    Strategy(
+        separable.compare_then_sum,
+        margins.of_separable_cost_volume,
+        Algorithm.SEPARABLE,
+        pays=correlation.windows_overlap,
+    ),
+    Strategy(cost_volume.register_tiles, margins.of_cost_volume),
+]
+AGGREGATE = [
+    Strategy(
+        aggregate.register_tiles, margins.of_aggregate, Algorithm.SEPARABLE, pays=correlation.spreading_in_turn_pays
+    ),
+    Strategy(aggregate.register_tiles, margins.of_aggregate),
+]
+MOVING = in_both_layouts(
+    Strategy(scatter.all_gradients, is_legal=scatter.has_several_results),
+    Strategy(scatter.by_channels, is_legal=scatters),
+    Strategy(moving.query_tiles),
+)
+PAIRS = in_both_layouts(Strategy(scatter.by_queries, is_legal=scatters), Strategy(moving.query_tiles))
+INTO_HEAD = Strategy(scatter.into_head, algorithm=Algorithm.HEAD_PLANES, is_legal=scatter.fits_a_head)
+ATTENTION = [
+    INTO_HEAD,
+    Strategy(moving.within_head, algorithm=Algorithm.HEAD_PLANES, is_legal=moving.heads_fit),
+    *MOVING,
+]
+ATTENTION_GRADIENTS = [INTO_HEAD, Strategy(scatter.into_head, algorithm=Algorithm.CHANNELS_INNER)]
+
+SCHEDULES = Schedules(
+    tables={
+        ops.Extract: EXTRACT,
+        ops.Cut: EXTRACT,
+        ops.Combine: COMBINE,
+        ops.Blend: [Strategy(blend.piece_by_piece, margins.of_combine)],
+        ops.RaggedExtract: [Strategy(ragged.whole_rows)],
+        ops.RaggedCombine: RAGGED_COMBINE,
+        ops.CostVolume: COST_VOLUME,
+        ops.Aggregate: AGGREGATE,
+        ops.Lookup: MOVING,
+        ops.PyramidLookup: MOVING,
+        ops.Sample: MOVING,
+        ops.DeformableAttention: MOVING,
+        ops.DeformableColumns: MOVING,
+        ops.DeformableConvolution: in_both_layouts(Strategy(convolution.gather_then_multiply)),
+        ops.PairsLookup: PAIRS,
+        ops.AddToPairs: PAIRS,
+        ops.Attention: ATTENTION,
+        ops.AttentionGradients: ATTENTION_GRADIENTS,
+    },
+    general=Strategy(general.general),
+    plain=Strategy(general.plain),
+)

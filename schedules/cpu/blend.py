@@ -1,20 +1,26 @@
-"""A row is cut at the tiles' starts. Each piece then has a fixed set of tiles, which it reads densely, and the canvas
-is read and written once. No loop of free length is vectorized, as its last step would add some elements twice."""
+"""`blend` on a CPU: adding a row of tiles to the canvas of `map_tiles`."""
 
 from ..space import Space
 from .common import lanes_of, real_lanes, tile, vectorize
 
 
-def blend(space: Space) -> None:
-    w, sch = space.op, space.sch
-    lanes = min(lanes_of(space, w.dtype), 16) if w.reduce == "pick" else real_lanes(space)
-    loops, last = space.loops("out"), len(w.axes) - 1
-    tail = [loops.pop(name) for name in ("c", "z") if name in loops and (name == "z" or w.channels_last)]
-    pieces, columns = sch.split(loops.pop(f"x{last}"), [None, w.axes[-1].stride])
-    tasks = list(loops.values())
-    if last:  # a task's rows are neighbours, for the processor's prefetcher
-        tasks[-1], _ = tile(space, tasks[-1], space.choose("task_rows", 16, [4, 64]))
-    space.parallel(*tasks, *([] if last else [pieces]))
-    vector = tail if w.channels_last and w.channels >= lanes // 2 else [columns, *tail]
+def piece_by_piece(space: Space) -> None:
+    """Cut a row of the canvas at the tiles' starts. Each piece then has a fixed set of tiles, which it reads densely,
+    and the canvas is read and written once.
+
+    No loop of dynamic length is vectorized, as its last step would add some elements twice.
+    """
+    op, loops, last = space.op, space.loops("out"), len(space.op.axes) - 1
+    lanes = min(lanes_of(space, op.dtype), 16) if op.reduce == "pick" else real_lanes(space)
+    within_pixel = ("c", "z") if op.channels_last else ("z",)
+    pixel = [loops.pop(name) for name in within_pixel if name in loops]
+    pieces, columns = space.sch.split(loops.pop(f"x{last}"), [None, op.axes[-1].stride])
+    *tasks, innermost = loops.values()
+    if last:  # A task's rows are neighbours, for the processor's prefetcher.
+        bands, _ = tile(space, innermost, space.choose("task_rows", 16, [4, 64]))
+        space.parallel(*tasks, bands)
+    else:
+        space.parallel(*tasks, innermost, pieces)
+    vector = pixel if op.channels_last and op.channels >= lanes // 2 else [columns, *pixel]
     vectorize(space, vector, lanes)
     space.accumulate("sums", vector[-1], [f"j{last}"], space.choose("unroll", 8, [1, 4]))

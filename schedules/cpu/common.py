@@ -4,21 +4,26 @@ import math
 from collections.abc import Sequence
 
 from tvmpatch.core.dtypes import DTYPES, real_type
+from tvmpatch.core.geometry import Dim, kind_of
+from tvmpatch.core.op import Buffer
 
 from ..primitives import Distance, Portion, Portions, Prefetch, Stream, Transposed, Vectors
-from ..space import Loop, Loops, Space, divisor, even_tile, sized
-
-TILE_BYTES = 768 * 1024  # a thread's padded tiles should stay in its L2 cache
-LEAST_TASKS = 8  # for one image
-LEAST_ELEMENTS = 2**14  # that a task should move, to be worth a thread's while
+from ..space import Loop, Loops, Space, ceil_div, divisor, even_tile, sized
+from .hardware import LEAST_ELEMENTS, LEAST_TASKS
 
 
 def task_size(space: Space, room: int) -> int:
-    """Elements of the result: `room`, or fewer where one image would leave threads idle."""
-    if None in (dims := [dim for name, dim in space.op.output.axes.items() if name != "n"]):
+    """How many elements of the result a task should have: `room`, or fewer if one image would leave threads idle."""
+    written, read = _of_one_image(space.op.output), _of_one_image(space.op.inputs[0])
+    if None in written:
         return room
-    moved = math.prod(dims) + math.prod(sized(dim) for name, dim in space.op.inputs[0].axes.items() if name != "n")
-    return min(room, -(-math.prod(dims) // max(min(LEAST_TASKS, moved // LEAST_ELEMENTS), 1)))
+    moved = math.prod(written) + math.prod(map(sized, read))
+    tasks = max(min(LEAST_TASKS, moved // LEAST_ELEMENTS), 1)
+    return min(room, ceil_div(math.prod(written), tasks))
+
+
+def _of_one_image(buffer: Buffer) -> list[Dim]:
+    return [extent for name, extent in buffer.axes.items() if name != "n"]
 
 
 def lanes_of(space: Space, dtype: str) -> int:
@@ -27,6 +32,7 @@ def lanes_of(space: Space, dtype: str) -> int:
 
 
 def real_lanes(space: Space) -> int:
+    """How many numbers of the type that sums are computed in fit in a vector."""
     return lanes_of(space, real_type(space.op.dtype))
 
 
@@ -38,29 +44,42 @@ def vectorize(space: Space, loops: Sequence[Loop], lanes: int) -> None:
 
 
 def transpose(
-    space: Space, along: Sequence[Loop], stored: Sequence[Loop], lanes: int, unroll: bool = True, apart: bool = True
+    space: Space, along: Sequence[Loop], stored: Sequence[Loop], lanes: int, unroll: bool = True, has_gaps: bool = True
 ) -> None:
     """Vectors run `along` the loops where the reads are dense, and are stored along the short loops inside those."""
     vectorize(space, along, lanes)
-    space.mark(stored[0], Transposed(apart))
+    space.mark(stored[0], Transposed(has_gaps))
     if unroll:
         space.unroll(*stored)
 
 
 def stream(space: Space, loops: Sequence[Loop]) -> None:
     """Let a large result bypass the cache. The vectorized `loops` write runs of it, each after the one before."""
-    w, dtype = space.op, DTYPES[space.op.dtype]
-    run = math.prod(space.extent(loop) or 1 for loop in loops) * dtype.size // dtype.parts
-    peel = len(loops) == 1 and (space.extent(loops[0]) is None or (run >= Stream.LONG_ROW and run % 64 != 0))
-    if space.target.machine != "x86_64" or not (peel or run % 16 == 0):
-        return
-    mib = math.prod(sized(extent) for name, extent in w.output.axes.items() if name != "n") * dtype.size / 2**20
-    least = 32 if math.prod(axis.kernel / axis.stride for axis in w.axes) > 2 else 20  # the image needs the cache too
-    default = least if mib >= 1 / 8 else 0  # it doubles the code, so not where only a huge batch would use it
+    dtype = DTYPES[space.op.dtype]
+    run_bytes = math.prod(space.extent(loop) or 1 for loop in loops) * dtype.size // dtype.parts
+    is_ragged_row = space.extent(loops[0]) is None or (run_bytes >= Stream.LONG_ROW and run_bytes % 64 != 0)
+    peel = len(loops) == 1 and is_ragged_row
+    if space.target.machine == "x86_64" and (peel or run_bytes % 16 == 0):
+        least_mib = _streaming_threshold(space)
+        if least_mib:
+            space.mark(loops[0], Stream(least_mib, peel))
+
+
+def _streaming_threshold(space: Space) -> int:
+    """The MiB from which a result is streamed, or 0 for never."""
+    op = space.op
+    image_mib = math.prod(map(sized, _of_one_image(op.output))) * DTYPES[op.dtype].size / 2**20
+    overlap = math.prod(axis.kernel / axis.stride for axis in op.axes)
+    default = 32 if overlap > 2 else 20  # With little overlap, the image needs as much of the cache as the result.
+    if image_mib < 1 / 8:  # Streaming doubles the code, and only a huge batch would use it.
+        default = 0
+
+    def streams(threshold: int) -> bool:
+        return 0 < threshold < image_mib * op.batch
+
     # A record serves every batch size, so the tuner may change only what it can measure at its own.
-    others = [n for n in (0, 20, 32) if w.batch is None or (0 < n < mib * w.batch) != (0 < default < mib * w.batch)]
-    if least := space.choose("stream_mib", default, others):
-        space.mark(loops[0], Stream(least, peel))
+    others = [threshold for threshold in (0, 20, 32) if op.batch is None or streams(threshold) != streams(default)]
+    return space.choose("stream_mib", default, others)
 
 
 def lane_loops(space: Space, loops: Loops, enough: int, most: int) -> list[str]:
@@ -93,8 +112,11 @@ def evenly(space: Space, loop: Loop, most: int) -> tuple[Loop, Loop]:
 
 
 def portions(space: Space, loop: Loop, others: Sequence[Loop], inner: Sequence[Loop], room: int) -> tuple[Loop, Loop]:
-    """Split a loop of free length as each call suits, given the `others` loops over tasks and those within a task.
-    Tiles of a fixed size would mostly be empty on a small image. A stage between the two parts is whole."""
+    """Split a loop of dynamic length into as many tasks as suit each call, each of at most `room` elements.
+
+    Tiles of a fixed size would mostly be empty on a small image. `others` are the other loops over tasks, and `inner`
+    those within a task. A stage that is placed between the two parts is computed whole.
+    """
     asked = Portions(_iterations(space, others), _iterations(space, [loop, *inner]), room)
     outer, loop = space.sch.split(loop, [1, None])
     space.mark(outer, asked)
@@ -108,6 +130,7 @@ def _iterations(space: Space, loops: Sequence[Loop]) -> Distance:
 
 
 def volume(space: Space, loops: Sequence[Loop]) -> int:
+    """The iterations of a nest of loops, with a typical length for each dynamic one."""
     return math.prod(sized(space.extent(loop)) for loop in loops)
 
 
@@ -118,7 +141,7 @@ def pack(
     The copy prefetches `ahead` elements past its reads. A `transposed` one reads an image whose channels come last."""
     loops = space.place(stage, loop)
     if transposed:
-        *rows, columns = (each for name, each in loops.items() if name[0] == "x")
+        *rows, columns = (each for name, each in loops.items() if kind_of(name) == "x")
         blocks, columns = tile(space, columns, lanes, exact=True)
         space.sch.reorder(*rows, blocks, loops["c"], columns)
         transpose(space, [loops["c"]], [columns], lanes)

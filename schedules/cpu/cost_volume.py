@@ -1,53 +1,79 @@
-"""A tile of rows by horizontal shifts stays in registers while the channels stream past. Each row is at another
-vertical shift, so that they all need the same row of the second image, and each load feeds several multiply-adds.
+"""The direct `cost_volume` on a CPU.
 
-Shifts that fall wholly in the padding are not skipped: an infinity times the padding would be NaN or 0 by schedule.
-The result is not streamed, as writing each plane in long runs is faster.
+Shifts that fall wholly in the padding are not skipped: an infinity times the padding would then be NaN or 0 by
+schedule. The result is not streamed, as writing each plane in long runs is faster.
 """
 
-from ..primitives import Aligned, Phases, Prefetch, Rows, Skew
-from ..space import Space, even_tile
+from typing import Any
+
+from ..primitives import Aligned, Phases, Prefetch, Skew, TileRows
+from ..space import Loop, Space, even_tile
 from .common import real_lanes, vectorize
 from .tiles import pack_inputs, pixel_tiles
 
 
-def cost_volume(space: Space) -> None:
-    w, sch, lanes = space.op, space.sch, real_lanes(space)
-    loops, rank = space.loops("out"), len(w.axes)
-    overlapping = rank > 1 and w.axes[-2].kernel > w.axes[-2].stride  # then neighbouring rows share whole terms
-    gap = 0 if overlapping else _sharing_gap(space)
-    sharing = 4 if overlapping else (3 if space.target.registers > 16 else 2) if gap else 1
-    rows = space.choose("rows", sharing, [1, 2, 3, 4]) if rank > 1 else 1
-    skewed = gap and 1 < rows <= w.axes[-2].shifts
-    room = (space.target.registers - 4) // rows // space.choose("narrower", 1 + overlapping, [1, 2])
+def register_tiles(space: Space) -> None:
+    """A tile of rows by horizontal shifts stays in registers while the channels stream past. Each row is at another
+    vertical shift, so that they all need the same row of the second image, and each load feeds several multiply-adds.
+    """
+    op, sch, lanes = space.op, space.sch, real_lanes(space)
+    loops, rank = space.loops("out"), len(op.axes)
+    rows, skew_gap = _rows(space)
+    narrower = space.choose("narrower", 2 if _overlap_down(op) else 1, [1, 2])
+    most_shifts = (space.target.registers - 4) // rows // narrower
 
-    tiles = pixel_tiles(space, loops, "o", rows * abs(gap) if skewed else rows, lanes)
-    shifts = [loops[f"s{i}"] for i in range(rank - 1)]
-    blocks, across = sch.split(loops[f"s{rank - 1}"], [None, even_tile(w.axes[-1].shifts, room)])
-    outside = space.choose("shifts_outside", 1, [0])  # so that each plane of the result is written in long runs
-    middle = [*shifts, blocks, tiles.columns] if outside else [tiles.columns, *shifts, blocks]
+    tiles = pixel_tiles(space, loops, "o", rows * (abs(skew_gap) or 1), lanes)
+    shifts_down = [loops[f"s{i}"] for i in range(rank - 1)]
+    blocks, across = sch.split(loops[f"s{rank - 1}"], [None, even_tile(op.axes[-1].shifts, most_shifts)])
+    if space.choose("shifts_outside", 1, [0]):  # Each plane of the result is then written in long runs.
+        middle = [*shifts_down, blocks, tiles.columns]
+    else:
+        middle = [tiles.columns, *shifts_down, blocks]
     sch.reorder(*tiles.tasks, *middle, tiles.lanes, across, *tiles.registers)
     space.parallel(*tiles.tasks)
-    vectorize(space, [tiles.lanes], lanes)
-    if space.choose("aligned", int(not skewed and w.axes[-1].kernel == 1 and lanes > 8), [0, 1]):
-        space.mark(tiles.lanes, Aligned())
-    ahead = int(space.target.prefetch_level > 1)  # L1 is for the tiles
-    space.mark(tiles.lanes, Prefetch(lanes * space.choose("vectors_ahead", ahead, [0, 1, 2])))
+    _vectorize(space, tiles.lanes, is_skewed=bool(skew_gap))
     space.unroll(across, *tiles.registers)
-    sums = space.accumulate("sums", tiles.lanes, [f"k{rank - 2}"] if overlapping else [], 16)
-    if skewed:
-        space.mark(shifts[-1], Phases(abs(gap)))
-        space.mark(shifts[-1], Skew(gap > 0))
+    sums = space.accumulate("sums", tiles.lanes, [f"k{rank - 2}"] if _overlap_down(op) else [], 16)
+    if skew_gap:
+        space.mark(shifts_down[-1], Phases(abs(skew_gap)))
+        space.mark(shifts_down[-1], Skew(rising=skew_gap > 0))
         for loop in (*tiles.registers, sums[f"o{rank - 2}"]):
-            space.mark(loop, Rows())
+            space.mark(loop, TileRows())
     pack_inputs(space, tiles, lanes)
 
 
-def _sharing_gap(space: Space) -> int:
-    """How many rows apart two windows are that meet the same row at neighbouring shifts, negative if those fall;
-    0 if none are near."""
-    axes = space.op.axes
-    if len(axes) < 2 or axes[-2].shifts < 3 or axes[-2].step % axes[-2].stride:
+def _overlap_down(op: Any) -> bool:
+    """Whether the windows of neighbouring rows overlap. Those rows then share whole terms, and need no skewing."""
+    return len(op.axes) > 1 and op.axes[-2].kernel > op.axes[-2].stride
+
+
+def _rows(space: Space) -> tuple[int, int]:
+    """The rows of a register tile, and their `_sharing_gap` if they are skewed against the shifts, or else 0."""
+    op = space.op
+    if len(op.axes) == 1:
+        return 1, 0
+    if _overlap_down(op):
+        return space.choose("rows", 4, [1, 2, 3, 4]), 0
+    gap, most = _sharing_gap(op), 3 if space.target.registers > 16 else 2
+    rows = space.choose("rows", most if gap else 1, [1, 2, 3, 4])
+    return rows, gap if 1 < rows <= op.axes[-2].shifts else 0
+
+
+def _sharing_gap(op: Any) -> int:
+    """How many rows apart two windows are that meet the same row at neighbouring shifts. It is negative if the shifts
+    fall, and 0 if no such windows are near."""
+    down = op.axes[-2]
+    if down.shifts < 3 or down.step % down.stride:
         return 0
-    gap = axes[-2].step // axes[-2].stride
+    gap = down.step // down.stride
     return gap if abs(gap) <= 4 else 0
+
+
+def _vectorize(space: Space, loop: Loop, is_skewed: bool) -> None:
+    lanes = real_lanes(space)
+    vectorize(space, [loop], lanes)
+    shuffles_pay = not is_skewed and space.op.axes[-1].kernel == 1 and lanes > 8
+    if space.choose("aligned", int(shuffles_pay), [0, 1]):
+        space.mark(loop, Aligned())
+    ahead = 1 if space.target.prefetch_level > 1 else 0  # L1 is kept for the tiles.
+    space.mark(loop, Prefetch(lanes * space.choose("vectors_ahead", ahead, [0, 1, 2])))

@@ -1,4 +1,4 @@
-"""The schedules that apply to any operator."""
+"""The CPU's strategies that apply to any operator."""
 
 from tvmpatch.core.dtypes import DTYPES
 
@@ -8,12 +8,12 @@ from .common import vectorize
 
 
 def plain(space: Space) -> None:
-    """One element at a time, with no vectors: slow, and shares little with the fast schedules."""
+    """Compute one element at a time, with no vectors. It is slow, and shares little with the fast strategies."""
     arrange(space, lambda loops: space.parallel(*[*loops.values()][: max(len(loops) - 1, 1)]))
 
 
 def general(space: Space) -> None:
-    """Vectors along each pass's last axis. A read at a place that data gives becomes a gather."""
+    """Run vectors along each pass's last axis. A read at a place that data gives becomes a gather."""
     widest = max(DTYPES[buffer.dtype].size for buffer in (*space.op.inputs, *space.op.results))
     lanes = max(space.target.vector_bytes // max(widest, 4) // space.choose("narrower", 1, [2, 4]), 2)
     vectors = space.choose("vectors", 4, [1, 16])

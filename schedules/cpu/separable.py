@@ -1,77 +1,102 @@
-"""A task copies a tile of both images. For a few shifts at a time, it compares them at every pixel, with the sums over
-the channels in registers, and then sums the windows in the cache."""
+"""The separable `cost_volume` on a CPU, for windows that overlap."""
 
 import math
 
 from ..primitives import Aligned, Prefetch
-from ..space import Space, even_tile, sized
-from .boxes import boxes
-from .common import TILE_BYTES, evenly, real_lanes, vectorize
+from ..space import Loop, Space, ceil_div, even_tile, sized
+from .common import evenly, real_lanes, vectorize
+from .hardware import TILE_BYTES
 from .tiles import Tiles, pack_inputs
+from .window_sums import place_window_sums
 
 
-def separable(space: Space) -> None:
-    w, sch, lanes = space.op, space.sch, real_lanes(space)
-    loops, last = space.loops("out"), len(w.axes) - 1
+def compare_then_sum(space: Space) -> None:
+    """A task copies a tile of both images. For a few shifts at a time, it compares them once at every pixel, and then
+    sums the windows in the cache. The work no longer grows with a window's area."""
+    op, sch, lanes = space.op, space.sch, real_lanes(space)
+    loops, last = space.loops("out"), len(op.axes) - 1
     rows = space.choose("rows", 2, [1, 2, 3, 4]) if last else 1
-    room = (space.target.registers - 4) // rows // space.choose("narrower", 1, [2, 4])
-    sizes, nbytes = _tile(space, lanes)
-    pixels = math.prod((size - 1) * axis.stride + axis.extent for size, axis in zip(sizes, w.axes))
-    room = min(room, 2 * w.channels // w.groups, TILE_BYTES * lanes // space.target.vector_bytes // pixels)
-
+    sizes = _tile(space)
     outer, inner = zip(*(sch.split(loops[f"o{i}"], [None, size]) for i, size in enumerate(sizes)))
-    blocks, across = sch.split(loops[f"s{last}"], [None, even_tile(w.axes[-1].shifts, room)])
-    tasks, shifts = [loops["n"], loops["g"], *outer], [*(loops[f"s{i}"] for i in range(last)), blocks]
-    sch.reorder(*tasks, *shifts, across, *inner)
-    few = w.groups * math.prod(-(-sized(axis.windows) // size) for size, axis in zip(sizes, w.axes)) < 4
-    if last and not space.choose("shifts_outside", int(not few), [0, 1]):  # or there would be too few tasks
-        tasks.append(shifts.pop(0))
+    blocks, across = sch.split(loops[f"s{last}"], [None, _shifts_at_once(space, sizes, rows)])
+    tasks, shifts_down = [loops["n"], loops["g"], *outer], [loops[f"s{i}"] for i in range(last)]
+    sch.reorder(*tasks, *shifts_down, blocks, across, *inner)
+    if last and not space.choose("shifts_outside", int(_tiles_of_an_image(space, sizes) >= 4), [0, 1]):
+        tasks.append(shifts_down[0])  # There would be too few tasks without it.
     space.parallel(*tasks)
+
     vectorize(space, [inner[-1]], lanes)
     band = evenly(space, inner[-2], 4)[0] if last else across
-    near = lanes * space.choose("vectors_ahead", 0 if last else 2, [0, 1, 2])
-    space.mark(inner[-1], Prefetch(near or space.step(2, f"o{max(last - 1, 0)}", 4)))  # or the next band
-    boxes(space, inner[-1], band, across, lanes)
+    ahead = lanes * space.choose("vectors_ahead", 0 if last else 2, [0, 1, 2])
+    next_band = space.step(2, f"o{max(last - 1, 0)}", 4)
+    space.mark(inner[-1], Prefetch(ahead or next_band))
+    place_window_sums(space, inner[-1], band, across)
+    columns = _compare(space, blocks, rows)
+    pack_inputs(space, Tiles(tasks, blocks, columns, [], 0, _copy_bytes(space, sizes)), lanes)
 
-    compared = space.place("compared", blocks)
-    sch.storage_align("compared", 0, len(compared) - 2, lanes, 0)
-    *leading, columns = (compared[f"x{i}"] for i in range(last + 1))
-    leading[-1:], registers = [[each] for each in evenly(space, leading[-1], rows)] if last else [[], []]
-    sch.reorder(*leading, columns, compared[f"s{last}"], *registers)
+
+def _compare(space: Space, shifts: Loop, rows: int) -> Loop:
+    """Compare a tile's pixels, with the sums over the channels in registers. This gives the loop along a row."""
+    sch, lanes, last = space.sch, real_lanes(space), len(space.op.axes) - 1
+    loops = space.place("compared", shifts)
+    sch.storage_align("compared", 0, len(loops) - 2, lanes, 0)
+    *outer, columns = (loops[name] for name in space.op.along("x"))
+    in_registers = [loops[f"s{last}"]]
+    if last:
+        outer[-1], own_rows = evenly(space, outer[-1], rows)
+        in_registers.append(own_rows)
+    sch.reorder(*outer, columns, *in_registers)
     vectorize(space, [columns], lanes)
     if space.choose("aligned", int(lanes > 8), [0, 1]):
         space.mark(columns, Aligned())
-    space.unroll(compared[f"s{last}"], *registers)
+    space.unroll(*in_registers)
     space.accumulate("sums", columns)
-    pack_inputs(space, Tiles(tasks, blocks, columns, [], 0, nbytes), lanes)
+    return columns
 
 
-def _tile(space: Space, lanes: int) -> tuple[list[int], int]:
-    """Windows along each axis, and the bytes of their copy of an image. The halo is work done twice, so a tile is as
-    large as the cache allows."""
-    w = space.op
-    *leading, last = w.axes
-    columns = last.windows or (w.usual if leading else None)
+def _shifts_at_once(space: Space, sizes: list[int], rows: int) -> int:
+    """Their sums must fit the registers, and their comparisons the cache."""
+    op = space.op
+    in_registers = (space.target.registers - 4) // rows // space.choose("narrower", 1, [2, 4])
+    pixels = math.prod((size - 1) * axis.stride + axis.extent for size, axis in zip(sizes, op.axes))
+    in_cache = TILE_BYTES * real_lanes(space) // space.target.vector_bytes // pixels
+    return even_tile(op.axes[-1].shifts, min(in_registers, 2 * op.channels // op.groups, in_cache))
 
-    def nbytes(sizes: list[int]) -> int:
-        spans = ((n - 1) * a.stride + a.extent + (a.shifts - 1) * abs(a.step) for n, a in zip(sizes, w.axes))
-        return math.prod(spans) * (w.channels // w.groups) * space.target.vector_bytes // lanes
 
-    def sizes(times: int, width: int) -> list[int]:
-        rows = [
-            even_tile(a.windows or w.usual, min(max(times * a.extent // a.stride, 2 * times), 256)) for a in leading
-        ]
-        rows = [-(-count // 4) * 4 if count > 2 else count for count in rows]
-        return [*rows, even_tile(columns and -(-columns // lanes), width // lanes) * lanes]
+def _tiles_of_an_image(space: Space, sizes: list[int]) -> int:
+    op = space.op
+    return op.groups * math.prod(ceil_div(sized(axis.windows), size) for size, axis in zip(sizes, op.axes))
 
-    narrowest = min(max(-(-2 * last.extent // last.stride // 64) * 64, 64), 1024)
-    widths = [width for width in (512, 256, 128) if width > narrowest and (last.windows or width == 128 or not leading)]
-    options = [*((4, width) for width in widths), (4, narrowest), (2, narrowest)]
-    times, width = next(
-        (each for each in options if nbytes(sizes(*each)) <= TILE_BYTES), (2 - len(leading) // 2, narrowest)
+
+def _tile(space: Space) -> list[int]:
+    """A task's windows along each axis. Its halo is work done twice, so a tile is as large as the cache allows."""
+    *leading, last = space.op.axes
+    narrowest = min(max(ceil_div(ceil_div(2 * last.extent, last.stride), 64) * 64, 64), 1024)
+    widths = (512, 256, 128) if last.windows or not leading else (128,)  # A dynamic width may be small.
+    shapes = [*((4, width) for width in widths if width > narrowest), (4, narrowest), (2, narrowest)]
+    fitting = (shape for shape in shapes if _copy_bytes(space, _sizes(space, *shape)) <= TILE_BYTES)
+    height, width = next(fitting, (2 - len(leading) // 2, narrowest))
+    height = space.choose("task_windows", height, [1, 2, 4, 8])
+    width = space.choose("task_columns", width, [32, 64, 128, 256, 512, 1024])
+    return _sizes(space, height, width)
+
+
+def _sizes(space: Space, height: int, width: int) -> list[int]:
+    """An even tile that is about `height` times as high as a window, and at most `width` windows wide."""
+    op, lanes = space.op, real_lanes(space)
+    *leading, last = op.axes
+    sizes = []
+    for axis in leading:
+        rows = even_tile(axis.windows or op.size_hint, min(max(height * axis.extent // axis.stride, 2 * height), 256))
+        sizes.append(ceil_div(rows, 4) * 4 if rows > 2 else rows)
+    columns = last.windows or (op.size_hint if leading else None)
+    return [*sizes, even_tile(ceil_div(columns, lanes), width // lanes) * lanes]
+
+
+def _copy_bytes(space: Space, sizes: list[int]) -> int:
+    """The bytes of a tile's copy of the shifted image."""
+    op = space.op
+    spans = (
+        (n - 1) * axis.stride + axis.extent + (axis.shifts - 1) * abs(axis.step) for n, axis in zip(sizes, op.axes)
     )
-    chosen = sizes(
-        space.choose("task_windows", times, [1, 2, 4, 8]),
-        space.choose("task_columns", width, [32, 64, 128, 256, 512, 1024]),
-    )
-    return chosen, nbytes(chosen)
+    return math.prod(spans) * (op.channels // op.groups) * space.target.vector_bytes // real_lanes(space)

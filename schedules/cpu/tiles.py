@@ -1,4 +1,4 @@
-"""The tiling of the image that `cost_volume` and `aggregate` share.
+"""The tiling of the image that `cost_volume` and `aggregate` share on a CPU.
 
 Blocks of channels that stay in cache gain about as much as adding up the blocks costs. Prefetching inside the
 multiply-add loop, reading the first image in place, and huge pages for the tiles gain nothing.
@@ -7,81 +7,98 @@ multiply-add loop, reading the first image in place, and huge pages for the tile
 import math
 from dataclasses import dataclass
 
+from tvmpatch.ops.parts.roles import Role
+
 from ..primitives import Overshoots, Ring, Rolls
-from ..space import Loop, Loops, Space, even_tile
-from .common import TILE_BYTES, pack
+from ..space import Loop, Loops, Space, ceil_div, even_tile
+from .common import pack, real_lanes
+from .hardware import TILE_BYTES
 
 
 @dataclass
 class Tiles:
-    tasks: list[Loop]  # the last one goes down the image, except in 1-D
-    columns: Loop  # over a task's vectors
+    tasks: list[Loop]  # The last one goes down the image, except in 1-D.
+    columns: Loop  # It goes over the vectors of a task's row.
     lanes: Loop
-    registers: list[Loop]  # over a task's rows; empty in 1-D
-    advance: int  # the rows of the image from one task to the next; 0 in 1-D
-    nbytes: int  # of a task's padded copy of the shifted input
+    registers: list[Loop]  # It goes over a task's rows. There is none in 1-D.
+    advance: int  # The next task starts so many rows further down the image. This is 0 in 1-D.
+    nbytes: int  # A task's padded copies take so many bytes.
 
     @property
     def are_huge(self) -> bool:
         return self.nbytes > 64 * TILE_BYTES
 
 
-def pixel_tiles(space: Space, loops: Loops, letter: str, rows: int, lanes: int) -> Tiles:
-    """Cut the pixels into tasks of a few rows. A task copies its inputs with their halo. It is as wide as the cache
-    allows, since long rows are what the processor prefetches."""
-    w, sch = space.op, space.sch
-    extents = list(w.along(letter).values())
-    last = len(extents) - 1
-
-    def nbytes(width: int) -> int:
-        pixels = [1] * (last - 1) + [rows] * (last > 0) + [width]
-        spans = [(n - 1) * a.stride + a.extent if letter == "o" else n for n, a in zip(pixels, w.axes)]
-        halos = [(a.shifts - 1) * abs(a.step) for a in w.axes]
-        weights = math.prod(pixels) * w.volume("s") * (letter == "x")
-        copied = math.prod(map(sum, zip(spans, halos))) * (w.channels // w.groups) + weights
-        return copied * space.target.vector_bytes // lanes
-
-    widths = (128, 256) if extents[-1] or not last else (128,)  # a free width may be small
-    fitting = [width for width in widths if nbytes(width) <= TILE_BYTES]
-    if last and extents[-1] and nbytes(extents[-1]) <= 3 * TILE_BYTES:  # whole rows are worth spilling into L3
-        fitting += [width for width in (128, 256, 512, 1024, 2048) if width < 2 * extents[-1]]
-    width = space.choose("task_columns", max(fitting, default=64), [32, 64, 128, 256, 512, 1024])
-    likely = extents[-1] or (w.usual if last else None)
-    vectors = even_tile(likely and -(-likely // lanes), width // lanes)
-    across, columns, lane = sch.split(loops[f"{letter}{last}"], [None, vectors, lanes])
+def pixel_tiles(space: Space, loops: Loops, kind: str, rows: int, lanes: int) -> Tiles:
+    """Cut the result's axes of that kind, windows "o" or pixels "x", into tasks of so many rows."""
+    op, sch, last = space.op, space.sch, len(space.op.axes) - 1
+    width = space.choose("task_columns", _widest(space, kind, rows), [32, 64, 128, 256, 512, 1024])
+    likely_columns = op.along(kind)[f"{kind}{last}"] or (op.size_hint if last else None)
+    vectors = even_tile(ceil_div(likely_columns, lanes), width // lanes)
+    across, columns, lane = sch.split(loops[f"{kind}{last}"], [None, vectors, lanes])
     space.mark(lane, Overshoots())
-    tasks = [loops["n"], loops["g"], *(loops[f"{letter}{i}"] for i in range(last - 1)), across]
+    tasks = [loops["n"], loops["g"], *(loops[f"{kind}{i}"] for i in range(last - 1)), across]
+    nbytes = _copy_bytes(space, kind, rows, vectors * lanes)
     if not last:
-        return Tiles(tasks, columns, lane, [], 0, nbytes(vectors * lanes))
-    down, inner = sch.split(loops[f"{letter}{last - 1}"], [None, rows])
-    advance = rows * (w.axes[-2].stride if letter == "o" else 1)
-    return Tiles([*tasks, down], columns, lane, [inner], advance, nbytes(vectors * lanes))
+        return Tiles(tasks, columns, lane, [], 0, nbytes)
+    down, own_rows = sch.split(loops[f"{kind}{last - 1}"], [None, rows])
+    advance = rows * op.axes[-2].stride if kind == "o" else rows
+    return Tiles([*tasks, down], columns, lane, [own_rows], advance, nbytes)
 
 
-def pack_inputs(space: Space, tiles: Tiles, lanes: int, few: bool = False) -> None:
-    """Copy each task's inputs, for a kernel that reads all channels at a time, or a `few`. Huge strides or shifts would
-    make the copy huge, so then they are read in place."""
-    w, sch = space.op, space.sch
+def _widest(space: Space, kind: str, rows: int) -> int:
+    """A task is as wide as the cache allows, since long rows are what the processor prefetches."""
+    *leading, columns = space.op.along(kind).values()
+    widths = (128, 256) if columns or not leading else (128,)  # A dynamic width may be small.
+    fitting = [width for width in widths if _copy_bytes(space, kind, rows, width) <= TILE_BYTES]
+    if leading and columns and _copy_bytes(space, kind, rows, columns) <= 3 * TILE_BYTES:
+        # Whole rows are worth spilling into L3.
+        fitting += [width for width in (128, 256, 512, 1024, 2048) if width < 2 * columns]
+    return max(fitting, default=64)
+
+
+def _copy_bytes(space: Space, kind: str, rows: int, width: int) -> int:
+    """The bytes that a task copies: the shifted input with its halo, and for `aggregate` the weights."""
+    op = space.op
+    tile = [1, rows, width][-len(op.axes) :]
+    if kind == "o":
+        spans, weights = [(n - 1) * axis.stride + axis.extent for n, axis in zip(tile, op.axes)], 0
+    else:
+        spans, weights = tile, math.prod(tile) * op.volume("s")
+    pixels = math.prod(span + (axis.shifts - 1) * abs(axis.step) for span, axis in zip(spans, op.axes))
+    return (pixels * (op.channels // op.groups) + weights) * space.target.vector_bytes // real_lanes(space)
+
+
+def pack_inputs(space: Space, tiles: Tiles, lanes: int, reads_few_channels: bool = False) -> None:
+    """Copy each task's inputs with their padding. Huge strides or shifts would make the copies huge, and then the
+    inputs are read in place."""
+    op, sch, rank = space.op, space.sch, len(space.op.axes)
+    stages = space.with_role(Role.PADDED, Role.SHIFTED)
     if tiles.are_huge:
-        for stage in space.stages("first", "second"):
+        for stage in stages:
             sch.compute_inline(stage)
         return
-    rows_outermost = space.choose("rows_outermost", int(not few), [0, 1])
-    planes = space.choose("planes_ahead", 1, [0, 2, 4])
-    ahead = space.step(1, "c", planes * (not w.channels_last))
-    transposed = w.channels_last and w.channels // w.groups >= 4
-    for stage in space.stages("first", "second"):
-        # A tile is a short piece of each channel, which the processor's own prefetcher does not foresee.
+    rows_outermost = space.choose("rows_outermost", int(not reads_few_channels), [0, 1])
+    # A tile is a short piece of each channel's plane, which the processor's own prefetcher does not foresee.
+    planes_ahead = space.choose("planes_ahead", 1, [0, 2, 4])
+    ahead = 0 if op.channels_last else space.step(1, "c", planes_ahead)
+    transposed = op.channels_last and op.channels // op.groups >= 4
+    for stage in stages:
         loops = pack(space, stage, tiles.tasks[-1], lanes, ahead, transposed)
-        rows = loops.get(f"x{len(w.axes) - 2}")
-        if stage == "second" and tiles.advance and (space.extent(rows) or 0) > tiles.advance:
-            space.mark(tiles.tasks[-1], Rolls(tiles.advance))
-            space.mark(rows, Ring())
-        if rows_outermost:  # so that the channels of a row are near each other
+        if space.role(stage) == Role.SHIFTED and tiles.advance:
+            _keep_shared_rows(space, tiles, loops[f"x{rank - 2}"])
+        if rows_outermost:  # The channels of a row are then near each other.
             sch.transform_layout(stage, ("write", 0), lambda *i: (*i[:2], *i[3:-1], i[2], i[-1]))
-        sch.storage_align(stage, 0, len(w.axes) + 1, lanes, 0)
-        if few and len(w.axes) > 1:
-            stagger(space, stage, len(w.axes), lanes)
+        sch.storage_align(stage, 0, rank + 1, lanes, 0)
+        if reads_few_channels and rank > 1:
+            stagger(space, stage, rank, lanes)
+
+
+def _keep_shared_rows(space: Space, tiles: Tiles, rows: Loop) -> None:
+    """The next task down the image needs most of the same rows, so it copies only the new ones."""
+    if (space.extent(rows) or 0) > tiles.advance:
+        space.mark(tiles.tasks[-1], Rolls(tiles.advance))
+        space.mark(rows, Ring())
 
 
 def stagger(space: Space, stage: str, axis: int, lanes: int) -> None:

@@ -1,35 +1,106 @@
-"""CUDA schedules. Their parallel loops become the grid: see `tvmpatch.compiler.cuda.grid`."""
+"""CUDA's strategies, in a table for each operator. `schedules.strategy` says how a table picks one.
 
-from .. import margins
-from ..queries import MOVING, PAIRS, SAMPLES
-from ..space import Rule
-from . import boxes, products
-from .aggregate import aggregate
-from .blend import blend
-from .combine import combine
-from .cost_volume import cost_volume
-from .extract import extract
-from .general import general, plain
-from .moving import is_left_over, moving
-from .points import by_points, suits_points
-from .rows import by_rows, suits_rows
+The outermost parallel loops become the grid, and a block's threads share those further in: see
+`tvmpatch.backends.cuda.codegen.grid`.
+"""
 
-# By operator and algorithm.
-RULES = {
-    ("extract", "direct"): Rule(extract, margins.of_extract),
-    ("cut", "direct"): Rule(extract, margins.of_extract),
-    ("combine", "direct"): Rule(combine, margins.of_combine),
-    ("combine", "rim"): Rule(combine, margins.of_combine),
-    ("ragged_combine", "direct"): Rule(combine, margins.none),
-    ("blend", "direct"): Rule(blend, margins.none),
-    ("cost_volume", "direct"): Rule(cost_volume, margins.of_chunks),
-    ("cost_volume", "separable"): Rule(boxes.separable, margins.of_separable, boxes.applies),
-    ("aggregate", "direct"): Rule(aggregate, margins.of_spreading),
-    ("aggregate", "separable"): Rule(aggregate, margins.of_spreading, boxes.applies),
-    **{(name, "boxes"): Rule(products.by_boxes, margins.none) for name in ("lookup", "pyramid_lookup")},
-    **{(name, "flat_rows"): Rule(by_rows, margins.none, suits_rows) for name in MOVING if name not in PAIRS},
-    **{(name, "flat"): Rule(by_rows, margins.none) for name in PAIRS},
-    **{(name, "flat"): Rule(by_points, margins.none, suits_points) for name in SAMPLES},
-    **{(name, "direct"): Rule(moving, margins.none, is_left_over) for name in MOVING if name not in PAIRS},
-}
-GENERAL, PLAIN = Rule(general, margins.none), Rule(plain, margins.none)
+from tvmpatch import ops
+from tvmpatch.ops.algorithms import Algorithm
+
+from .. import correlation, margins
+from ..queries import in_both_layouts
+from ..strategy import Schedules, Strategy
+from . import (
+    aggregate,
+    blend,
+    box_products,
+    channel_vectors,
+    combine,
+    cost_volume,
+    extract,
+    general,
+    points,
+    query_tiles,
+    window_sums,
+)
+
+EXTRACT = [
+    Strategy(
+        extract.through_shared,
+        margins.of_extract,
+        is_legal=extract.has_a_tile,
+        pays=extract.staging_pays,
+        switch="shared",
+    ),
+    Strategy(extract.in_result_order, margins.of_extract),
+]
+GATHERS = [
+    Strategy(combine.windows_in_shared, is_legal=combine.can_stage_windows, pays=combine.staging_pays, switch="shared"),
+    Strategy(combine.sums_in_shared, is_legal=combine.can_stage_sums, pays=combine.staging_pays, switch="shared"),
+    Strategy(combine.in_image_order),
+]
+COMBINE = [
+    strategy._replace(margins=margins.of_combine, algorithm=algorithm)
+    for algorithm in (Algorithm.SPLIT_BORDER, Algorithm.DIRECT)
+    for strategy in GATHERS
+]
+COST_VOLUME = [
+    Strategy(
+        window_sums.compare_then_sum,
+        margins.of_separable_cost_volume,
+        Algorithm.SEPARABLE,
+        is_legal=window_sums.comparisons_fit,
+        pays=correlation.windows_overlap,
+    ),
+    Strategy(cost_volume.register_tiles, margins.of_cost_volume_in_chunks, is_legal=cost_volume.a_row_fits),
+    Strategy(general.general, margins.of_cost_volume_in_chunks),
+]
+AGGREGATE = [
+    Strategy(
+        aggregate.register_tiles,
+        margins.of_aggregate_in_chunks,
+        Algorithm.SEPARABLE,
+        is_legal=window_sums.weights_fit,
+        pays=correlation.spreading_in_turn_pays,
+    ),
+    Strategy(aggregate.register_tiles, margins.of_aggregate_in_chunks),
+]
+CHANNEL_VECTORS = Strategy(
+    channel_vectors.channel_vectors, algorithm=Algorithm.FLAT_CHANNELS_INNER, is_legal=channel_vectors.is_legal
+)
+QUERY_TILES = Strategy(query_tiles.query_tiles, is_legal=query_tiles.is_legal)
+LOOKUP = [
+    Strategy(box_products.costs, algorithm=Algorithm.BOX_PRODUCTS, is_legal=box_products.gives_costs),
+    Strategy(box_products.gradient, algorithm=Algorithm.BOX_PRODUCTS),
+    CHANNEL_VECTORS,
+    QUERY_TILES,
+]
+SAMPLE = [
+    CHANNEL_VECTORS,
+    Strategy(points.thread_per_point, algorithm=Algorithm.FLAT, is_legal=points.is_legal),
+    QUERY_TILES,
+]
+PAIRS = [Strategy(channel_vectors.channel_vectors, algorithm=Algorithm.FLAT)]
+
+SCHEDULES = Schedules(
+    tables={
+        ops.Extract: EXTRACT,
+        ops.Cut: EXTRACT,
+        ops.Combine: COMBINE,
+        ops.Blend: [Strategy(blend.thread_per_pixel)],
+        ops.RaggedCombine: [Strategy(combine.in_image_order)],
+        ops.CostVolume: COST_VOLUME,
+        ops.Aggregate: AGGREGATE,
+        ops.Lookup: LOOKUP,
+        ops.PyramidLookup: LOOKUP,
+        ops.Sample: SAMPLE,
+        ops.DeformableAttention: SAMPLE,
+        ops.DeformableColumns: SAMPLE,
+        ops.DeformableConvolution: in_both_layouts(Strategy(general.general)),
+        ops.PairsLookup: PAIRS,
+        ops.AddToPairs: PAIRS,
+        ops.Attention: [CHANNEL_VECTORS, QUERY_TILES],
+    },
+    general=Strategy(general.general),
+    plain=Strategy(general.plain),
+)

@@ -1,75 +1,110 @@
-"""For a few rows of shifts at a time, a block stages their weights and some channels of the values in shared memory.
-Each thread keeps adjacent pixels of a few channels in registers. The channels share each weight, and the shifts along a
-row share the values."""
+"""`aggregate` on a GPU. A chunk is the shifts whose weights a block holds at one time."""
 
 import math
+from typing import Any
 
-from ..space import Space, even_tile
-from . import boxes, tiles
-from .common import SHARED_BYTES, WARP, Tile, are_enough, real_size, share
-from .tiles import Split, halved, threads_of, tile_of
+from tvmpatch.ops.algorithms import Algorithm
+from tvmpatch.ops.parts.roles import Role
+
+from ..space import Loop, Space, ceil_div, even_tile
+from . import tiles, window_sums
+from .common import Tile, are_enough, real_size, stage_in_shared
+from .hardware import SHARED_BYTES, WARP
+from .tiles import Share, Split, threads_of, tile_of, with_half_the_elements, with_half_the_threads
 
 MOST_THREADS = 256
 
 
-def aggregate(space: Space) -> None:
-    w, sch = space.op, space.sch
-    split, chunk = _split(space)
+def register_tiles(space: Space) -> None:
+    """For each chunk, a block stages its weights and some channels of the values in shared memory. Each thread keeps
+    adjacent pixels of a few channels in registers. The channels share each weight, and a row of shifts its values."""
+    op, sch = space.op, space.sch
+    split, chunk = _fitted(space, _for_enough_blocks(space, _largest_split(space)))
     _, loops, threads = tiles.in_registers(space, split)
-    outer, inner = zip(*(sch.split(loops.pop(name), [None, chunk.get(name, 1)]) for name in w.along("s")))
-    rolled = [*outer, *inner[:-1]] if len(inner) > 1 else [*outer, sch.add_unit_loop(inner[0])]
-    wide = [*split.values()][-1][1] > 1
-    tiles.sum_in_order(space, "sums", rolled, [inner[-1], *loops.values()], wide)
+    chunks, shifts = zip(*(sch.split(loops.pop(name), [None, chunk.get(name, 1)]) for name in op.along("s")))
+    rows_of_shifts = shifts[:-1] or [sch.add_unit_loop(shifts[0])]
+    reads_vectors = [*split.values()][-1].elements > 1
+    tiles.sum_in_order(space, "sums", [*chunks, *rows_of_shifts], [shifts[-1], *loops.values()], reads_vectors)
+    for stage in space.with_role(Role.PADDED, Role.SHIFTED):
+        stage_in_shared(space, stage, chunks[-1], threads)
+    _stage_weights(space, chunks[-1], threads)
 
-    for stage in space.stages("first", "second"):
-        share(space, stage, outer[-1], threads)
-    if space.algorithm == "separable":
-        boxes.in_shared(space, "spread", outer[-1], threads)
-        share(space, "placed", outer[-1], threads)
+
+def _stage_weights(space: Space, chunk: Loop, threads: int) -> None:
+    if space.algorithm == Algorithm.SEPARABLE:
+        window_sums.place_with_reader(space, "spread", chunk, threads)
+        stage_in_shared(space, "placed", chunk, threads)
     elif space.summed("spread"):
-        boxes.hold(space, "spread", "spread", outer[-1], threads)
+        window_sums.hold_in_shared(space, "spread", "spread", chunk, threads)
     else:
-        share(space, "spread", outer[-1], threads)
+        stage_in_shared(space, "spread", chunk, threads)
 
 
-def _split(space: Space) -> tuple[Split, Tile]:
-    """With the shifts that are staged at a time."""
-    w, channels = space.op, space.op.channels // space.op.groups
-    extents, (*down, across) = w.layout("gx") | {"c": channels}, w.along("s")
-    pixels = tiles.pixel_split(space, "x", True)
-    each = even_tile(channels, space.choose("channels", 4, [2, 8]))
-    split = {"c": (even_tile(-(-channels // each), space.choose("channel_threads", 4, [2, 8])), each)} | pixels
-    *rows, columns = pixels
-    chunk = {across: even_tile(w.axes[-1].shifts, 24)}
+def _extents(space: Space) -> dict[str, Any]:
+    op = space.op
+    return op.layout("gx") | {"c": op.channels // op.groups}
 
-    def fits(chunk: Tile) -> bool:
-        return _nbytes(space, split, chunk) <= SHARED_BYTES
 
-    for name, part in [("c", 1), *((name, 0) for name in [*rows, "c"] * 2)]:
-        worth_it = split[name][1] > 2 if part else threads_of(split) > WARP
-        if worth_it and not are_enough(space, tile_of(split), extents):
-            split = halved(split, name, extents[name], part)
+def _largest_split(space: Space) -> Split:
+    """Its axes are the channels, the rows unless it is 1-D, and the columns."""
+    channels = _extents(space)["c"]
+    pixels = tiles.pixel_split(space, "x", adjacent=True)
+    own = even_tile(channels, space.choose("channels", 4, [2, 8]))
+    threads = even_tile(ceil_div(channels, own), space.choose("channel_threads", 4, [2, 8]))
+    return {"c": Share(threads, own)} | pixels
+
+
+def _for_enough_blocks(space: Space, split: Split) -> Split:
+    """Shrink a tile until a small call has enough blocks, and a block not too many threads."""
+    extents = _extents(space)
+    _, *rows, columns = split
+    if split["c"].elements > 2 and not are_enough(space, tile_of(split), extents):
+        split = with_half_the_elements(split, "c", extents["c"])
+    for name in [*rows, "c"] * 2:
+        if threads_of(split) > WARP and not are_enough(space, tile_of(split), extents):
+            split = with_half_the_threads(split, name, extents[name])
     while threads_of(split) > MOST_THREADS:
-        split = halved(split, name := "c" if split["c"][0] > 1 else max(pixels, key=split.__getitem__), extents[name])
+        name = "c" if split["c"].threads > 1 else max([*rows, columns], key=split.__getitem__)
+        split = with_half_the_threads(split, name, extents[name])
+    return split
+
+
+def _fitted(space: Space, split: Split) -> tuple[Split, Tile]:
+    """The split and the chunk that fit shared memory. The shifts and channels shrink first, and then the pixels."""
+    op, extents = space.op, _extents(space)
+    across, (_, *pixel_axes) = f"s{len(op.axes) - 1}", split
+    chunk = {across: even_tile(op.axes[-1].shifts, 24)}
     for _ in range(5):
-        if not fits(chunk):
-            chunk = {across: even_tile(w.axes[-1].shifts, -(-chunk[across] // 2))}
-        if not fits(chunk):
-            split = halved(split, "c", channels, split["c"][0] == 1)
-    for name in [*rows, columns] * 7:
-        split = split if fits(chunk) else halved(split, name, extents[name])
-    for name in down[-1:]:
-        shifts, most = w.axes[-2].shifts, space.choose("shifts_down", 3, [1, 9])
-        chunk[name] = max(n for n in range(1, most + 1) if n == 1 or (shifts % n == 0 and fits(chunk | {name: n})))
-    return split, chunk
+        if not _fits(space, split, chunk):
+            chunk = {across: even_tile(op.axes[-1].shifts, ceil_div(chunk[across], 2))}
+        if not _fits(space, split, chunk):
+            halve = with_half_the_threads if split["c"].threads > 1 else with_half_the_elements
+            split = halve(split, "c", extents["c"])
+    for name in pixel_axes * 7:
+        if not _fits(space, split, chunk):
+            split = with_half_the_threads(split, name, extents[name])
+    return split, _with_rows_of_shifts(space, split, chunk) if len(op.axes) > 1 else chunk
 
 
-def _nbytes(space: Space, split: Split, chunk: Tile) -> int:
-    """Of shared memory, with room to round the rows up."""
-    w, tile = space.op, tile_of(split)
-    pixels = [tile.get(name, 1) for name in w.along("x")]
-    halo = [n + (chunk.get(f"s{i}", 1) - 1) * abs(axis.step) for i, (n, axis) in enumerate(zip(pixels, w.axes))]
-    weights = math.prod(pixels) + (boxes.elements(boxes.spreading(w), pixels) if space.algorithm == "separable" else 0)
-    own = math.prod(pixels) * ((w.metric == "l1") + (not tiles.stores_directly(space, split)))
-    values = math.prod(halo[:-1]) * (halo[-1] + 3)
-    return (math.prod(chunk.values()) * weights + tile["c"] * (values + own)) * real_size(w)
+def _with_rows_of_shifts(space: Space, split: Split, chunk: Tile) -> Tile:
+    """A chunk takes as many rows of shifts as fit, and as divide them all."""
+    down, shifts = f"s{len(space.op.axes) - 2}", space.op.axes[-2].shifts
+    counts = range(2, space.choose("shifts_down", 3, [1, 9]) + 1)
+    fitting = (n for n in counts if shifts % n == 0 and _fits(space, split, chunk | {down: n}))
+    return chunk | {down: max(fitting, default=1)}
+
+
+def _fits(space: Space, split: Split, chunk: Tile) -> bool:
+    """Whether all that a block stages fits shared memory, with room to round the rows up."""
+    op, tile = space.op, tile_of(split)
+    pixels = [tile.get(name, 1) for name in op.along("x")]
+    weights = math.prod(pixels)
+    if space.algorithm == Algorithm.SEPARABLE:
+        weights += window_sums.elements(window_sums.spreading(op), pixels)
+    with_halo = [n + (chunk.get(f"s{i}", 1) - 1) * abs(axis.step) for i, (n, axis) in enumerate(zip(pixels, op.axes))]
+    per_channel = math.prod(with_halo[:-1]) * (with_halo[-1] + 3)
+    if op.metric == "l1":  # It compares the values with a second image.
+        per_channel += math.prod(pixels)
+    if not tiles.stores_directly(space, split):
+        per_channel += math.prod(pixels)
+    return (math.prod(chunk.values()) * weights + tile["c"] * per_channel) * real_size(op) <= SHARED_BYTES

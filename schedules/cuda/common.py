@@ -8,17 +8,20 @@ from tvmpatch.core.geometry import Dim
 from tvmpatch.core.op import Op
 
 from ..primitives import BlockEach, InFlight, Primitive, ThreadEach
-from ..space import Loop, Loops, Space, divisor, even_tile, sized
+from ..space import Loop, Loops, Space, ceil_div, divisor, even_tile, sized
+from .hardware import VECTOR_BYTES, WARP
 
-SHARED_BYTES = 40 * 1024  # of the 48 KiB that every GPU gives a block unasked; the rest is for gaps between rows
-MULTIPROCESSORS = 132  # an H100's, and few GPUs have more
-WARP = 32
-
-Tile = dict[str, int]  # its size along each axis
+Tile = dict[str, int]  # A block's tile has this size along each axis.
 
 
-def real_size(w: Op) -> int:
-    return DTYPES[real_type(w.dtype)].size
+def real_size(op: Op) -> int:
+    """The bytes of a number of the type that sums are computed in."""
+    return DTYPES[real_type(op.dtype)].size
+
+
+def real_lanes(op: Op) -> int:
+    """How many numbers of the type that sums are computed in fit in one access."""
+    return VECTOR_BYTES // real_size(op)
 
 
 def grown(
@@ -29,20 +32,21 @@ def grown(
         size = tile[name]
         while size < min(sized(extents[name], 32), limit):
             size *= 2
-            if not fits(larger := tile | {name: even_tile(extents[name], size)}):
+            larger = tile | {name: even_tile(extents[name], size)}
+            if not fits(larger):
                 break
             tile = larger
     return tile
 
 
 def are_enough(space: Space, tile: Tile, extents: Mapping[str, Dim]) -> bool:
-    """Whether one image has enough such tiles. A free size is taken to be small, as only then do they matter."""
-    counts = (-(-sized(extent, 32) // tile.get(name, 1)) for name, extent in extents.items() if name != "n")
+    """Whether one image has enough such tiles. A dynamic size is taken to be small, as only then do they matter."""
+    counts = (ceil_div(sized(extent, 32), tile.get(name, 1)) for name, extent in extents.items() if name != "n")
     return math.prod(counts) >= space.least_tasks
 
 
 def block_each(space: Space, loops: Loops, tile: Tile, threads: int) -> tuple[Loop, Loops]:
-    """A block for each tile. Gives the last loop over blocks, and those within a tile."""
+    """Give each tile a block. This gives the last loop over blocks, and the loops within a tile."""
     blocks, inner = [], {}
     for name, loop in loops.items():
         if name in tile:
@@ -55,14 +59,20 @@ def block_each(space: Space, loops: Loops, tile: Tile, threads: int) -> tuple[Lo
 
 
 def thread_each(
-    space: Space, loops: Sequence[Loop], threads: int, most: int = 1, lanes: Sequence[Loop] = (), copies: bool = False
+    space: Space,
+    loops: Sequence[Loop],
+    threads: int,
+    most: int = 1,
+    lanes: Sequence[Loop] = (),
+    only_copies: bool = False,
 ) -> Loop:
-    """The whole grid's threads share `loops`, as in `spread`."""
+    """Have the whole grid's threads share `loops`, as a block's do in `spread`."""
     each_block = math.prod(sized(space.extent(loop), 32) for loop in loops[1:]) // space.least_tasks
     if space.least_tasks > 1 and each_block < threads * most:
         threads = min(threads, 2 * WARP)
         most = min(most, each_block // threads)
-    return _spread(space, loops, [ThreadEach(threads), *[InFlight()] * copies], most, 2 * WARP, lanes)
+    marks = [ThreadEach(threads), InFlight()] if only_copies else [ThreadEach(threads)]
+    return _spread(space, loops, marks, most, 2 * WARP, lanes)
 
 
 def spread(space: Space, loops: Sequence[Loop], threads: int, most: int = 16, lanes: Sequence[Loop] = ()) -> Loop:
@@ -72,7 +82,7 @@ def spread(space: Space, loops: Sequence[Loop], threads: int, most: int = 16, la
     return _spread(space, loops, [], most, threads, lanes)
 
 
-def share(space: Space, stage: str, loop: Loop, threads: int) -> None:
+def stage_in_shared(space: Space, stage: str, loop: Loop, threads: int) -> None:
     """A block's threads fill a tile of `stage` together. The padding stage itself is the tile, so its readers test no
     bounds."""
     loops = space.place(stage, loop, "shared")
@@ -82,31 +92,32 @@ def share(space: Space, stage: str, loop: Loop, threads: int) -> None:
 
 
 def threads_for(elements: int, most: int) -> int:
-    """So that each has 8 loads in flight while they copy those."""
+    """The threads that each have 8 loads in flight while they copy so many elements."""
     return min(max(elements // 8 // WARP, 1) * WARP, most)
 
 
 def _spread(
     space: Space, loops: Sequence[Loop], marks: Sequence[Primitive], most: int, least: int, lanes: Sequence[Loop] = ()
 ) -> Loop:
-    """Leaves tasks for most of `least` threads. A thread's iterations are neighbours, unless those must be a warp's."""
+    """Leave enough tasks for most of `least` threads. A thread's own iterations are adjacent, unless a warp needs those
+    to coalesce its accesses."""
     sch, extents = space.sch, [space.extent(loop) for loop in loops]
-    tasks, apart, near = [], [], []
+    tasks, strided, adjacent = [], [], []
     most = min(most, math.prod(map(sized, extents)) * 4 // (3 * least))
     for i, (loop, extent) in enumerate(zip(loops, extents)):
         rest = math.prod(map(sized, extents[i + 1 :]))
         count = 1 if extent is None else divisor(extent, min(most, extent * rest // WARP))
         if count > 1 and rest >= WARP:
             loop, own = sch.split(loop, [None, count])
-            near.append(own)
+            adjacent.append(own)
         elif count > 1:
             own, loop = sch.split(loop, [count, None])
-            apart.append(own)
+            strided.append(own)
         most = max(most // count, 1)
         tasks.append(loop)
-    sch.reorder(*tasks, *apart, *near, *lanes)
+    sch.reorder(*tasks, *strided, *adjacent, *lanes)
     space.parallel(*tasks)
-    space.unroll(*apart, *near)
+    space.unroll(*strided, *adjacent)
     for mark in marks:
         space.mark(tasks[0], mark)
-    return [*tasks, *apart][-1]
+    return [*tasks, *strided][-1]

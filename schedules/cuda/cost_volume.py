@@ -1,66 +1,92 @@
-"""A block stages a few channels of both images in shared memory, the second with its halo. Each thread keeps adjacent
-pixels by a row of shifts in registers, so that most values of the second image serve several sums. A small call also
-splits its channels among threads."""
+"""The direct `cost_volume` on a GPU. A small call also splits its channels into slices, each with threads of its
+own."""
 
 import math
 
 from ..space import Space, even_tile
 from . import tiles
-from .common import SHARED_BYTES, WARP, Tile, are_enough, real_size, share
-from .general import general
-from .tiles import Split, halved, threads_of, tile_of
+from .common import Tile, are_enough, real_size, stage_in_shared
+from .hardware import SHARED_BYTES, WARP
+from .tiles import Share, Split, threads_of, tile_of, with_half_the_elements, with_half_the_threads
 
 MOST_THREADS = 320
 
 
-def cost_volume(space: Space) -> None:
-    w, last = space.op, f"o{len(space.op.axes) - 1}"
-    if _channel_bytes(space, {last: WARP}) > SHARED_BYTES // 4:
-        return general(space)
-    split, slices = _split(space)
+def register_tiles(space: Space) -> None:
+    """A block stages a few channels of both images in shared memory, the second with its halo. Each thread keeps
+    adjacent pixels by a row of shifts in registers, so that most values of the second image serve several sums."""
+    op = space.op
+    split = _shrunk(space, _largest_split(space))
+    slices = _slices(space, split)
     room = (SHARED_BYTES - _sums_bytes(space, split, slices)) // (_channel_bytes(space, tile_of(split)) * slices)
-    chunk, wide = min(space.choose("channels", 8, [4, 16]), room), split[last][1] > 1
+    chunk = even_tile(op.channels // op.groups // slices, min(space.choose("channels", 8, [4, 16]), room))
 
     stage, loops, threads = tiles.in_registers(space, split, slices)
     channels, *taps = (loops.pop(name) for name in space.summed(stage))
-    outer, inner = space.sch.split(channels, [None, even_tile(w.channels // w.groups // slices, chunk)])
-    unrolled = [taps.pop()] if wide else []
-    tiles.sum_in_order(space, stage, [outer, inner, *taps], [*unrolled, *loops.values()], wide)
-    share(space, "first", outer, threads)
-    share(space, "second", outer, threads)
+    chunks, channels = space.sch.split(channels, [None, chunk])
+    reads_vectors = split[f"o{len(op.axes) - 1}"].elements > 1
+    row_of_taps = [taps.pop()] if reads_vectors else []
+    tiles.sum_in_order(space, stage, [chunks, channels, *taps], [*row_of_taps, *loops.values()], reads_vectors)
+    stage_in_shared(space, "first", chunks, threads)
+    stage_in_shared(space, "second", chunks, threads)
 
 
-def _split(space: Space) -> tuple[Split, int]:
-    """With the number of slices. The tile shrinks first along the axes that lose the least by it."""
-    w, extents = space.op, space.op.layout("gso")
-    channels, (*shifts, across) = w.channels // w.groups, w.along("s")
-    adjacent = w.axes[-1].stride == 1 and w.axes[-1].kernel <= 4
-    pixels = tiles.pixel_split(space, "o", adjacent, 32 if shifts and extents[shifts[-1]] > 2 else 128)
-    *rows, columns = pixels
-    count = even_tile(extents[across], min(space.choose("sums", 64, [32, 96]) // pixels[columns][1], 32))
-    down = {name: (even_tile(extents[name], space.choose("shifts_down", 9, [1, 3, 5])), 1) for name in shifts[-1:]}
-    split, slices = down | {across: (1, count)} | pixels, space.choose("slices", 1, [2, 4])
+def a_row_fits(space: Space) -> bool:
+    """Shared memory must hold four channels of a warp's windows."""
+    return _channel_bytes(space, {f"o{len(space.op.axes) - 1}": WARP}) <= SHARED_BYTES // 4
 
-    def fits(slices: int) -> bool:
-        sums, staged = _sums_bytes(space, split, slices), slices * _channel_bytes(space, tile_of(split))
-        within = sums <= SHARED_BYTES * 0.6 and sums + 4 * staged <= SHARED_BYTES
-        return within and threads_of(split) * slices <= MOST_THREADS and channels % slices == 0
 
-    for name in [*down, *rows] * 4 + [columns] * 2:
-        if not (fits(1) and are_enough(space, tile_of(split), extents)) and (
-            name != columns or tile_of(split)[name] > WARP
-        ):
-            split = halved(split, name, extents[name])
-    while not fits(1) and split[across][1] > 1:
-        split = halved(split, across, extents[across], 1)
-    slices = slices if fits(slices) else 1
-    while space.least_tasks > 1 and 8 * slices <= channels and fits(2 * slices):
+def _largest_split(space: Space) -> Split:
+    """Its axes are the vertical shifts, the horizontal shifts, the rows and the columns. In 1-D it has two of those."""
+    op, extents = space.op, space.op.layout("gso")
+    *leading, across = op.along("s")
+    adjacent = op.axes[-1].stride == 1 and op.axes[-1].kernel <= 4
+    has_shifts_down = leading and extents[leading[-1]] > 2
+    pixels = tiles.pixel_split(space, "o", adjacent, 32 if has_shifts_down else 128)
+    *_, columns = pixels.values()
+    shifts = even_tile(extents[across], min(space.choose("sums", 64, [32, 96]) // columns.elements, 32))
+    down = {name: Share(even_tile(extents[name], space.choose("shifts_down", 9, [1, 3, 5]))) for name in leading[-1:]}
+    return down | {across: Share(1, shifts)} | pixels
+
+
+def _shrunk(space: Space, split: Split) -> Split:
+    """Shrink a tile until it fits and there are enough blocks, first along the axes that lose the least by it."""
+    extents, across = space.op.layout("gso"), f"s{len(space.op.axes) - 1}"
+    *vertical, columns = (name for name in split if name != across)
+
+    def suits(split: Split) -> bool:
+        return _fits(space, split, 1) and are_enough(space, tile_of(split), extents)
+
+    for name in vertical * 4:
+        if not suits(split):
+            split = with_half_the_threads(split, name, extents[name])
+    for _ in range(2):
+        if not suits(split) and tile_of(split)[columns] > WARP:
+            split = with_half_the_threads(split, columns, extents[columns])
+    while not _fits(space, split, 1) and split[across].elements > 1:
+        split = with_half_the_elements(split, across, extents[across])
+    return split
+
+
+def _slices(space: Space, split: Split) -> int:
+    slices = space.choose("slices", 1, [2, 4])
+    if not _fits(space, split, slices):
+        slices = 1
+    channels = space.op.channels // space.op.groups
+    while space.least_tasks > 1 and 8 * slices <= channels and _fits(space, split, 2 * slices):
         slices *= 2
-    return split, slices
+    return slices
+
+
+def _fits(space: Space, split: Split, slices: int) -> bool:
+    sums, staged = _sums_bytes(space, split, slices), slices * _channel_bytes(space, tile_of(split))
+    has_room = sums <= SHARED_BYTES * 0.6 and sums + 4 * staged <= SHARED_BYTES
+    channels = space.op.channels // space.op.groups
+    return has_room and threads_of(split) * slices <= MOST_THREADS and channels % slices == 0
 
 
 def _channel_bytes(space: Space, tile: Tile) -> int:
-    """Of both images' tiles, with room to round their rows up."""
+    """The shared memory for one channel of both images, with room to round their rows up."""
     axes = [(axis, tile.get(f"o{i}", 1), tile.get(f"s{i}", 1)) for i, axis in enumerate(space.op.axes)]
     first = [(windows - 1) * axis.stride + axis.extent for axis, windows, _ in axes]
     second = [size + (shifts - 1) * abs(axis.step) for size, (axis, _, shifts) in zip(first, axes)]
@@ -68,8 +94,7 @@ def _channel_bytes(space: Space, tile: Tile) -> int:
 
 
 def _sums_bytes(space: Space, split: Split, slices: int) -> int:
-    return (
-        0
-        if slices == 1 and tiles.stores_directly(space, split)
-        else math.prod(tile_of(split).values()) * slices * real_size(space.op)
-    )
+    """The shared memory for the sums, if they pass through it."""
+    if slices == 1 and tiles.stores_directly(space, split):
+        return 0
+    return math.prod(tile_of(split).values()) * slices * real_size(space.op)

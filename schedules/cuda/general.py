@@ -1,22 +1,25 @@
-"""The schedule that applies to any operator: one thread per element, and per term of a scatter."""
+"""CUDA's strategies that apply to any operator."""
 
 from collections.abc import Sequence
 
-from ..graph import apart, arrange
+from ..graph import arrange
 from ..primitives import Atomic, ThreadEach
 from ..space import Loop, Space
 from .common import thread_each
 
 
 def plain(space: Space, threads: int = 256, unroll: Sequence[str] = (), most: int = 1) -> None:
+    """Give each element a thread, and each term of a scatter too. `unroll` and `most` are for `Space.accumulate`."""
+
     def scatter(tasks: list[Loop], terms: list[Loop]) -> None:
         space.mark(tasks[0], ThreadEach(threads))
         if not space.op.ordered:
-            apart(space, terms, outermost=False)
+            space.force_parallel(terms, outermost=False)
             space.mark(tasks[0], Atomic())
 
     arrange(space, lambda loops: thread_each(space, [*loops.values()], threads), scatter, unroll, most)
 
 
 def general(space: Space) -> None:
+    """This is the plain strategy, with the size of its blocks left to the tuner."""
     plain(space, space.choose("threads", 256, [64, 128, 512]))

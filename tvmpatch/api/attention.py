@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from ..core.dtypes import real_type
 from ..core.formula import refuse
 from ..core.plan import Plan, Spec
-from ..frontends.base import Array
+from ..frontends.libraries import Array
 from ..ops.moving import Attention
 from . import checks
 from .checks import Ints
@@ -37,7 +37,7 @@ def _of_rank(rank: int) -> Callable[..., Array]:
         checks.shaped("value", value, query.shape, "of the query")
         batch, *size, heads, channels = query.shape
         heads, channels = checks.fixed("the heads", heads), checks.fixed("the channels of a head", channels)
-        stride, dilation = (1 if each is None else each for each in (stride, dilation))  # NATTEN takes None for these
+        stride, dilation = (1 if each is None else each for each in (stride, dilation))  # NATTEN takes None for these.
         is_causal = False if is_causal is None else is_causal
         named = {"kernel_size": kernel_size, "stride": stride, "dilation": dilation}
         causal = [checks.flag("is_causal", each) for each in checks.per_axis("is_causal", is_causal, rank)]
@@ -51,8 +51,8 @@ def _of_rank(rank: int) -> Callable[..., Array]:
                 lambda: f", got {kernel_size!r} and {dilation!r} for {size}",
             )
         factor = checks.number("scale", channels**-0.5 if scale is None else scale, real_type(query.dtype))
-        w = Attention(query.dtype, batch, math.prod(size), tuple(size), heads, channels, "mixed", neighbours, factor)
-        return Plan.of(w, ("value", "query", "key"), query.shape)
+        op = Attention(query.dtype, batch, math.prod(size), tuple(size), heads, channels, "mixed", neighbours, factor)
+        return Plan.of(op, ("value", "query", "key"), query.shape)
 
     planner.__name__ = planner.__qualname__ = f"na{rank}d"
     return public("query", "key", "value")(planner)

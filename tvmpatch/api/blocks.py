@@ -4,36 +4,24 @@ They work in float32 at least, and round once: in a half type, a sum could overf
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..core.op import Op
 from ..core.plan import PLANNERS, Plan, Spec, explaining
 from ..frontends import arrays, calls
-from ..frontends.base import Array
+from ..frontends.libraries import Array, is_tensor
 from ..ops.moving import PairsLookup, Pyramid, PyramidLookup
 from ..ops.moving.pyramid import length_of
-from . import checks, glue
+from . import array_ops, checks
 from .function import public
 
-MOST_LEVELS = 49  # no array is long enough for more
-LOOKUPS = 12  # that a block is expected to serve
-
-
-class Costs(NamedTuple):
-    """What decides whether a block stores the products of all pairs. The unit of time is a multiply-add of a dense
-    matrix product."""
-
-    most_bytes: int
-    multiply: float  # the time of a multiply-add in a lookup
-    read: float  # the time that a lookup takes to read a stored product
-
-
-ON_CPU, ON_GPU = Costs(2**28, 1.2, 64), Costs(2**30, 5, 128)
+MOST_LEVELS = 49  # No array is long enough for more.
+LOOKUPS = 12  # A block is expected to serve so many.
 
 
 @public("features", listed=False)
 def pyramid(features: Spec, levels: int, rank: int, scaled: bool, channels_last: bool) -> Plan:
-    """Of `(N, C, H, W)`, over its last `rank` axes."""
+    """The pyramid of an `(N, C, H, W)` array, pooled over its last `rank` axes."""
     batch, channels, height, width = features.shape
     rows, size = (1, (height, width)) if rank == 2 else (height, (width,))
     op = Pyramid(features.dtype, batch, int(channels), rows, size, levels, scaled, channels_last)
@@ -98,7 +86,7 @@ def _check_levels(shape: tuple[Any, ...], rank: int, levels: int) -> None:
 class _Block:
     """It either multiplies all pairs of pixels once, or keeps the features and multiplies them in each lookup."""
 
-    _rank: int  # the number of last axes that a level pools
+    _rank: int  # A level pools so many of the last axes.
 
     def __init__(self, fmap1: Array, fmap2: Array, num_levels: int = 4, radius: int = 4) -> None:
         self._node = calls.fx_node(type(self), (fmap1, fmap2, num_levels, radius), {})
@@ -107,23 +95,23 @@ class _Block:
         rank = self._rank
         with explaining(type(self).__name__):
             self.num_levels, self.radius = checks.integer("num_levels", num_levels), checks.integer("radius", radius, 0)
-            first, second = glue.of_one_type(
-                fmap1=glue.adopted("fmap1", fmap1, 4), fmap2=glue.adopted("fmap2", fmap2, 4)
+            first, second = array_ops.of_one_type(
+                fmap1=array_ops.adopted("fmap1", fmap1, 4), fmap2=array_ops.adopted("fmap2", fmap2, 4)
             )
             if any(first.shape[i] != second.shape[i] for i in range(4 - rank)):
                 raise ValueError(f"fmap1 and fmap2 do not match: {tuple(first.shape)} and {tuple(second.shape)}")
             _check_levels(tuple(second.shape), rank, self.num_levels)
             checks.integer("the channels", int(first.shape[1]))
         self._shape, self._size = first.shape, tuple(second.shape[-rank:])
-        self._options = self._size, self.num_levels, self.radius, glue.spec(first).dtype
+        self._options = self._size, self.num_levels, self.radius, array_ops.spec(first).dtype
         self._paired = self._pairs_pay(first)
         levels = pyramid(second, self.num_levels, rank, scaled=True, channels_last=not self._paired)
         if self._paired:
             batch, channels, height, width = first.shape
             rows = (1, height * width) if rank == 2 else (height, width)
-            queries = glue.permuted(glue.precise(first).reshape(batch, channels, *rows), 0, 2, 3, 1)
-            self._pairs = glue.product(queries, levels)
-        else:  # copies, as the caller may go on to overwrite its features
+            queries = array_ops.permuted(array_ops.precise(first).reshape(batch, channels, *rows), 0, 2, 3, 1)
+            self._pairs = array_ops.product(queries, levels)
+        else:  # These are copies, as the caller may go on to overwrite its features.
             self._features = pyramid(first, 1, rank, scaled=False, channels_last=True), levels
 
     def __call__(self, coords: Array, *, out: Array | None = None) -> Array:
@@ -131,22 +119,22 @@ class _Block:
             return self._node(coords, out=out)
         with explaining(type(self).__name__):
             batch, _, height, width = self._shape
-            is_x_alone = self._rank == 1 and glue.adopted("coords", coords, 4).shape[1] == 1
-            coords = glue.shaped("coords", coords, batch, 1 if is_x_alone else 2, height, width)
+            is_x_alone = self._rank == 1 and array_ops.adopted("coords", coords, 4).shape[1] == 1
+            coords = array_ops.shaped("coords", coords, batch, 1 if is_x_alone else 2, height, width)
         if not self._paired:
             return pyramid_lookup(*self._features, coords, *self._options, out=out)
-        if out is None and arrays.TORCH.can_chain(self._pairs, coords):
-            costs, self._pairs = arrays.TORCH.chained(pairs_lookup, self._pairs, coords, self._options)
+        if out is None and is_tensor(self._pairs) and arrays.torch_frontend().can_chain(self._pairs, coords):
+            costs, self._pairs = arrays.torch_frontend().chained(pairs_lookup, self._pairs, coords, self._options)
             return costs
         return pairs_lookup(self._pairs, coords, *self._options, out=out)
 
     def _pairs_pay(self, first: Array) -> bool:
-        """Never in a graph that must serve other sizes, as they may not fit."""
-        if not glue.are_fixed(first, *first.shape, *self._size):
+        """Whether to store all pairs. A graph that must serve other sizes never does, as they may not fit."""
+        if not array_ops.are_fixed(first, *first.shape, *self._size):
             return False
-        most_bytes, multiply, read = ON_GPU if glue.is_on_gpu(first) else ON_CPU
+        most_bytes, multiply, read = array_ops.backend_of(first).lookup_costs
         batch, channels, height, width = first.shape
-        pairs = length_of(self._size, self.num_levels)  # of one query, as are the taps
+        pairs = length_of(self._size, self.num_levels)  # These and the taps are counted for one query.
         taps = LOOKUPS * self.num_levels * (2 * self.radius + 2) ** self._rank
         fits = batch * height * width * pairs * max(first.dtype.itemsize, 4) <= most_bytes
         return fits and pairs * channels + taps * read <= taps * channels * multiply

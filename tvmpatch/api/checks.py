@@ -23,7 +23,7 @@ from ..ops.parts.windowed import Patches
 Ints = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
 
-LARGEST = 2**31 - 1  # of a parameter, a window's extent, or its number of taps
+LARGEST = 2**31 - 1  # No parameter, extent of a window or number of taps may be larger.
 LARGEST_SIZE = 2**48
 PAD_MODES = Patches.options["pad_mode"]
 
@@ -32,7 +32,8 @@ def integer(name: str, value: Any, least: int = 1) -> int:
     is_whole = isinstance(value, int) or (hasattr(value, "__index__") and not is_sequence(value))
     if isinstance(value, (bool, np.bool_)) or not is_whole:
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    if not least <= (number := operator.index(value)) <= LARGEST:
+    number = operator.index(value)
+    if not least <= number <= LARGEST:
         raise ValueError(f"{name} must be from {least} to {LARGEST}, got {number}")
     return number
 
@@ -45,7 +46,7 @@ def fixed(name: str, size: Dim) -> int:
 
 
 def is_sequence(value: Any) -> bool:
-    if isinstance(value, int):  # torch.compile cannot ask a symbolic one for an attribute
+    if isinstance(value, int):  # torch.compile cannot ask a symbolic one for an attribute.
         return False
     return isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
 
@@ -205,7 +206,7 @@ def shifted(laid: Sequence[Axis], shifts: Any) -> tuple[Axis, ...]:
 
 
 def floats(**arrays: Spec) -> None:
-    """Of one type."""
+    """Check that these arrays are floats of one type."""
     (first, a), *others = arrays.items()
     for name, other in others:
         real_pair(first, a, name, other)

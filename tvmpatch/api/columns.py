@@ -4,16 +4,16 @@ import math
 from types import MappingProxyType
 from typing import Any
 
-from ..core.plan import PLANNERS, Form, Plan, Spec
+from ..core.plan import PLANNERS, Plan, Spec, WorkloadForm
 from ..ops.moving import DeformableColumns
 from . import checks
 from .checks import Ints
 from .function import public
 
-WINDOW: dict[str, Any] = {"kernel_size": None, "stride": 1, "padding": 0, "dilation": 1}  # the defaults
+WINDOW: dict[str, Any] = {"kernel_size": None, "stride": 1, "padding": 0, "dilation": 1}  # These are the defaults.
 
 
-class ColumnsForm(Form):
+class ColumnsForm(WorkloadForm):
     extra = MappingProxyType({"offset_groups": 1, "masked": False})
 
     def arguments(
@@ -80,7 +80,7 @@ def deformable_unfold(
 
 @public("input", "offset", tables=("mask",), positions=("offset",), label="deformable_unfold", listed=False)
 def columns_of_rows(input: Spec, offset: Spec, *, first_row: int, window: Any, mask: Any = None) -> Plan:
-    """Those of some rows of windows, whose offsets and mask are given. The whole arrays have been checked."""
+    """The columns of some rows of windows, whose offsets and mask are given. The whole arrays have been checked."""
     window = dict(zip(WINDOW, window))
     down, _ = checks.windows(input.shape[2:], **window)
 

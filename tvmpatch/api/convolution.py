@@ -7,14 +7,14 @@ from types import MappingProxyType
 from typing import Any
 
 from ..core.plan import NEEDED, PLANNERS, Plan, Spec, explaining, remembered_plan
-from ..frontends.base import Array
-from . import checks, glue
+from ..frontends.libraries import Array
+from . import array_ops, checks
 from .checks import Ints
 from .columns import ColumnsForm, columns_of_rows, deformable_unfold
 from .function import public
 from .keywords import with_synonyms
 
-SMALL_COLUMNS = 2**26  # bytes; fewer are not worth the calls that more pieces would take
+SMALL_COLUMNS = 2**26  # Fewer bytes are not worth the calls that more pieces would take.
 
 
 class _ConvolutionForm(ColumnsForm):
@@ -99,22 +99,26 @@ def deform_conv2d(
     by `mask` `(N, G*KH*KW, OH, OW)`. The weight's shape gives the convolution's groups."""
     window = {"stride": stride, "padding": padding, "dilation": dilation}
     given = [each for each in (input, offset, weight, bias, mask) if each is not None]
-    if glue.need_only_a_cpu_kernel(*given) and 0 not in weight.shape:
+    if array_ops.need_only_a_cpu_kernel(*given) and 0 not in weight.shape:
         return convolution_at_once(input, offset, weight, bias=bias, mask=mask, **window, out=out)
 
     with explaining("deform_conv2d"):
-        input, weight = glue.of_one_type(
-            input=glue.adopted("input", input, 4), weight=glue.adopted("weight", weight, 4)
+        input, weight = array_ops.of_one_type(
+            input=array_ops.adopted("input", input, 4), weight=array_ops.adopted("weight", weight, 4)
         )
-        moved = [input, glue.adopted("offset", offset, 4), *([] if mask is None else [glue.adopted("mask", mask, 4)])]
+        moved = [
+            input,
+            array_ops.adopted("offset", offset, 4),
+            *([] if mask is None else [array_ops.adopted("mask", mask, 4)]),
+        ]
         filters, depth, *kernel = [int(extent) for extent in weight.shape]
         groups = _groups(input.shape[1], tuple(weight.shape))
         matrices = weight.reshape(groups, filters // groups, depth * math.prod(kernel))
         result = _in_pieces(matrices, moved, {"kernel_size": kernel, **window})
         result = result.reshape(input.shape[0], filters, *moved[1].shape[2:])
         if bias is not None:
-            result = result + glue.typed(glue.shaped("bias", bias, filters), result.dtype)[:, None, None]
-        return result if out is None else glue.copied_into(out, result, given)
+            result = result + array_ops.typed(array_ops.shaped("bias", bias, filters), result.dtype)[:, None, None]
+        return result if out is None else array_ops.copied_into(out, result, given)
 
 
 def _in_pieces(matrices: Array, moved: list[Array], window: dict[str, Any]) -> Array:
@@ -127,7 +131,7 @@ def _in_pieces(matrices: Array, moved: list[Array], window: dict[str, Any]) -> A
     def whole(input: Array, offset: Array, mask: Array) -> Array:
         return deformable_unfold(input, offset, mask=mask, **window)
 
-    if not glue.are_plain(matrices, *moved):
+    if not array_ops.are_plain(matrices, *moved):
         return _product(matrices, whole, moved, recomputes=False)
     batch, _, height, width = offset.shape
     row_bytes = groups * terms * width * input.dtype.itemsize
@@ -137,34 +141,34 @@ def _in_pieces(matrices: Array, moved: list[Array], window: dict[str, Any]) -> A
         return _product(matrices, whole, moved, recomputes=False)
 
     # The pieces take the shapes for granted, so this checks them.
-    remembered_plan("deformable_unfold", dict(zip(("input", "offset", "mask"), map(glue.spec, moved))), window)
+    remembered_plan("deformable_unfold", dict(zip(("input", "offset", "mask"), map(array_ops.spec, moved))), window)
     images, rows, results = _even(batch, room // (height * row_bytes)), _even(height, room // row_bytes), []
-    for input, *by_row in zip(*(glue.split(each, images, 0) for each in moved)):
+    for input, *by_row in zip(*(array_ops.split(each, images, 0) for each in moved)):
         products = []
-        for number, piece in enumerate(zip(*(glue.split(each, rows, 2) for each in by_row))):
+        for number, piece in enumerate(zip(*(array_ops.split(each, rows, 2) for each in by_row))):
             part = functools.partial(columns_of_rows, first_row=number * rows, window=[*window.values()])
             products.append(_product(matrices, part, [input, *piece], recomputes=True))
-        results.append(glue.joined(products, 3))
-    return glue.joined(results, 0)
+        results.append(array_ops.joined(products, 3))
+    return array_ops.joined(results, 0)
 
 
 def _product(matrices: Array, unfold: Callable[..., Array], moved: list[Array], recomputes: bool) -> Array:
-    """As `(N, groups, filters, windows)`."""
+    """The weight's matrices times the columns, as `(N, groups, filters, windows)`."""
     (groups, filters, terms), (batch, _, height, width) = matrices.shape, moved[1].shape
     # A library may copy the weight, or its gradient, for each image. Where the columns are smaller, they are copied
     # instead, into those of one wide image.
-    is_one_image = glue.are_fixed(matrices, batch, height, width) and batch > 1 and filters > height * width
+    is_one_image = array_ops.are_fixed(matrices, batch, height, width) and batch > 1 and filters > height * width
 
     def columns(input: Array, offset: Array, mask: Array = None) -> Array:
         found = unfold(input, offset, mask=mask).reshape(batch, groups, terms, height * width)
-        return glue.permuted(found, 1, 2, 0, 3).reshape(1, groups, terms, -1) if is_one_image else found
+        return array_ops.permuted(found, 1, 2, 0, 3).reshape(1, groups, terms, -1) if is_one_image else found
 
     if recomputes:
-        result = glue.recomputed_product(matrices, columns, *moved)
+        result = array_ops.recomputed_product(matrices, columns, *moved)
     else:
-        result = glue.product(matrices, columns(*moved))
+        result = array_ops.product(matrices, columns(*moved))
     if is_one_image:
-        return glue.dense(glue.permuted(result.reshape(groups, filters, batch, height * width), 2, 0, 1, 3))
+        return array_ops.dense(array_ops.permuted(result.reshape(groups, filters, batch, height * width), 2, 0, 1, 3))
     return result
 
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..core.plan import PLANNERS, Form, Plan, Spec
-from ..frontends.base import Array
+from ..core.plan import PLANNERS, Plan, Spec, WorkloadForm
+from ..frontends.libraries import Array
 from ..ops import CostVolume
 from . import checks
 from .checks import Ints, Padding
@@ -36,11 +36,11 @@ def correlation(
     reach = most // step * step
     axes = checks.shifted(axes, range(-reach, reach + 1, step))
     metric = "dot" if checks.flag("is_multiply", is_multiply) else "l1"
-    w = CostVolume(data1.dtype, data1.shape[0], data1.shape[1], axes, metric=metric, normalize=True)
-    return Plan.of(w, ("data1", "data2"), (w.batch, axes[0].shifts ** 2, *w.along("o").values()))
+    op = CostVolume(data1.dtype, data1.shape[0], data1.shape[1], axes, metric=metric, normalize=True)
+    return Plan.of(op, ("data1", "data2"), (op.batch, axes[0].shifts ** 2, *op.along("o").values()))
 
 
-class _AsCorrelation(Form):
+class _AsCorrelation(WorkloadForm):
     def fields(self, options: dict[str, Any], op: Any) -> dict[str, Any]:
         return {"op": "correlation", **options["options"]}
 
@@ -89,5 +89,5 @@ def spatial_correlation_sample(
     counts = checks.integers("patch_size", patch_size, len(size))
     steps = checks.integers("dilation_patch", dilation_patch, len(size))
     shifts = [range(-((n - 1) // 2) * step, (n // 2 + 1) * step, step) for n, step in zip(counts, steps)]
-    w = CostVolume(input1.dtype, batch, channels, checks.shifted(axes, shifts))
-    return Plan.of(w, ("input1", "input2"), tuple(w.layout("nso").values()))
+    op = CostVolume(input1.dtype, batch, channels, checks.shifted(axes, shifts))
+    return Plan.of(op, ("input1", "input2"), tuple(op.layout("nso").values()))

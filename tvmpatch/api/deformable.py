@@ -6,21 +6,21 @@ from typing import Any
 
 from ..core.formula import refuse
 from ..core.geometry import Dim
-from ..core.plan import Form, Plan, Spec, explaining
+from ..core.plan import Plan, Spec, WorkloadForm, explaining
 from ..frontends import arrays
-from ..frontends.base import Array
+from ..frontends.libraries import Array, is_tensor
 from ..ops.moving import DeformableAttention
-from . import checks, glue
+from . import array_ops, checks
 from .function import public
 from .keywords import with_synonyms
 
 ATTENTION = "multi_scale_deformable_attn"
 OWN_TYPES = "sampling_locations", "attention_weights"
 
-_checked_tables: set[tuple[int, int]] = set()  # the numbers of pixels and levels for which a GPU's table has been read
+_checked_tables: set[tuple[int, int]] = set()  # A GPU's table has been read for these numbers of pixels and levels.
 
 
-class _AttentionForm(Form):
+class _AttentionForm(WorkloadForm):
     """There is a query for each pixel, unless `queries` gives their number."""
 
     extra = MappingProxyType({"queries": None, "points": 4})
@@ -138,13 +138,15 @@ def multi_scale_deformable_attn(
     axis of all of them takes the place of L and P.
     """
     given, shapes = (value, sampling_locations, attention_weights), value_spatial_shapes
-    if arrays.is_tensor(shapes) and arrays.is_tensor(value):
-        if value.is_cuda and shapes.device == value.device and arrays.TORCH.follows_python(shapes):
+    if is_tensor(shapes) and is_tensor(value):
+        if value.is_cuda and shapes.device == value.device and arrays.torch_frontend().follows_python(shapes):
             result = attention_by_table(*given, shapes, num_points_list, out=out)
             _check_once(shapes, value.shape[1])
             return result
-        if glue.is_in_graph(shapes) and shapes.ndim == 2:
-            return attention_in_levels(*given, glue.shapes_in_graph(shapes, value.shape[1]), num_points_list, out=out)
+        if array_ops.is_in_graph(shapes) and shapes.ndim == 2:
+            return attention_in_levels(
+                *given, arrays.torch_frontend().shapes_in_graph(shapes, value.shape[1]), num_points_list, out=out
+            )
     return attention_in_levels(
         *given, shapes.tolist() if hasattr(shapes, "tolist") else shapes, num_points_list, out=out
     )
@@ -153,7 +155,11 @@ def multi_scale_deformable_attn(
 def _check_once(table: Array, pixels: int) -> None:
     """Reading the table waits for the GPU. So only the first call of each size does; in later ones, wrong shapes give
     NaN."""
-    if arrays.TORCH.is_plain(table) and (pixels, len(table)) not in _checked_tables and not glue.is_captured(table):
+    if (
+        arrays.torch_frontend().is_plain(table)
+        and (pixels, len(table)) not in _checked_tables
+        and not array_ops.is_captured(table)
+    ):
         with explaining(ATTENTION):
             _check_total(_shapes(table.tolist()), pixels)
         _checked_tables.add((pixels, len(table)))

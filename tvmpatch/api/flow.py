@@ -8,8 +8,8 @@ import numbers
 from typing import Any
 
 from ..core.plan import explaining
-from ..frontends.base import Array
-from . import checks, glue
+from ..frontends.libraries import Array
+from . import array_ops, checks
 from .keywords import with_synonyms
 from .moving import lookup
 
@@ -23,17 +23,19 @@ def local_correlation_with_flow(
     """UniMatch's: two `(N, C, H, W)` compared around `p + flow[p]`, as `(N, (2r+1)**2, H, W)` with the y shift slower.
     `flow` may be one number, such as 0."""
     with explaining("local_correlation_with_flow"):
-        first, second = glue.of_one_type(
-            feature0=glue.adopted("feature0", feature0, 4), feature1=glue.adopted("feature1", feature1, 4)
+        first, second = array_ops.of_one_type(
+            feature0=array_ops.adopted("feature0", feature0, 4), feature1=array_ops.adopted("feature1", feature1, 4)
         )
         (batch, channels, height, width), dtype = first.shape, first.dtype
-        first, second = glue.precise(first), glue.precise(second)
+        first, second = array_ops.precise(first), array_ops.precise(second)
         if isinstance(flow, numbers.Real):
-            flow = glue.filled((batch, 2, height, width), float(flow), first)
-        flow = glue.precise(glue.shaped("flow", flow, batch, 2, height, width))
+            flow = array_ops.filled((batch, 2, height, width), float(flow), first)
+        flow = array_ops.precise(array_ops.shaped("flow", flow, batch, 2, height, width))
         reach, step = checks.integer("local_radius", local_radius, 0), checks.integer("dilation", dilation)
         mode = GRID_SAMPLE_MODES[checks.word("padding_mode", padding_mode, [*GRID_SAMPLE_MODES])]
-        rows, columns = glue.counting(height, flow)[:, None], glue.counting(width, flow)
-        centres = glue.joined([flow[:, 1:] + rows, flow[:, :1] + columns], 1)
+        rows, columns = array_ops.counting(height, flow)[:, None], array_ops.counting(width, flow)
+        centres = array_ops.joined([flow[:, 1:] + rows, flow[:, :1] + columns], 1)
         costs = lookup(first, second, centres, range(-reach * step, reach * step + 1, step), pad_mode=mode)
-        return glue.rounded(costs.reshape(batch, (2 * reach + 1) ** 2, height, width) / math.sqrt(int(channels)), dtype)
+        return array_ops.rounded(
+            costs.reshape(batch, (2 * reach + 1) ** 2, height, width) / math.sqrt(int(channels)), dtype
+        )

@@ -1,4 +1,4 @@
-"""The other keywords that a function's originals have for its arguments."""
+"""The other keywords that the upstream functions have for a function's arguments."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,7 @@ _MXNET = {"data": "input", "kernel": "kernel_size", "dilate": "dilation", "pad":
 _MSHADOW = {"pstride": "stride", "pdilate": "dilation"}
 _PADDLE = {"filter_size": "kernels", "stride": "strides", "padding": "paddings", "input_image_size": "real_sizes"}
 
-# A `name` only labels a node in the original's graph, so it stands for nothing.
+# A `name` only labels a node in the upstream graph, so it stands for nothing.
 SYNONYMS: dict[str, dict[str, str | None]] = {
     "unfold": {**_MXNET, "name": None},
     "fold": {**_MXNET, "name": None},
@@ -30,7 +30,8 @@ def translated(function: str, keywords: dict[str, Any]) -> dict[str, Any]:
         return keywords
     own = {key: value for key, value in keywords.items() if key not in synonyms}
     for key, value in keywords.items():
-        if (meant := synonyms.get(key)) in own:
+        meant = synonyms.get(key)
+        if meant in own:
             raise TypeError(f"{function}: {key} and {meant} are one argument, and both are given")
         if meant:
             own[meant] = value
@@ -38,12 +39,13 @@ def translated(function: str, keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_synonyms(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a public function that is not a planner."""
+    """Give a public function that is not a planner its other keywords, and make it one node under `torch.fx`."""
     name = function.__name__
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        if (node := fx_node(call, arguments, keywords)) is not None:
+        node = fx_node(call, arguments, keywords)
+        if node is not None:
             return node
         return function(*arguments, **translated(name, keywords))
 

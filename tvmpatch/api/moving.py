@@ -8,7 +8,7 @@ from typing import Any
 from ..core.dtypes import real_type
 from ..core.formula import refuse
 from ..core.geometry import Axis, Dim
-from ..core.plan import PLANNERS, Form, Plan, Spec
+from ..core.plan import PLANNERS, Plan, Spec, WorkloadForm
 from ..ops.moving import Lookup, Sample
 from . import checks
 from .checks import Ints
@@ -18,7 +18,7 @@ PAD_MODES = Lookup.options["pad_mode"]
 LAYOUT = "(N, G, K, rank, *out), in pixels and in the axes' order (unlike a grid of grid_sample)"
 
 
-class _LookupForm(Form):
+class _LookupForm(WorkloadForm):
     def arguments(
         self, names: list[str], image: Spec, options: dict[str, Any]
     ) -> tuple[dict[str, Spec], dict[str, Any]]:
@@ -47,7 +47,7 @@ def lookup(
     checks.shaped("b", b, (batch, channels, *other[: len(size)], *size[len(other) :]), "for this a")
     checks.shaped("centres", centres, (batch, len(size), *size), "for this a")
     groups, axes = checks.integer("groups", groups), checks.shifted([Axis(1, 1)] * len(size), shifts)
-    w = Lookup(
+    op = Lookup(
         a.dtype,
         batch,
         math.prod(size),
@@ -60,10 +60,10 @@ def lookup(
         shifts=tuple((axis.first, axis.step, axis.shifts) for axis in axes),
         normalize=checks.flag("normalize", normalize),
     )
-    return Plan.of(w, ("a", "b", "centres"), (batch, groups, *w.counts.values(), *size))
+    return Plan.of(op, ("a", "b", "centres"), (batch, groups, *op.counts.values(), *size))
 
 
-class _SampleForm(Form):
+class _SampleForm(WorkloadForm):
     """The positions are one for each pixel, unless `points` gives their shape."""
 
     extra = MappingProxyType({"points": None, "groups": 1, "taps": 1, "weighted": False})
@@ -102,10 +102,10 @@ def sample(
     checks.floats(image=image)
     batch, channels, size = checks.image("image", image, checks.flag("channels_last", channels_last))
     reduced = reduce is not None and bool(checks.word("reduce", reduce, ("sum",)))
-    w, shape = _sampling(
+    op, shape = _sampling(
         image.dtype, batch, channels, _size("image", size), positions, weights, reduced, pad_mode, channels_last
     )
-    return Plan.of(w, ("image", *["weights"] * w.weighted, "positions"), shape)
+    return Plan.of(op, _operands(op, "image"), shape)
 
 
 class _SplatForm(_SampleForm):
@@ -149,10 +149,14 @@ def splat(
     checks.axes("values", values, len(positions.shape) - 2, len(positions.shape) - 1)
     reduced, size = len(values.shape) == len(positions.shape) - 2, tuple(checks.sizes("size", size, int(rank)))
     batch, channels = values.shape[0], values.shape[-1 if last else 1]
-    w, shape = _sampling(values.dtype, batch, channels, size, positions, weights, reduced, pad_mode, last)
+    op, shape = _sampling(values.dtype, batch, channels, size, positions, weights, reduced, pad_mode, last)
     checks.shaped("values", values, shape, "for these positions")
     image = (batch, *size, channels) if last else (batch, channels, *size)
-    return Plan.of(w.replace(result="image"), ("values", *["weights"] * w.weighted, "positions"), image)
+    return Plan.of(op.replace(result="image"), _operands(op, "values"), image)
+
+
+def _operands(op: Sample, first: str) -> tuple[str, ...]:
+    return (first, "weights", "positions") if op.weighted else (first, "positions")
 
 
 def _sampling(
@@ -166,7 +170,7 @@ def _sampling(
     pad_mode: str,
     last: bool,
 ) -> tuple[Sample, tuple[Dim, ...]]:
-    """With the shape of the values."""
+    """The operator that samples this image, and the shape of its values."""
     _check_axes(positions)
     _, groups, taps, _, *out = positions.shape
     checks.shaped("positions", positions, (batch, groups, taps, len(size), *out), f"for this image, as {LAYOUT}")
@@ -176,7 +180,7 @@ def _sampling(
     if weights is not None:
         checks.floats(weights=weights)
         checks.shaped("weights", weights, (batch, groups, taps, *out), "for these positions")
-    w = Sample(
+    op = Sample(
         dtype,
         batch,
         math.prod(out),
@@ -192,8 +196,8 @@ def _sampling(
         channels_last=bool(last),
         values_last=bool(last),
     )
-    queries = (*[taps] * (not reduced), *out)
-    return w, (batch, *queries, channels) if last else (batch, channels, *queries)
+    queries = tuple(out) if reduced else (taps, *out)
+    return op, (batch, *queries, channels) if last else (batch, channels, *queries)
 
 
 def _check_axes(positions: Spec) -> None:

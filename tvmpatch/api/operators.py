@@ -6,7 +6,7 @@ from typing import Any
 
 from ..core.dtypes import DTYPES, product_type, real_type
 from ..core.geometry import Axis
-from ..core.plan import NEEDED, PLANNERS, Form, Plan, Spec
+from ..core.plan import NEEDED, PLANNERS, Plan, Spec, WorkloadForm
 from ..ops import Aggregate, Combine, CostVolume, Extract
 from . import checks
 from .checks import Ints, Padding
@@ -34,10 +34,10 @@ def extract(
     batch, channels, size = checks.image("x", x, channels_last)
     axes = checks.windows(size, kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation)
     constant, pad_mode = checks.pad_value(pad_mode, pad_value, x.dtype), checks.mode_for(padding, len(size), pad_mode)
-    w = Extract(
+    op = Extract(
         x.dtype, batch, channels, axes, checks.order(order), pad_mode, pad_value=constant, channels_last=channels_last
     )
-    return Plan.of(w, ("x",))
+    return Plan.of(op, ("x",))
 
 
 class _CombineForm(AdjointOf):
@@ -46,7 +46,8 @@ class _CombineForm(AdjointOf):
     def arguments(
         self, names: list[str], image: Spec, options: dict[str, Any]
     ) -> tuple[dict[str, Spec], dict[str, Any]]:
-        if checks.is_sequence(weights := options.get("weights")):
+        weights = options.get("weights")
+        if checks.is_sequence(weights):
             raise ValueError(
                 'weights must be "hann", "gaussian", or "array" for a table that is passed as a second input'
             )
@@ -90,7 +91,7 @@ def combine(
             raise TypeError(f"weights must be real, got {weights.dtype}")
     elif weights is not None:
         weights = checks.word("weights", weights, ("hann", "gaussian"))
-    w = Combine(
+    op = Combine(
         patches.dtype,
         found["n"][0],
         found["c"][0],
@@ -101,8 +102,8 @@ def combine(
         reduce=checks.word("reduce", reduce, ("sum", "mean")),
         weights="array" if isinstance(weights, Spec) else weights,
     )
-    checks.shaped("patches", patches, w.inputs[0].shape)
-    return Plan.of(w, ("patches", "weights")[: len(w.inputs)])
+    checks.shaped("patches", patches, op.inputs[0].shape)
+    return Plan.of(op, ("patches", "weights")[: len(op.inputs)])
 
 
 @public("a", "b")
@@ -128,9 +129,10 @@ def cost_volume(
     checks.comparable("a", a, "b", b)
     batch, channels, size = checks.image("a", a)
     axes = checks.windows(size, True, kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation)
-    if channels % (groups := checks.integer("groups", groups)):
+    groups = checks.integer("groups", groups)
+    if channels % groups:
         raise ValueError(f"groups must divide the {channels} channels, got {groups}")
-    w = CostVolume(
+    op = CostVolume(
         a.dtype,
         batch,
         channels,
@@ -140,10 +142,10 @@ def cost_volume(
         normalize=checks.flag("normalize", normalize),
         fill=None if fill is None else checks.number("fill", fill, product_type(a.dtype)),
     )
-    return Plan.of(w, ("a", "b"))
+    return Plan.of(op, ("a", "b"))
 
 
-class _AggregateForm(Form):
+class _AggregateForm(WorkloadForm):
     extra = MappingProxyType({"groups": 1})
 
     def arguments(
@@ -169,8 +171,9 @@ def aggregate(weights: Spec, values: Spec, shifts: Sequence[range]) -> Plan:
     axes = checks.shifted(
         [Axis(extent, extent) for extent in checks.sizes("the size of values", size, len(size))], shifts
     )
-    if channels % (groups := checks.integer("the groups of weights", weights.shape[1])):
+    groups = checks.integer("the groups of weights", weights.shape[1])
+    if channels % groups:
         raise ValueError(f"the {groups} groups of weights must divide the {channels} channels of values")
-    w = Aggregate(values.dtype, batch, channels, axes, groups=groups)
-    checks.shaped("weights", weights, w.inputs[0].shape)
-    return Plan.of(w, ("weights", "values"))
+    op = Aggregate(values.dtype, batch, channels, axes, groups=groups)
+    checks.shaped("weights", weights, op.inputs[0].shape)
+    return Plan.of(op, ("weights", "values"))

@@ -8,7 +8,7 @@ from typing import Any
 from ..core.geometry import Dim
 from ..core.op import Op
 from ..core.plan import Plan, Spec
-from ..frontends.base import Array
+from ..frontends.libraries import Array
 from ..ops import Extract
 from . import checks
 from .checks import Ints, Padding
@@ -20,9 +20,9 @@ def windows_of(x: Spec, order: str, channels_last: bool = False, **window: Any) 
     return Extract(x.dtype, batch, channels, checks.windows(size, **window), order, channels_last=channels_last)
 
 
-def flat(w: Extract, *groups: str) -> tuple[Dim, ...]:
+def flat(op: Extract, *groups: str) -> tuple[Dim, ...]:
     """The patches' shape with each group of letters as one axis."""
-    return tuple(w.volume(letters) for letters in groups)
+    return tuple(op.volume(letters) for letters in groups)
 
 
 def adjoint(forward: Op, name: str, patches: Spec, expected: Sequence[Dim], shape: Sequence[Dim]) -> Plan:
@@ -33,8 +33,8 @@ def adjoint(forward: Op, name: str, patches: Spec, expected: Sequence[Dim], shap
 @public("inp")
 def sliding_window(inp: Spec, kernel_size: Ints, padding: Padding = 0, stride: Ints = 1, dilation: Ints = 1) -> Plan:
     """MegEngine's: `(N, C, H, W)` to `(N, C, OH, OW, KH, KW)`."""
-    w = windows_of(inp, "ncok", kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation)
-    return Plan.of(w, ("inp",))
+    op = windows_of(inp, "ncok", kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation)
+    return Plan.of(op, ("inp",))
 
 
 @public("inp", form=AdjointOf("sliding_window", "output_size"))
@@ -44,8 +44,8 @@ def sliding_window_transpose(
     """MegEngine's adjoint of `sliding_window`."""
     checks.axes("inp", inp, 4, 6, 8)
     image = Spec((*inp.shape[:2], *checks.sizes("output_size", output_size, len(inp.shape) // 2 - 1)), inp.dtype)
-    w = windows_of(image, "ncok", kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation)
-    return adjoint(w, "inp", inp, w.output.shape, image.shape)
+    op = windows_of(image, "ncok", kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation)
+    return adjoint(op, "inp", inp, op.output.shape, image.shape)
 
 
 @dataclass
@@ -71,8 +71,8 @@ def _columns(name: str, image: Spec, patch_size: Ints, stride: Ints, dilation: I
 @public("image")
 def unpack_patch2col(image: Spec, patch_size: Ints, stride: Ints = 1, dilation: Ints = 1) -> Plan:
     """mshadow's: `(..., C, H, W)` to `(C*KH*KW, N*OH*OW)`, where the leading axes form N."""
-    w = _columns("image", image, patch_size, stride, dilation)
-    return Plan.of(w, ("image",), flat(w, "ck", "no"))
+    op = _columns("image", image, patch_size, stride, dilation)
+    return Plan.of(op, ("image",), flat(op, "ck", "no"))
 
 
 @public("columns", form=AdjointOf("unpack_patch2col", "image_shape"))
@@ -81,8 +81,8 @@ def pack_col2patch(
 ) -> Plan:
     """mshadow's adjoint of `unpack_patch2col`, of shape `image_shape`."""
     shape = checks.shape("image_shape", image_shape)
-    w = _columns("image_shape", Spec(shape, columns.dtype), patch_size, stride, dilation)
-    return adjoint(w, "columns", columns, flat(w, "ck", "no"), shape)
+    op = _columns("image_shape", Spec(shape, columns.dtype), patch_size, stride, dilation)
+    return adjoint(op, "columns", columns, flat(op, "ck", "no"), shape)
 
 
 @public("images")
@@ -99,8 +99,8 @@ def extract_image_patches(
         return value[1:-1]
 
     ksizes, strides, rates = spatial("ksizes", ksizes), spatial("strides", strides), spatial("rates", rates)
-    w = windows_of(images, "nokc", True, ksizes=ksizes, strides=strides, padding=padding, rates=rates)
-    return Plan.of(w, ("images",), (*w.layout("no").values(), *flat(w, "kc")))
+    op = windows_of(images, "nokc", True, ksizes=ksizes, strides=strides, padding=padding, rates=rates)
+    return Plan.of(op, ("images",), (*op.layout("no").values(), *flat(op, "kc")))
 
 
 @public("input")
@@ -114,13 +114,17 @@ def unfold(
     pad_mode: str = "zeros",
 ) -> Plan:
     """PyTorch's, for 1 to 3 spatial axes: `(N, C, *size)` to `(N, C*prod(kernel), L)`. N may be left out."""
-    rank = len(kernel_size) if checks.is_sequence(kernel_size) else 3 if len(input.shape) == 5 else 2  # type: ignore[arg-type]
+    if checks.is_sequence(kernel_size):
+        rank = len(kernel_size)  # type: ignore[arg-type]
+    else:
+        rank = 3 if len(input.shape) == 5 else 2
     checks.axes("input", input, rank + 1, rank + 2)
     unbatched = len(input.shape) == rank + 1
-    image = input._replace(shape=(1,) * unbatched + input.shape)
-    w = windows_of(image, "ncko", kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation)
-    w = w.replace(pad_mode=checks.mode_for(padding, rank, pad_mode))
-    return Plan.of(w, ("input",), flat(w, "n", "ck", "o")[unbatched:])
+    image = input._replace(shape=(1, *input.shape)) if unbatched else input
+    op = windows_of(image, "ncko", kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation)
+    op = op.replace(pad_mode=checks.mode_for(padding, rank, pad_mode))
+    shape = flat(op, "n", "ck", "o")
+    return Plan.of(op, ("input",), shape[1:] if unbatched else shape)
 
 
 @public("input", form=AdjointOf("unfold", "output_size"))
@@ -148,8 +152,8 @@ def fold(
         input.shape[-2] // taps,
         *checks.sizes("output_size", output_size, rank),
     )
-    w = windows_of(
+    op = windows_of(
         Spec(shape, input.dtype), "ncko", kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation
     )
-    w = w.replace(reduce=checks.word("reduce", reduce, ("sum", "mean")))
-    return adjoint(w, "input", input, flat(w, "n", "ck", "o")[unbatched:], shape[unbatched:])
+    op = op.replace(reduce=checks.word("reduce", reduce, ("sum", "mean")))
+    return adjoint(op, "input", input, flat(op, "n", "ck", "o")[unbatched:], shape[unbatched:])

@@ -8,10 +8,10 @@ import numpy as np
 
 from ..core.geometry import positive, slide
 from ..core.plan import PLANNERS, Plan, Shape, Spec, explaining
-from ..frontends import arrays, calls
-from ..frontends.base import Array
+from ..frontends import arrays
+from ..frontends.libraries import Array, is_jax, is_tensor
 from ..ops.ragged import Crop
-from . import checks
+from . import array_ops, checks
 from .checks import Ints, Padding
 from .function import AdjointOf, public
 from .keywords import with_synonyms
@@ -21,8 +21,8 @@ from .patches import adjoint, flat, windows_of
 @public("x", label="im2sequence")
 def sequence_rows(x: Spec, kernels: Ints, strides: Ints = 1, paddings: Padding = 0) -> Plan:
     checks.axes("x", x, 4)
-    w = windows_of(x, "nock", kernels=kernels, strides=strides, paddings=checks.by_side(paddings), dilation=1)
-    return Plan.of(w, ("x",), flat(w, "no", "ck"))
+    op = windows_of(x, "nock", kernels=kernels, strides=strides, paddings=checks.by_side(paddings), dilation=1)
+    return Plan.of(op, ("x",), flat(op, "no", "ck"))
 
 
 @public("d_rows", label="im2sequence_grad", form=AdjointOf("sequence_rows", "input_shape"))
@@ -38,8 +38,8 @@ def sequence_rows_grad(
 def ragged_rows(x: Spec, crops: Spec, owners: Spec, kernels: Ints, strides: Ints, paddings: Padding) -> Plan:
     canvas = PLANNERS["sequence_rows"].function(x, kernels, strides, paddings)
     steady = not isinstance(paddings, str) or paddings.lower() != "same"
-    w = canvas.op.become("ragged_extract", rows=owners.shape[0], steady=steady)
-    return Plan.of(w, ("x", "crops", "owners"), (w.rows, canvas.shape[1]))
+    op = canvas.op.become("ragged_extract", rows=owners.shape[0], steady=steady)
+    return Plan.of(op, ("x", "crops", "owners"), (op.rows, canvas.shape[1]))
 
 
 @public("d_rows", "crops", "owners", label="im2sequence_grad", listed=False)
@@ -72,7 +72,7 @@ def im2sequence(
         x, spec = _adopted("x", x)
     if real_sizes is None:
         rows, batch = sequence_rows(x, kernels, strides, paddings, out=out), x.shape[0]
-        images = x.new_ones(batch + 1, dtype=int).cumsum(0) - 1 if arrays.is_tensor(x) else np.arange(batch + 1)
+        images = x.new_ones(batch + 1, dtype=int).cumsum(0) - 1 if is_tensor(x) else np.arange(batch + 1)
         return rows, _beside(images, rows) * (rows.shape[0] // (positive(batch - 1) + 1))
     with explaining("im2sequence"):
         *tables, offsets = ragged_tables(spec, x, real_sizes, out_stride, kernels, strides, paddings)
@@ -102,23 +102,23 @@ def im2sequence_grad(
 
 
 def _adopted(name: str, x: Array) -> tuple[Array, Spec]:
-    if calls.is_jax(x):
+    if is_jax(x):
         return x, Spec(x.shape, x.dtype.name)
-    library, x = arrays.adopt(name, x)
-    return x, Spec(tuple(x.shape), library.dtype(x))
+    frontend, x = arrays.adopt(name, x)
+    return x, Spec(tuple(x.shape), frontend.dtype(x))
 
 
 def _beside(offsets: Array, rows: Array) -> Array:
-    return sys.modules["jax"].numpy.asarray(offsets) if calls.is_jax(rows) else offsets
+    return sys.modules["jax"].numpy.asarray(offsets) if is_jax(rows) else offsets
 
 
 def ragged_tables(
     image: Spec, like: Array, real_sizes: Any, out_stride: Ints, kernels: Ints, strides: Ints, paddings: Padding
 ) -> list[Array]:
-    """Those of the ragged operators, beside `like`; then the offsets of the rows."""
-    if arrays.is_tensor(like) and not arrays.TORCH.follows_python(real_sizes):
+    """The ragged operators' tables, on the device of `like`, and then the offset of each image's rows."""
+    if is_tensor(like) and not arrays.torch_frontend().follows_python(real_sizes):
         raise TypeError("real_sizes would be frozen by this trace or export; give a list, for fixed sizes")
-    image = Spec(tuple(int(dim) if arrays.is_tensor(dim) else dim for dim in image.shape), image.dtype)
+    image = Spec(tuple(int(dim) if is_tensor(dim) else dim for dim in image.shape), image.dtype)
     canvas: Any = PLANNERS["sequence_rows"].function(image, kernels, strides, paddings).op
     sizes = real_sizes.tolist() if hasattr(real_sizes, "tolist") else real_sizes
     if (
@@ -130,24 +130,23 @@ def ragged_tables(
     steps, pads = checks.integers("out_stride", out_stride, 2), checks.paddings("paddings", checks.by_side(paddings), 2)
     crops, offsets = [], [0]
     for i, size in enumerate(sizes):
-        whole = [int(n) if isinstance(n, float) and n.is_integer() else n for n in size]  # Paddle keeps them as floats
+        whole = [int(n) if isinstance(n, float) and n.is_integer() else n for n in size]  # Paddle keeps them as floats.
         size = tuple(-(-n // step) for n, step in zip(checks.integers("real_sizes", whole, 2), steps))
         if size[0] > image.shape[2] or size[1] > image.shape[3]:
             raise ValueError(f"real_sizes[{i}] / out_stride must fit in the size {image.shape[2:]}, got {size}")
         down, across = (slide(n, axis.kernel, axis.stride, 1, pad) for n, axis, pad in zip(size, canvas.axes, pads))
-        if down.windows < 1 or across.windows < 1:  # the planner says why
+        if down.windows < 1 or across.windows < 1:  # The planner says why.
             PLANNERS["sequence_rows"].function(Spec((1, 1, *size), image.dtype), kernels, strides, paddings)
         crops.append(
             Crop(offsets[-1], down.size, across.size, down.windows, across.windows, down.before, across.before)
         )
         offsets.append(offsets[-1] + down.windows * across.windows)
-    if arrays.is_tensor(like):
-        table, starts = (arrays.TORCH.constant(each, "int64", like) for each in (crops, offsets))
+    if is_tensor(like):
+        table, starts = (arrays.torch_frontend().constant(each, "int64", like) for each in (crops, offsets))
         owners = starts.new_zeros(offsets[-1]).index_fill(0, starts[1:-1], 1).cumsum(0)
         return [table.view(-1, len(Crop._fields)), owners, starts]
     table, starts = np.array(crops, np.int64).reshape(-1, len(Crop._fields)), np.array(offsets, np.int64)
     tables = table, np.arange(len(crops)).repeat(np.diff(starts))
-    return [
-        *(each if calls.is_jax(like) else arrays.table_beside(each, like) for each in tables),
-        _beside(starts, like),
-    ]
+    if array_ops.backend_of(like).has_streams:
+        return [*(arrays.frontend_of(like).uploaded(each, like) for each in tables), starts]
+    return [*tables, _beside(starts, like)]

@@ -1,1 +1,1 @@
-"""Timing tvmpatch beside its peers and the limits of the machine. Nothing here needs the compiler."""
+"""Timing tvmpatch beside its baselines and the limits of the machine. Nothing here needs the compiler."""

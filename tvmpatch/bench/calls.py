@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 
 from ..api.function import FUNCTIONS
 from ..frontends import arrays
-from ..frontends.base import Array
-from ..measure.timing import Call
+from ..frontends.base import returned
+from ..frontends.libraries import Array
+from ..runtime.clock import Call
 from ..workloads import arguments
 from ..workloads.entries import KERNEL, Entry
 
@@ -19,9 +20,10 @@ def public(entry: Entry, *inputs: Array) -> Call:
         return functools.partial(function, named.pop(next(iter(entry.inputs))), **named, **entry.options)
 
     def kernel() -> Array:
-        library, _ = arrays.adopt("the input", inputs[0])
-        library.run(entry.op, inputs, results := arrays.results(library, entry.plan.results, inputs, None))
-        return arrays.returned(results)
+        frontend, _ = arrays.adopt("the input", inputs[0])
+        results = frontend.results(entry.plan.results, inputs, None)
+        frontend.run(entry.op, inputs, results)
+        return returned(results)
 
     return kernel
 
@@ -45,5 +47,5 @@ def training(
 
     own = step(functools.partial(public, entry), shaped(entry, inputs))
     return {"tvmpatch": own} | {
-        name: step(functools.partial(functools.partial, peer), inputs) for name, peer in rivals.items()
+        name: step(functools.partial(functools.partial, baseline), inputs) for name, baseline in rivals.items()
     }

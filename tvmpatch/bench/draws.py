@@ -9,7 +9,7 @@ from ..core.dtypes import DTYPES
 from ..workloads import entries
 from ..workloads.entries import Entry
 
-MOST_BYTES, MOST_PRODUCTS = 2**27, 2**29  # so that the slower peers take about a second
+MOST_BYTES, MOST_PRODUCTS = 2**27, 2**29  # The slower baselines then take about a second.
 FULL_HD = 1080 * 1920
 
 # With their shares of the draws.
@@ -29,7 +29,7 @@ FUNCTIONS = {
     "cost_volume": 4,
     "aggregate": 2,
 }
-MOVING = {"sample": 4, "lookup": 2, "na2d": 2, "na1d": 1}  # these take every sixth number
+MOVING = {"sample": 4, "lookup": 2, "na2d": 2, "na1d": 1}  # These take every sixth number.
 BATCHES, CHANNELS = (1, 1, 1, 2, 4, 8, 32), (1, 1, 2, 3, 3, 8, 16, 24, 32, 64, 96, 256)
 TYPES = {"float32": 14, "float64": 1, "float16": 2, "bfloat16": 2, "uint8": 1}
 TAPS = {1: 2, 2: 4, 3: 12, 4: 3, 5: 4, 7: 4, 8: 3, 11: 1, 16: 3, 32: 2, 64: 2, 128: 1, 256: 1, 400: 1, 512: 1, 1024: 1}
@@ -39,10 +39,10 @@ MODES = {"zeros": 5, "reflect": 2, "replicate": 1, "circular": 1}
 
 class Draw(NamedTuple):
     entry: Entry
-    tensors: bool  # or NumPy arrays
+    tensors: bool  # Otherwise it takes NumPy arrays.
     training: bool
-    changing: bool  # whether the program has used other image sizes
-    last_format: bool  # whether the image is a tensor in PyTorch's channels_last format
+    changing: bool  # If so, the program has used other image sizes.
+    last_format: bool  # If so, the image is a tensor in PyTorch's channels_last format.
 
     @property
     def description(self) -> str:
@@ -61,15 +61,15 @@ def draw(seed: int, number: int) -> Draw:
         return _moving(rng, number)
     function, dtype = _among(rng, FUNCTIONS), _among(rng, TYPES)
     while True:
-        with contextlib.suppress(ValueError):  # no window fits
+        with contextlib.suppress(ValueError):  # No window fits.
             entry = entries.parse({"name": str(number), "op": function, **_fields(rng, function, dtype)})
-            w: Any = entry.op
-            modest = getattr(w, "pad_mode", "zeros") == "zeros" or all(a.span < 2 * a.size for a in w.axes)
-            if w.nbytes <= MOST_BYTES and w.products <= MOST_PRODUCTS and modest:
+            op: Any = entry.op
+            modest = getattr(op, "pad_mode", "zeros") == "zeros" or all(a.span < 2 * a.size for a in op.axes)
+            if op.nbytes <= MOST_BYTES and op.products <= MOST_PRODUCTS and modest:
                 break
     tensors = rng.random() < 0.65 or dtype == "bfloat16"
     training = tensors and DTYPES[dtype].kind == "float" and rng.random() < 0.45
-    image = entry.inputs[entry.plan.operands[-1]].shape == tuple(w.layout("ncx").values()) and len(w.axes) == 2
+    image = entry.inputs[entry.plan.operands[-1]].shape == tuple(op.layout("ncx").values()) and len(op.axes) == 2
     return Draw(entry, tensors, training, rng.random() < 0.2, tensors and image and rng.random() < 0.15)
 
 
@@ -77,9 +77,10 @@ def _moving(rng: random.Random, number: int) -> Draw:
     """In float32, as `grid_sample` takes its positions in the image's type."""
     function = _among(rng, MOVING)
     while True:
-        with contextlib.suppress(ValueError):  # the window does not fit
+        with contextlib.suppress(ValueError):  # The window does not fit.
             entry = entries.parse({"name": str(number), "op": function, **_moving_fields(rng, function)})
-            if entry.op.nbytes <= MOST_BYTES and entry.op.flops <= MOST_PRODUCTS // 4:  # the peers store every term
+            if entry.op.nbytes <= MOST_BYTES and entry.op.flops <= MOST_PRODUCTS // 4:
+                # The baselines store every term.
                 break
     tensors = rng.random() < 0.65
     return Draw(entry, tensors, tensors and rng.random() < 0.45, rng.random() < 0.2, False)
@@ -161,7 +162,7 @@ def _shifts(rng: random.Random, function: str, rank: int, channels: int) -> dict
     if function == "spatial_correlation_sample":
         return window | {"patch_size": 2 * reach + 1, "dilation_patch": step}
     shifts = [[-reach * step, reach * step + 1, step]] * rank
-    if rng.random() < 0.25:  # a stereo pair's
+    if rng.random() < 0.25:  # These are a stereo pair's shifts.
         shifts = [[0, 1, 1]] * (rank - 1) + [[0, -rng.choice([16, 48, 64]), -1]]
     shared = {"shifts": shifts, "groups": rng.choice([g for g in (1, 1, 1, 2, 8) if channels % g == 0])}
     return shared if function == "aggregate" else shared | window | {"metric": metric, "normalize": rng.random() < 0.5}

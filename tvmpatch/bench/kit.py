@@ -14,34 +14,39 @@ from typing import Any
 
 import numpy as np
 
-from ..core import targets
+from .. import jit
+from ..backends import backend_of
+from ..backends.cpu import processors
 from ..core.op import Op
+from ..core.targets import Target
 from ..deploy.bundle import Kernel, load
-from ..frontends import arrays
+from ..frontends.base import returned
 from ..measure import conformance, contest, data
-from ..measure.timing import Call, race
-from ..ops.moving.form import Multilinear
-from ..runtime import jit
+from ..measure.timing import race
+from ..ops.moving.multilinear import Multilinear
+from ..runtime.clock import Call
 from ..runtime.library import Library
 from ..workloads import entries
 from . import limits
-from .peers import agrees, peers
+from .baselines import agrees, baselines
 
 
 def run(folder: Path, rounds: int) -> dict[str, Any]:
     """With no rounds, nothing is timed."""
     kit, kernels = json.loads((folder / "kit.json").read_bytes()), load(folder / "bundle")
-    target = targets.Target(*kit["target"])
-    if missing := set(target.features) - targets.cpu_features():
+    target = Target(*kit["target"])
+    backend = backend_of(target)
+    missing = set(target.features) - processors.cpu_features()
+    if missing:
         raise RuntimeError(f"this kit needs a processor with {', '.join(sorted(missing))}")
-    hardware = data.hardware(target)
+    hardware = backend.hardware()
     for symbol, fields in kit["kernels"].items():
         function = _library(folder).function(symbol)
-        jit.provide(Op.from_json(fields), 0 if target.is_cuda else None, function)
+        jit.provide(Op.from_json(fields), backend.target(), function)  # The kit's own target may be an older one.
     cases = [case for case in conformance.read(folder / "cases") if case.name in kit["cases"]] if kit["cases"] else []
-    failed = [*conformance.failures(cases, target.is_cuda)]
+    failed = [*conformance.failures(cases, backend)]
     print(f"conformance: {len(cases) - len({name.split()[0] for name in failed})} of {len(cases)} right", *failed)
-    rows = [_row(workload, kernels, target.is_cuda, rounds) for workload in kit["workloads"]]
+    rows = [_row(workload, kernels, contest.Machine(backend), rounds) for workload in kit["workloads"]]
     fields = {"target": target.name, "hardware": hardware, "cases": len(cases), "failed": failed}
     return {"format": contest.REPORT_FORMAT, **fields, "schedule_versions": kit["schedule_versions"], "workloads": rows}
 
@@ -52,43 +57,44 @@ def _library(folder: Path) -> Library:
 
 
 def _entrant(kernel: Kernel) -> contest.Entrant:
-    return lambda inputs, results: functools.partial(kernel, *inputs, out=arrays.returned(results))
+    return lambda inputs, results: functools.partial(kernel, *inputs, out=returned(results))
 
 
-def _row(workload: dict[str, Any], kernels: dict[str, Kernel], on_gpu: bool, rounds: int) -> dict[str, Any]:
+def _row(workload: dict[str, Any], kernels: dict[str, Kernel], machine: contest.Machine, rounds: int) -> dict[str, Any]:
     """A workload's first kernel has the plain schedule, and its second the default one."""
-    entry, machine = entries.parse(workload["entry"]), contest.Machine(on_gpu)
-    w, operands, (plain, *candidates) = entry.op, data.inputs_of(entry.op), workload["kernels"]
+    entry = entries.parse(workload["entry"])
+    op, operands, (plain, *candidates) = entry.op, data.inputs_of(entry.op), workload["kernels"]
     shapes = [spec.shape for spec in entry.plan.results]
-    posed = contest.solved(data.arguments(entry, operands), w, shapes, _entrant(kernels[plain]), machine)
+    posed = contest.solved(data.arguments(entry, operands), op, shapes, _entrant(kernels[plain]), machine)
     calls, wrong = contest.qualify({name: _entrant(kernels[name]) for name in candidates}, posed, machine)
     row = {"entry": workload["entry"], "wrong": wrong}
     if not (rounds and calls):
         print(f"{entry.name}: {len(calls)} of {len(candidates)} right", *wrong)
         return row
-    others, left_out = _peers(w, operands, posed.expected[0], on_gpu)
-    copies = {f"copy by {name}": call for name, call in limits.copies(w, on_gpu).items()}
+    others, left_out = _baselines(op, operands, posed.expected[0], machine)
+    copies = {f"copy by {name}": call for name, call in limits.copies(op, machine).items()}
     times = race({**calls, **others, **copies}, rounds, machine.clock)
     best = min(calls, key=times.__getitem__)
     again = race({name: calls[name] for name in (candidates[0], best) if name in calls}, 2 * rounds, machine.clock)
     print(f"{entry.name}:", ", ".join(f"{name} {1000 * seconds:.3f} ms" for name, seconds in times.items()), *wrong)
     timed = [{"decisions": workload["kernels"][name], "seconds": seconds} for name, seconds in again.items()]
-    ratios = {"over the fastest peer": others, "of the copy rate": {} if w.products else copies}
+    ratios = {"over the fastest baseline": others, "of the copy rate": {} if op.products else copies}
     speed = {key: min(map(times.__getitem__, names)) / again[best] for key, names in ratios.items() if names}
     return row | {"seconds": times, "default_and_best": timed, "speed": speed, "left_out": left_out}
 
 
-def _peers(
-    w: Op, operands: Sequence[np.ndarray], expected: np.ndarray, on_gpu: bool
+def _baselines(
+    op: Op, operands: Sequence[np.ndarray], expected: np.ndarray, machine: contest.Machine
 ) -> tuple[dict[str, Call], dict[str, str]]:
-    """Those that work here; and why the others do not. `torch.compile` needs tools that this machine may lack."""
-    tensors = [data.to_tensor(x, on_gpu) for x in operands] if data.has_torch() else []
+    """The baselines that work here, and why the others do not. `torch.compile` needs tools that this machine may
+    lack."""
+    tensors = [data.to_tensor(x, machine.backend) for x in operands] if data.has_torch() else []
     calls: dict[str, Call] = {}
     left_out = {}
-    for name, peer in peers(w, on_gpu, data.has_torch()).items():
+    for name, baseline in baselines(op, machine, data.has_torch()).items():
         try:
-            call = functools.partial(peer, *(operands if "NumPy" in name else tensors))
-            if not agrees(w, call(), expected):
+            call = functools.partial(baseline, *(operands if "NumPy" in name else tensors))
+            if not agrees(op, call(), expected):
                 raise ArithmeticError("its result differs from the plain schedule's")
             calls[name] = call
         except (RuntimeError, ArithmeticError, MemoryError) as error:
@@ -100,9 +106,9 @@ def _peers(
 def _summary(rows: Sequence[dict[str, Any]]) -> None:
     ratios: dict[str, list[float]] = {}
     for row in rows:
-        w = entries.parse(row["entry"]).op
-        kind = "correlation" if w.products else "gathers and adjoints"
-        kind = "moving windows" if isinstance(w, Multilinear) else kind
+        op = entries.parse(row["entry"]).op
+        kind = "correlation" if op.products else "gathers and adjoints"
+        kind = "moving windows" if isinstance(op, Multilinear) else kind
         for name, ratio in row.get("speed", {}).items():
             ratios.setdefault(f"{kind}, {name}", []).append(ratio)
     for name, each in ratios.items():

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..backends import Backend
 from ..measure import timing
-from .peers import layers
-from .peers.layers import RUNTIME, Layer
+from .baselines import layers
+from .baselines.layers import RUNTIME, Layer
 
-DETR = [(100, 152), (50, 76), (25, 38), (13, 19)]  # the levels of an 800x1216 image
+DETR = [(100, 152), (50, 76), (25, 38), (13, 19)]  # An 800x1216 image has these levels.
 ON_CPU: dict[str, Callable[[], Layer]] = {
     "raft": lambda: layers.raft(1, (55, 128)),
     "raft-stereo": lambda: layers.raft_stereo(1, (80, 180)),
@@ -37,25 +38,26 @@ ON_GPU: dict[str, Callable[[], Layer]] = {
     "nat-14-half": lambda: layers.neighbourhood_attention(64, 14, 8, "float16"),
     "nat-14": lambda: layers.neighbourhood_attention(64, 14, 8),
 }
+ROWS = {"cpu": ON_CPU, "cuda": ON_GPU}  # A GPU gets the larger batches that it is used for.
 
 
 class LayerRow(NamedTuple):
-    """Times are in seconds, by tvmpatch and by each peer."""
+    """Times are in seconds, by tvmpatch and by each baseline."""
 
     name: str
-    clock: str  # "wall", or on a GPU also "device"
+    clock: str  # This is one of the backend's `clocks`.
     forward: dict[str, float]
-    training: dict[str, float]  # forward plus backward
+    training: dict[str, float]  # These time the forward and the backward pass together.
 
 
-def set_up(make: Callable[[], Layer], on_gpu: bool) -> Layer:
+def set_up(make: Callable[[], Layer], backend: Backend) -> Layer:
     torch.manual_seed(0)
-    with torch.device("cuda" if on_gpu else "cpu"):
+    with torch.device(backend.name):
         return make()
 
 
-def measure(name: str, layer: Layer, rounds: int) -> list[LayerRow]:
-    rivals, leaves = {"tvmpatch": layer.ours} | layer.peers, [x.clone().requires_grad_() for x in layer.inputs]
+def measure(name: str, layer: Layer, backend: Backend, rounds: int) -> list[LayerRow]:
+    rivals, leaves = {"tvmpatch": layer.ours} | layer.baselines, [x.clone().requires_grad_() for x in layer.inputs]
     slopes = [*map(torch.randn_like, layer.ours(*layer.inputs))]
 
     def train(way: layers.Way) -> list[torch.Tensor]:
@@ -66,14 +68,15 @@ def measure(name: str, layer: Layer, rounds: int) -> list[LayerRow]:
     training: dict[str, Any] = {
         rival: functools.partial(train, way) for rival, way in rivals.items() if rival != RUNTIME
     }
-    for peer in layer.peers:
-        calls = training if peer in training else forward
-        for own, theirs in zip(calls["tvmpatch"](), calls[peer](), strict=True):
+    for baseline in layer.baselines:
+        calls = training if baseline in training else forward
+        for own, theirs in zip(calls["tvmpatch"](), calls[baseline](), strict=True):
             # A position on a pixel may round to either slope.
             if not (own.float() - theirs).norm() <= 1e-2 * theirs.float().norm():
-                raise RuntimeError(f"{name}: tvmpatch and {peer} disagree")
-    on_gpu = {"device": timing.gpu_turn, "wall": timing.gpu_wall_turn}
+                raise RuntimeError(f"{name}: tvmpatch and {baseline} disagree")
     return [
-        LayerRow(name, kind, timing.race(forward, rounds, clock, apart=[RUNTIME]), timing.race(training, rounds, clock))
-        for kind, clock in (on_gpu if leaves[0].is_cuda else {"wall": timing.cpu_turn}).items()
+        LayerRow(
+            name, kind, timing.race(forward, rounds, clock, isolated=[RUNTIME]), timing.race(training, rounds, clock)
+        )
+        for kind, clock in backend.clocks.items()
     ]

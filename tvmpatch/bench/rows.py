@@ -5,17 +5,19 @@ import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from .. import jit
+from ..backends import backend_of
 from ..core.dtypes import DTYPES
 from ..core.targets import Target
 from ..frontends import arrays
-from ..frontends.base import Array
+from ..frontends.libraries import Array
 from ..measure import contest, data
-from ..measure.timing import Call, race
-from ..runtime import jit
+from ..measure.timing import race
+from ..runtime.clock import Call
 from ..workloads.entries import KERNEL, Entry
 from . import limits
+from .baselines import ROUNDING, Baseline, agrees, baselines
 from .calls import public, training
-from .peers import ROUNDING, Peer, agrees, peers
 
 
 class Row(NamedTuple):
@@ -23,21 +25,21 @@ class Row(NamedTuple):
 
     name: str
     op: str
-    tvmpatch: float  # the public function, allocating its result
-    peers: dict[str, float]
-    into_out: float  # the kernel, into an existing result
-    generic: float  # likewise, the size-generic kernel
+    tvmpatch: float  # This times the public function, which allocates its result.
+    baselines: dict[str, float]
+    into_out: float  # This times the kernel, into an existing result.
+    generic: float  # This times the size-generic kernel in the same way.
     limit: float
-    multiplies: bool  # whether that limit is the rate of multiply-adds
-    training: dict[str, float]  # forward plus backward on tensors, by tvmpatch and by each peer
+    multiplies: bool  # If so, that limit is the rate of multiply-adds.
+    training: dict[str, float]  # These time both passes on tensors, for tvmpatch and for each baseline.
 
     @property
-    def fastest_peer(self) -> str | None:
-        return min(self.peers, key=self.peers.__getitem__, default=None)
+    def fastest_baseline(self) -> str | None:
+        return min(self.baselines, key=self.baselines.__getitem__, default=None)
 
     @property
     def speedup(self) -> float | None:
-        return min(self.peers.values()) / self.tvmpatch if self.peers else None
+        return min(self.baselines.values()) / self.tvmpatch if self.baselines else None
 
 
 def mean_speedup(rows: Sequence[Row]) -> float | None:
@@ -46,40 +48,46 @@ def mean_speedup(rows: Sequence[Row]) -> float | None:
 
 
 def measure(entry: Entry, target: Target, rounds: int) -> Row:
-    jit.forget()  # or an earlier row's sizes would count as this one's changing
-    w, on_gpu, posed, machine = entry.op, target.is_cuda, contest.problem(entry.op), contest.Machine(target.is_cuda)
-    inputs, tensors = posed.inputs, [data.to_tensor(x, on_gpu) for x in posed.inputs] if data.has_torch() else []
+    jit.forget()  # Otherwise an earlier row's sizes would count as this one's changing.
+    op, posed, machine = entry.op, contest.problem(entry.op), contest.Machine(backend_of(target))
+    inputs, tensors = (
+        posed.inputs,
+        [data.to_tensor(x, machine.backend) for x in posed.inputs] if data.has_torch() else [],
+    )
 
-    calls: dict[Any, Call] = {"tvmpatch": public(entry, *(tensors if on_gpu else inputs))}
-    rivals = peers(w, on_gpu, data.has_torch())
-    calls |= {name: functools.partial(peer, *(inputs if "NumPy" in name else tensors)) for name, peer in rivals.items()}
-    wrong = [name for name in rivals if not agrees(w, calls[name](), posed.expected[0])]
-    if not (w.in_place or data.agrees(_first(calls["tvmpatch"]()), posed.expected[0])):
+    calls: dict[Any, Call] = {"tvmpatch": public(entry, *(tensors if machine.needs_torch else inputs))}
+    rivals = baselines(op, machine, data.has_torch())
+    calls |= {
+        name: functools.partial(baseline, *(inputs if "NumPy" in name else tensors))
+        for name, baseline in rivals.items()
+    }
+    wrong = [name for name in rivals if not agrees(op, calls[name](), posed.expected[0])]
+    if not (op.in_place or data.agrees(_first(calls["tvmpatch"]()), posed.expected[0])):
         wrong.append("tvmpatch")
-    kernels = {"into_out": w.exact, "generic": w.generic}
-    entrants = {name: contest.entrant(jit.load(kernel, target), w, kernel) for name, kernel in kernels.items()}
+    kernels = {"into_out": op.exact, "generic": op.generic}
+    entrants = {name: contest.entrant(jit.load(kernel, target), op, kernel) for name, kernel in kernels.items()}
     qualified, failed = contest.qualify(entrants, posed, machine)
     if wrong or failed:
         raise RuntimeError(f"{entry.name}: a wrong result from {', '.join(wrong + failed)}")
 
-    bounds, factor = limits.ways(w, on_gpu)
+    bounds, factor = limits.ways(op, machine)
     calls |= qualified | {("limit", name): call for name, call in bounds.items()}
     times = race(calls, rounds, machine.clock)
     limit = min(times["limit", name] for name in bounds) * factor
     # A position on a pixel may round to either slope, so those gradients could not be compared.
-    trains = data.has_torch() and rivals and DTYPES[w.dtype].kind == "float" and w.name not in ROUNDING
+    trains = data.has_torch() and rivals and DTYPES[op.dtype].kind == "float" and op.name not in ROUNDING
     trains = trains and "grad" not in entry.fields and entry.fields["op"] != KERNEL
-    steps = _training(entry, rivals, tensors, rounds) if trains else {}
-    by_peer = {name: times[name] for name in rivals}
+    steps = _training(entry, rivals, tensors, machine, rounds) if trains else {}
+    by_baseline = {name: times[name] for name in rivals}
     return Row(
         entry.name,
         entry.fields["op"],
         times["tvmpatch"],
-        by_peer,
+        by_baseline,
         times["into_out"],
         times["generic"],
         limit,
-        bool(w.products),
+        bool(op.products),
         steps,
     )
 
@@ -88,12 +96,15 @@ def _first(results: Any) -> Array:
     return results[0] if isinstance(results, tuple) else results
 
 
-def _training(entry: Entry, rivals: dict[str, Peer], inputs: list[Array], rounds: int) -> dict[str, float]:
-    d_out = data.to_tensor(data.sample(entry.plan.shape, entry.op.output.dtype), inputs[0].is_cuda)
+def _training(
+    entry: Entry, rivals: dict[str, Baseline], inputs: list[Array], machine: contest.Machine, rounds: int
+) -> dict[str, float]:
+    d_out = data.to_tensor(data.sample(entry.plan.shape, entry.op.output.dtype), machine.backend)
     # PyTorch 2.13 compiles the gradient of a windowed view into code that can write outside its arrays.
-    sound = {name: peer for name, peer in rivals.items() if name not in ("NumPy view", "torch.compile view")}
+    sound = {name: baseline for name, baseline in rivals.items() if name not in ("NumPy view", "torch.compile view")}
     steps = training(entry, sound, inputs, d_out)
     own = [*map(arrays.as_numpy, steps["tvmpatch"]())]
-    if wrong := [name for name, step in steps.items() if not all(map(data.agrees, step(), own))]:
+    wrong = [name for name, step in steps.items() if not all(map(data.agrees, step(), own))]
+    if wrong:
         raise RuntimeError(f"{entry.name}: tvmpatch and {wrong[0]} disagree on a gradient")
-    return race(steps, max(rounds // 2, 1), contest.Machine(d_out.is_cuda).clock)
+    return race(steps, max(rounds // 2, 1), machine.clock)

@@ -19,7 +19,7 @@ def shipped() -> dict[str, list[Entry]]:
 
 
 def with_gradients(listed: list[Entry]) -> list[Entry]:
-    """Each kernel once."""
+    """Those workloads and their gradients, with each kernel once."""
     found = {entry.kernel: entry for entry in listed}
     for entry in listed:
         for i in range(len(entry.op.gradients)):

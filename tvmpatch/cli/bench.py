@@ -8,11 +8,14 @@ from typing import Annotated, Any
 
 import typer
 
+from .. import jit
+from ..backends import backend_of
 from ..bench import draws, suites, sweep
 from ..bench.rows import measure
 from ..core import targets
 from ..measure import data, timing
-from ..runtime import cache, gpu, jit
+from ..measure.contest import Machine
+from ..runtime import cache
 from . import charts, options, tables
 from .options import Only, Plot, Shape, Source, TargetName
 
@@ -38,7 +41,7 @@ def bench(
     seed: Annotated[int | None, typer.Option(help="For --unseen and --sweep. Default: a new one.")] = None,
     rounds: Annotated[int, typer.Option(min=1, help="How often each rival takes its turn.")] = 9,
 ) -> None:
-    """Check each result, then time tvmpatch beside the installed peers and the machine's limit."""
+    """Check each result, then time tvmpatch beside the installed baselines and the machine's limit."""
     seed = random.randrange(10**6) if seed is None else seed
     if layers:
         if source or unseen or plot or count:
@@ -77,7 +80,8 @@ def bench(
 
 def _own_target(name: str) -> targets.Target:
     chosen = options.target(name)
-    if chosen != (gpu.target() if chosen.is_cuda else targets.host()) or (chosen.is_cuda and not data.has_torch()):
+    backend = backend_of(chosen)
+    if chosen != backend.target() or (Machine(backend).needs_torch and not data.has_torch()):
         raise ValueError(f"bench times this machine's CPU, or with PyTorch its GPU; got the target {chosen.name}")
     return chosen
 
@@ -87,14 +91,16 @@ def _layers(target: targets.Target, only: list[str] | None, rounds: int, json_pa
         raise ValueError("--layers compares with PyTorch, which is not installed")
     from ..bench import layers
 
-    listed = layers.ON_GPU if target.is_cuda else layers.ON_CPU
-    if unknown := [name for name in only or () if name not in listed]:
+    backend = backend_of(target)
+    listed = layers.ROWS.get(backend.name, layers.ON_CPU)
+    unknown = [name for name in only or () if name not in listed]
+    if unknown:
         raise ValueError(f"no layer is named {unknown[0]!r}; there are {', '.join(listed)}")
     timing.keep_freed_pages()
     console, machine, rows = options.console(), _machine(target), []
     for name in only or listed:
         console.print(f"timing {name}", style="dim")
-        rows += layers.measure(name, layers.set_up(listed[name], target.is_cuda), rounds)
+        rows += layers.measure(name, layers.set_up(listed[name], backend), backend, rounds)
     for clock in dict.fromkeys(row.clock for row in rows):
         printed = tables.layers([row for row in rows if row.clock == clock])
         console.print(f"\nlayers: milliseconds by the {clock}'s clock on {machine}", *printed, sep="\n")
@@ -119,7 +125,7 @@ def _sweep(
 
 
 def _machine(target: targets.Target) -> str:
-    return f"{data.hardware(target)}, {target.name}, {len(os.sched_getaffinity(0))} cores"
+    return f"{backend_of(target).hardware()}, {target.name}, {len(os.sched_getaffinity(0))} cores"
 
 
 def _write(path: Path | None, machine: str, rows: list[dict[str, Any]]) -> None:

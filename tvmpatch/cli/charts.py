@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..bench.rows import Row, mean_speedup
 
-if TYPE_CHECKING:  # the tuner's package imports TVM
+if TYPE_CHECKING:  # The tuner's package imports TVM.
     from ..tuning.history import Trial
 
 
@@ -30,7 +30,7 @@ def benchmark(rows: Sequence[Row], machine: str, path: Path) -> None:
     axes.bar_label(bars, fmt="%.1fx", padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.margins(x=0.08, y=0.01)
-    axes.set_xlabel("speed-up over each row's fastest NumPy or PyTorch peer, allocation included")
+    axes.set_xlabel("speed-up over each row's fastest NumPy or PyTorch baseline, allocation included")
     axes.set_title(f"Geometric mean {mean_speedup(rows) or 0:.1f}x ({machine})")
     axes.figure.savefig(path)
 

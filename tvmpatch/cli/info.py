@@ -7,11 +7,12 @@ from typing import Annotated
 
 import typer
 
-from ..core import targets
+from .. import jit
+from ..backends import BACKENDS
 from ..core.op import Op
 from ..core.targets import Target
+from ..jit import records, worker
 from ..runtime import cache as disk
-from ..runtime import gpu, jit, nvrtc, records, toolchain, worker
 from . import options
 from .options import Only, Shape, Source, TargetName, milliseconds
 
@@ -56,9 +57,7 @@ def _overview(target: Target) -> None:
 
     lines = disk.versions() | {
         "target": f"{target.name} {target.options}",
-        "C compiler": found(lambda: toolchain.version(targets.host())),
-        "CUDA compiler": ", ".join(map(str, nvrtc.installed())) or "not found",
-        "GPU": found(lambda: f"{gpu.name()} ({gpu.target().name})"),
+        **{name: found(describe) for backend in BACKENDS.values() for name, describe in backend.overview.items()},
         "kernel cache": str(disk.folder()),
         "your records": str(records.user_folder()),
         "shipped records": str(records.shipped_folder()),

@@ -8,10 +8,13 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
+from ..backends import HOST
 from ..core import targets
-from ..runtime import worker
+from ..jit import worker
 from ..workloads import arguments, entries
 from ..workloads.entries import Entry
+
+DEFAULT_TARGET = "cpu"  # It is known without starting TVM.
 
 Source = Annotated[
     list[str] | None,
@@ -33,7 +36,7 @@ def console() -> Console:
 
 
 def target(name: str) -> targets.Target:
-    return targets.host() if name == "cpu" else worker.call("tvmpatch.compiler:parse_target", name)
+    return HOST.target if name == DEFAULT_TARGET else worker.call("tvmpatch.compiler:parse_target", name)
 
 
 def workloads(source: list[str] | None, shape: str | None, only: list[str] | None = None) -> list[Entry]:
@@ -54,7 +57,8 @@ def workloads(source: list[str] | None, shape: str | None, only: list[str] | Non
 
 def selected(listed: list[Entry], only: list[str] | None) -> list[Entry]:
     names = [entry.name for entry in listed]
-    if unknown := [name for name in only or () if name not in names]:
+    unknown = [name for name in only or () if name not in names]
+    if unknown:
         raise ValueError(f"no workload is named {unknown[0]!r}; there are {', '.join(names)}")
     if not listed:
         raise ValueError("the file holds no workloads")
@@ -62,8 +66,9 @@ def selected(listed: list[Entry], only: list[str] | None) -> list[Entry]:
 
 
 def timeable(listed: list[Entry]) -> list[Entry]:
-    if free := [entry.name for entry in listed if entry.free]:
-        raise ValueError(f"{free[0]!r} has a free size, and only exact shapes can be timed or compiled ahead")
+    free = [entry.name for entry in listed if entry.free]
+    if free:
+        raise ValueError(f"{free[0]!r} has a dynamic size, and only exact shapes can be timed or compiled ahead")
     return listed
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.table import Table
 
-from ..bench.peers import EAGER
+from ..bench.baselines import EAGER
 from ..bench.rows import Row, mean_speedup
 from ..bench.sweep import Result
 from .options import milliseconds
@@ -21,13 +21,24 @@ def _table(headers: Iterable[str], rows: Iterable[Iterable[float | str | None]])
 
 
 def forward(rows: Sequence[Row]) -> Table:
-    headers = "workload", "tvmpatch", EAGER, "fastest peer", "", "speed-up", "with out=", "limit", "of limit", "generic"
+    headers = (
+        "workload",
+        "tvmpatch",
+        EAGER,
+        "fastest baseline",
+        "",
+        "speed-up",
+        "with out=",
+        "limit",
+        "of limit",
+        "generic",
+    )
     return _table(
         headers,
         (
             (
-                *(row.name, row.tvmpatch, row.peers.get(EAGER), min(row.peers.values(), default=None)),
-                *(row.fastest_peer or "", f"{row.speedup:.1f}x" if row.speedup else None),
+                *(row.name, row.tvmpatch, row.baselines.get(EAGER), min(row.baselines.values(), default=None)),
+                *(row.fastest_baseline or "", f"{row.speedup:.1f}x" if row.speedup else None),
                 *(row.into_out, row.limit, f"{row.limit / row.into_out:.0%}", row.generic),
             )
             for row in rows
@@ -37,11 +48,13 @@ def forward(rows: Sequence[Row]) -> Table:
 
 def summary(rows: Sequence[Row]) -> str:
     lines = []
-    if mean := mean_speedup(rows):
+    mean = mean_speedup(rows)
+    if mean:
         least = min(row.speedup for row in rows if row.speedup)
-        lines.append(f"Speed-up over the fastest peer: geometric mean {mean:.1f}x, least {least:.1f}x.")
+        lines.append(f"Speed-up over the fastest baseline: geometric mean {mean:.1f}x, least {least:.1f}x.")
     for multiplies, kind in enumerate(("Copying kernels", "Kernels that multiply")):
-        if shares := [row.limit / row.into_out for row in rows if row.multiplies == multiplies]:
+        shares = [row.limit / row.into_out for row in rows if row.multiplies == multiplies]
+        if shares:
             lines.append(
                 f"{kind} run at {statistics.geometric_mean(shares):.0%} of the limit, least {min(shares):.0%}."
             )
@@ -52,25 +65,25 @@ def summary(rows: Sequence[Row]) -> str:
 def training(rows: Sequence[Row]) -> list[Table | str]:
     steps = []
     for row in (row for row in rows if row.training):
-        peer = min((name for name in row.training if name != "tvmpatch"), key=row.training.__getitem__)
-        steps.append((row.name, row.training["tvmpatch"], row.training[peer], peer))
+        baseline = min((name for name in row.training if name != "tvmpatch"), key=row.training.__getitem__)
+        steps.append((row.name, row.training["tvmpatch"], row.training[baseline], baseline))
     if not steps:
         return []
     mean = statistics.geometric_mean(theirs / own for _, own, theirs, _ in steps)
-    headers = "forward + backward", "tvmpatch", "fastest peer", "", "speed-up"
+    headers = "forward + backward", "tvmpatch", "fastest baseline", "", "speed-up"
     return [_table(headers, ((*step, f"{step[2] / step[1]:.1f}x") for step in steps)), f"Geometric mean {mean:.1f}x."]
 
 
 def layers(rows: Sequence[Any]) -> list[Table | str]:
-    """Of `bench.layers.LayerRow`s."""
+    """The table of `bench.layers.LayerRow`s."""
     cells, speedups = [], []
     for row in rows:
         cells.append([row.name])
         for times in (row.forward, row.training):
-            peer = min((name for name in times if name != "tvmpatch"), key=times.__getitem__)
-            speedups.append(times[peer] / times["tvmpatch"])
-            cells[-1] += times["tvmpatch"], times[peer], peer, f"{speedups[-1]:.1f}x"
-    compared = "fastest peer", "", "speed-up"
+            baseline = min((name for name in times if name != "tvmpatch"), key=times.__getitem__)
+            speedups.append(times[baseline] / times["tvmpatch"])
+            cells[-1] += times["tvmpatch"], times[baseline], baseline, f"{speedups[-1]:.1f}x"
+    compared = "fastest baseline", "", "speed-up"
     forward, training = (statistics.geometric_mean(speedups[i::2]) for i in (0, 1))
     return [
         _table(("layer", "forward", *compared, "training", *compared), cells),
@@ -79,12 +92,12 @@ def layers(rows: Sequence[Any]) -> list[Table | str]:
 
 
 def swept(results: Sequence[Result]) -> list[Table | str]:
-    """The worst first."""
+    """The table of a sweep, with the worst call first."""
     ranked = sorted(results, key=lambda each: each.speedup)
     table = _table(
         ("speed-up", "tvmpatch", "plain PyTorch", "", "of limit", "call"),
         (
-            (f"{r.speedup:.2f}x", r.tvmpatch, r.peer_seconds, r.peer, f"{r.limit / r.tvmpatch:.0%}", r.call)
+            (f"{r.speedup:.2f}x", r.tvmpatch, r.baseline_seconds, r.baseline, f"{r.limit / r.tvmpatch:.0%}", r.call)
             for r in ranked
         ),
     )

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from ..bench import suites
-from ..runtime import records
+from ..jit import records
 from ..tuning import kit as kits
 from ..workloads.entries import Entry
 from . import charts, options
@@ -21,13 +21,14 @@ if TYPE_CHECKING:
     from ..tuning.task import Task
 
 USUAL_TRIALS = 32
-QUIET = 10  # seconds between lines, where there is no progress bar
+QUIET = 10  # With no progress bar, so many seconds pass between lines.
 # The modules that a search needs, each with a package that has it. Any build of XGBoost serves.
 NEEDS = {"xgboost": "xgboost-cpu", "cloudpickle": "cloudpickle", "psutil": "psutil", "tornado": "tornado"}
 
 
 def _check_installed() -> None:
-    if missing := [package for module, package in NEEDS.items() if importlib.util.find_spec(module) is None]:
+    missing = [package for module, package in NEEDS.items() if importlib.util.find_spec(module) is None]
+    if missing:
         raise RuntimeError(f"tuning needs the packages of the `tune` extra: pip install {' '.join(missing)}")
 
 
@@ -75,7 +76,8 @@ def tune(
         console.print("Interrupted. What was measured is kept, and the same command carries on from it.")
         raise
     finally:
-        if measured := [task for task in tuner.tasks if not math.isnan(task.seconds)]:
+        measured = [task for task in tuner.tasks if not math.isnan(task.seconds)]
+        if measured:
             console.print(_table(measured))
     console.print(
         f"Records are in {folder}" + (". Set TVMPATCH_LOGS to use them." if folder != records.user_folder() else "")
@@ -86,7 +88,8 @@ def tune(
 
 def _to_win(listed: list[Entry], tasks: list["Task"]) -> str:
     spent = sum(task.calls * task.default_seconds for task in tasks)
-    if not (program := sum(entry.fields.get("program_seconds", 0) for entry in listed)):
+    program = sum(entry.fields.get("program_seconds", 0) for entry in listed)
+    if not program:
         return f"With the default schedules these calls take {milliseconds(spent)} ms in all: the most there is to win."
     return (
         f"With the default schedules these calls take {milliseconds(spent)} ms of the {milliseconds(program)} ms "

@@ -6,13 +6,14 @@ from typing import Any
 
 from tvm import s_tir, te, tirx
 
-from tvmpatch import schedules
 from tvmpatch.schedules.margins import Margins
 
+from .. import schedules
+from ..backends import backend_of
 from ..core.op import Op
 from ..core.targets import Target
+from ..lowering.nests import nest, sequence
 from ..ops.parts.stages import MARGINS
-from .nests import nest, sequence
 
 
 class Schedule(s_tir.Schedule):
@@ -32,7 +33,7 @@ def define(op: Op, algorithm: str | None = None, margins: Margins | None = None)
         arrays = (symbolic.algorithms[algorithm] if algorithm else symbolic.define)(*words)
     finally:
         MARGINS.reset(token)
-    function = te.create_prim_func([*(array.tensor for array in arrays), *symbolic.free_sizes(op), *words], "int64")
+    function = te.create_prim_func([*(array.tensor for array in arrays), *symbolic.dynamic_sizes(op), *words], "int64")
     function = _with_results_in_order(function, op) if len(op.results) > 1 else function
     return function.with_attr("in_place", True) if op.in_place else function
 
@@ -56,11 +57,12 @@ def schedule(
 
     def unscheduled(algorithm: str | None, margins: Margins) -> s_tir.Schedule:
         function = _without_unread_stages(define(op, algorithm, margins), op)
-        # TVM's checks would not let a sum that overlapping windows read be started apart from its terms.
+        # TVM's checks refuse two things that are right: clearing a sum that overlapping windows read, and vectors that
+        # hold a moving window's stages. `schedules.sums` refuses the race that those checks would have caught.
         return Schedule(function, error_render_level="fast", enable_check=False)
 
     space = schedules.Space(op, target, decisions or {}, sample, least_tasks)
-    schedules.apply(space, unscheduled, plain=decisions is None)
+    schedules.apply(space, backend_of(target).codegen.SCHEDULES, unscheduled, plain=decisions is None)
     return space
 
 
@@ -68,7 +70,8 @@ def _without_unread_stages(function: tirx.PrimFunc, op: Op) -> tirx.PrimFunc:
     """Where all the windows lie in the padding, TVM may prove that a stage is never read, and then cannot place it."""
     kept: list[tirx.Stmt] = []
     root, needed = function.body.block, {buffer.name for buffer in op.results}
-    for stage in reversed(stages := tirx.stmt_list(root.body)):
+    stages = tirx.stmt_list(root.body)
+    for stage in reversed(stages):
         block = nest(stage)[1].block
         if block.name_hint in needed:
             kept.insert(0, stage)

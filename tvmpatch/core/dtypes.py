@@ -6,9 +6,9 @@ import numpy as np
 
 
 class DType(NamedTuple):
-    kind: str  # "bool", "int", "uint", "float" or "complex"
-    size: int  # bytes
-    storage: str  # what a kernel loads; a complex number is two of these
+    kind: str  # It is "bool", "int", "uint", "float" or "complex".
+    size: int  # An element has so many bytes.
+    storage: str  # A kernel loads this type. A complex number is two of it.
 
     @property
     def parts(self) -> int:
@@ -61,7 +61,7 @@ def product_type(dtype: str) -> str:
 def words(number: str, dtype: str) -> tuple[int, ...]:
     """The bits, one word per part, that hold `number` in a `dtype` array."""
     info = DTYPES[dtype]
-    if dtype == "bfloat16":  # which NumPy lacks: the upper half of a float32, rounded to even
+    if dtype == "bfloat16":  # NumPy lacks it. It is the upper half of a float32, rounded to even.
         (word,) = words(number, "float32")
         return ((word + 0x7FFF + (word >> 16 & 1)) >> 16,)
     value = int(number) if info.integral else complex(number) if info.parts == 2 else float(number)

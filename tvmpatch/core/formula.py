@@ -22,7 +22,7 @@ def refusals() -> Iterator[dict[str, str]]:
 
 
 def refuse(wrong: Any, message: str, detail: Callable[[], str]) -> None:
-    """Raise an error if `wrong`; or if that depends on a free size, have the C code do so."""
+    """Raise an error if `wrong`; or if that depends on a dynamic size, have the C code do so."""
     if isinstance(wrong, Condition):
         wrong.assume_false(message)
     elif wrong:
@@ -36,7 +36,7 @@ class Condition(NamedTuple):
         _refusals.get({}).setdefault(self.text, message)
 
     def __bool__(self) -> bool:
-        self.assume_false(f"these free sizes are refused, as {self.text}")
+        self.assume_false(f"these dynamic sizes are refused, as {self.text}")
         return False
 
 

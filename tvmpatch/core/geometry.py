@@ -1,9 +1,11 @@
 """Window arithmetic along one axis."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-# A size: an int, a symbol with an int's arithmetic (PyTorch's, TVM's, a `Formula`), or None where a kernel is free.
+# A size is an int, or a symbol with an int's arithmetic: PyTorch's, TVM's or a `Formula`. In a kernel it may be None,
+# which makes it dynamic: the kernel then takes it as an argument.
 Dim = Any
 
 
@@ -36,6 +38,15 @@ class Axis(NamedTuple):
         return -(-self.kernel * math.gcd(self.stride, self.dilation) // self.stride)
 
 
+def kind_of(axis: str) -> str:
+    """An axis's name is a letter for its kind, and a number if it is spatial. `op.Buffer` lists the kinds."""
+    return axis.rstrip("012")
+
+
+def of_kind(axes: Iterable[str], *kinds: str) -> list[str]:
+    return [axis for axis in axes if kind_of(axis) in kinds]
+
+
 def slide(size: Dim, kernel: int, stride: int, dilation: int, padding: str | tuple[int, int]) -> Axis:
     """Lay windows along an axis. `padding` is a (before, after) pair, "same" or "cover"."""
     extent = dilation * (kernel - 1) + 1
@@ -43,7 +54,8 @@ def slide(size: Dim, kernel: int, stride: int, dilation: int, padding: str | tup
         windows = (size - 1) // stride + 1
         total = (windows - 1) * stride + extent - size
         total = extent - 1 if stride == 1 else total if extent >= stride else positive(total)
-        before = (total - total % 2) // 2  # exactly, as PyTorch's ONNX exporter truncates a symbol's quotient
+        # The division is exact, as PyTorch's ONNX exporter truncates a symbol's quotient.
+        before = (total - total % 2) // 2
     elif padding == "cover":
         windows, before = (positive(size - extent) + stride - 1) // stride + 1, 0
     else:
@@ -54,6 +66,6 @@ def slide(size: Dim, kernel: int, stride: int, dilation: int, padding: str | tup
 
 def positive(value: Dim) -> Dim:
     """`max(value, 0)` with no comparison, which a symbol could not answer."""
-    if type(value).__name__ == "SymInt":  # PyTorch's symbol, whose solver fails on a quotient of the form below
+    if type(value).__name__ == "SymInt":  # PyTorch's symbol, whose solver fails on a quotient of the form below.
         return value.__sym_max__(0)
     return (value + abs(value)) // 2

@@ -36,26 +36,34 @@ class Gradient(NamedTuple):
     """An input's gradient is one result of another operator. Inputs that share that operator share its call."""
 
     op: "Op"
-    operands: tuple[
-        str, ...
-    ]  # for its inputs: names of inputs and results, and "d_" and a name for a result's gradient
+    # Its inputs are the forward operator's arrays of these names. "d_out" stands for the gradient of "out".
+    operands: tuple[str, ...]
     result: int = 0
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 @dataclasses.dataclass(frozen=True)
 class Op:
-    """A subclass, `class Mine(Op, name="mine")`, is a frozen record of its fields, which are JSON values or axes.
+    """An operator with its sizes. A subclass, `class Mine(Op, name="mine")`, is a frozen record of its fields, which
+    are JSON values or axes.
 
-    With None for some sizes it stands for a kernel, which takes those as arguments.
+    With None for some sizes it stands for a kernel, which takes those dynamic sizes as arguments. A call has these
+    kernels:
+
+    - `exact` fixes all its sizes but the batch. The first few sizes of a program get this one.
+    - `generalised` leaves dynamic the sizes that a program has changed, and `generalisations` lists all that it might
+      give.
+    - `generic` serves every size, as a bundle may have to.
+
+    Its `family` is no kernel. It is the key under which calls count as the same but for their sizes.
     """
 
     name: ClassVar[str]
-    sizes: ClassVar[tuple[str, ...]] = ("batch",)  # the fields that hold sizes, which may be symbols or free
-    fixed: ClassVar[tuple[str, ...]] = ()  # those of them that a kernel cannot leave free
-    options: ClassVar[dict[str, tuple[Any, ...]]] = {}  # for the fields that take one of a few values
-    in_place: ClassVar[bool] = False  # whether it adds to its result: see `tvmpatch.compiler.in_place`
-    ordered = False  # whether a GPU must add the terms of a scatter in turn, and not atomically
+    sizes: ClassVar[tuple[str, ...]] = ("batch",)  # These fields hold sizes, which may be symbols or dynamic.
+    fixed: ClassVar[tuple[str, ...]] = ()  # A kernel cannot leave these dynamic.
+    options: ClassVar[dict[str, tuple[Any, ...]]] = {}  # These fields take one of a few values.
+    in_place: ClassVar[bool] = False  # If so, it adds to its result: see `lowering.in_place`.
+    ordered = False  # If so, a GPU must add the terms of a scatter in turn, and not atomically.
 
     dtype: str
     batch: Dim
@@ -84,7 +92,7 @@ class Op:
 
     @property
     def algorithms(self) -> dict[str, Callable[..., list[Any]]]:
-        """Definitions of the same results, for the tuner to choose from. The first is the default."""
+        """Definitions of the same results, by name. A schedule's table picks the default, or else it is the first."""
         return {"direct": self.define}
 
     @property
@@ -95,27 +103,26 @@ class Op:
 
     @property
     def gradients(self) -> dict[str, Gradient]:
-        """By the input's name."""
+        """The operator that gives each input's gradient, by the input's name."""
         return {}
 
     @property
     def all_gradients(self) -> Gradient | None:
-        """If they share much work: one operator with a result for each input that has a gradient. It needs no
+        """One operator with a result for each input that has a gradient, if those share much work. It needs no
         derivative."""
         return None
 
-    def all_gradients_pay(self, on_gpu: bool) -> bool:
-        """Whether that operator is faster there than one for each gradient."""
-        return not on_gpu
-
     @property
     def through_others(self) -> Callable[..., list[Any]] | None:
-        """For an input that has no entry in `gradients`: the same results from `run(op, *inputs)` and an array
-        library's functions, as a function of that library, `run` and the inputs."""
+        """A way to differentiate for an input that has no entry in `gradients`.
+
+        It is a function of an array library, `run` and the inputs. It gives the same results from `run(op, *inputs)`
+        and that library's functions, which the library can differentiate.
+        """
         return None
 
-    def portable(self, *inputs: Any) -> list[Any]:
-        """The same results in ONNX's operators, from and to the `Value`s of `ops.portable`, in any type."""
+    def to_onnx(self, *inputs: Any) -> list[Any]:
+        """The same results in ONNX's operators, from and to the `Value`s of `ops.onnx`, in any type."""
         raise ValueError(f"this use of {self.name} has no form in ONNX")
 
     @property
@@ -157,7 +164,7 @@ class Op:
     def check_effort(self) -> None:
         """Refuse a call that would take long for nothing. The sizes are integers."""
 
-    def sample(self, buffer: Buffer, generator: np.random.Generator) -> np.ndarray:
+    def example_input(self, buffer: Buffer, generator: np.random.Generator) -> np.ndarray:
         """Values for an input that would show a fault. Sums of small whole numbers are exact in any order."""
         return generator.integers(0 if DTYPES[buffer.dtype].integral else -4, 5, buffer.shape, np.int8)
 
@@ -168,17 +175,17 @@ class Op:
 
     @property
     def needs_exact_sizes(self) -> bool:
-        """Whether a kernel with free sizes would be far slower."""
+        """Whether a kernel with dynamic sizes would be far slower."""
         return False
 
     def generalised(self, others: Collection[Self]) -> Self:
-        """The kernel for these sizes after those of `others`, which share all else: what has changed is free."""
+        """The kernel for these sizes after those of `others`, which share all else: what has changed is dynamic."""
         columns = zip(self.exact.dims, *(other.dims for other in others))
         return self.exact.with_dims(column[0] if len(set(column)) == 1 else None for column in columns)
 
     @property
     def generalisations(self) -> list[Self]:
-        """All the kernels with free sizes that `generalised` may give for these, the most specific first."""
+        """All the kernels with dynamic sizes that `generalised` may give for these, the most specific first."""
         batch, *sizes = self.exact.dims
         kernels = (self.exact.with_dims([batch, *dims]) for dims in itertools.product(*((n, None) for n in sizes)))
         return [kernel for kernel in kernels if kernel != self.exact]
@@ -193,11 +200,13 @@ class Op:
     def tangent(self, name: str) -> Gradient:
         """What the tangent of that input adds to the first result's. A gradient is linear in the result's gradient, so
         this is its gradient for that. Among the operands, "t_" and a name stands for the tangent."""
-        if (gradient := self.gradients.get(name)) is None or len(self.results) > 1:
+        gradient = self.gradients.get(name)
+        if gradient is None or len(self.results) > 1:
             raise NotImplementedError(self.why_no_gradient(name))
         given = dict(zip((buffer.name for buffer in gradient.op.inputs), gradient.operands))
         (linear,) = (own for own, operand in given.items() if operand == f"d_{self.output.name}")
-        if (back := gradient.op.gradients.get(linear)) is None:
+        back = gradient.op.gradients.get(linear)
+        if back is None:
             raise NotImplementedError(gradient.op.why_no_gradient(linear))
         given[f"d_{gradient.op.results[gradient.result].name}"] = f"t_{name}"
         return back._replace(operands=tuple(given[operand] for operand in back.operands))
@@ -229,7 +238,7 @@ class Op:
 
     @property
     def exact(self) -> Self:
-        """The kernel for these sizes. The batch is always free."""
+        """The kernel for these sizes. The batch is always dynamic."""
         return self.without_constants.replace(batch=None)
 
     @property
@@ -244,18 +253,19 @@ class Op:
 
     @property
     def words(self) -> tuple[int, ...]:
+        """The bits of the `constants`, as the kernel takes them."""
         return tuple(word for name, dtype in self.constants.items() for word in words(getattr(self, name), dtype))
 
-    def free_sizes(self, kernel: "Op") -> tuple[Dim, ...]:
-        """Those that `kernel`, a version of this operator, leaves free."""
+    def dynamic_sizes(self, kernel: "Op") -> tuple[Dim, ...]:
+        """The sizes that `kernel`, a version of this operator, leaves dynamic."""
         return tuple(dim for dim, fixed in zip(self.dims, kernel.dims) if fixed is None)
 
     def scalars(self, kernel: "Op") -> tuple[Dim, ...]:
         """What to pass to `kernel` after the arrays."""
-        return *self.free_sizes(kernel), *self.words
+        return *self.dynamic_sizes(kernel), *self.words
 
     def to_json(self) -> dict[str, Any]:
-        """Fields at their defaults are left out."""
+        """The operator as records and saved programs store it. Fields at their defaults are left out."""
         changed = (field.name for field in dataclasses.fields(self) if getattr(self, field.name) != field.default)
         return {"op": self.name, **{name: _stored(getattr(self, name)) for name in changed}}
 

@@ -12,8 +12,8 @@ from .dtypes import known_type
 from .geometry import Dim
 from .op import Op
 
-MOST_STEPS = 2**48  # elements or multiply-adds, which would take days
-REMEMBERED = 4096  # the size of the tables that spare a call its planning
+MOST_STEPS = 2**48  # More elements or multiply-adds would take days.
+REMEMBERED = 4096  # The tables that spare a call its planning hold so many entries.
 
 NEEDED = inspect.Parameter.empty
 
@@ -29,8 +29,8 @@ class Spec(NamedTuple):
 
 class Plan(NamedTuple):
     op: Op
-    operands: tuple[str, ...]  # the arguments that the kernel reads, in its order; each is a reshape of its buffer
-    results: tuple[Spec, ...]  # likewise
+    operands: tuple[str, ...]  # The kernel reads these arguments, in this order. Each is a reshape of its buffer.
+    results: tuple[Spec, ...]  # Each of these is a reshape of its buffer too.
 
     @classmethod
     def of(cls, op: Op, operands: tuple[str, ...], *shapes: Shape) -> "Plan":
@@ -40,13 +40,15 @@ class Plan(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        """Of the first result."""
+        """The shape of the first result."""
         return self.results[0].shape
 
     def gradient(self, index: int, shape: Shape) -> "Plan":
-        """For the operand `index`, of that shape. Its arguments are this plan's, and the results and their gradients
-        under the names of `Gradient.operands`."""
-        if (name := self.op.inputs[index].name) not in (gradients := self.op.gradients):
+        """The plan of the gradient for the operand `index`, which has that shape. Its arguments are this plan's, and
+        the results and their gradients under the names of `Gradient.operands`."""
+        name = self.op.inputs[index].name
+        gradients = self.op.gradients
+        if name not in gradients:
             raise ValueError(self.op.why_no_gradient(name))
         op, operands, result = gradients[name]
         arguments = {buffer.name: operand for buffer, operand in zip(self.op.inputs, self.operands)}
@@ -54,11 +56,12 @@ class Plan(NamedTuple):
         return Plan.of(op, tuple(arguments.get(each, each) for each in operands), *shapes)
 
 
-class Form:
+class WorkloadForm:
     """How a workload file gives a function's arguments. Unless this is overridden, each array is like the image."""
 
-    implied: tuple[str, ...] = ()  # the arguments that the image's shape supplies
-    extra: Mapping[str, Any] = {}  # keys that stand for what the arrays' shapes would tell, with defaults or NEEDED
+    implied: tuple[str, ...] = ()  # The image's shape supplies these arguments.
+    # These keys stand for what the arrays' shapes would tell. Each has a default, or is NEEDED.
+    extra: Mapping[str, Any] = {}
 
     def arguments(
         self, names: list[str], image: Spec, options: dict[str, Any]
@@ -67,21 +70,23 @@ class Form:
         return dict.fromkeys(names, image), options
 
     def fields(self, options: dict[str, Any], op: Any) -> dict[str, Any]:
-        """The other way round: the keys for a call that was planned as `op`."""
+        """The inverse of `arguments`: the keys of a workload for a call that was planned as `op`."""
         return {key: value for key, value in options.items() if key not in self.implied}
 
 
 class Planner(NamedTuple):
+    """A public function, as `api.function.public` registers it. Workload files can name it if it is `listed`."""
+
     function: Callable[..., Plan]
-    label: str  # the function's name in errors
-    tables: tuple[str, ...]  # small arguments that may be a word, a list, or an array of any library and type
-    form: Form
+    label: str  # Errors call the function this.
+    tables: tuple[str, ...]  # These small arguments may be a word, a list, or an array of any library and type.
+    form: WorkloadForm
     listed: bool
-    positions: tuple[str, ...]  # the arguments whose type is their own, whatever the others'
+    positions: tuple[str, ...]  # These arguments keep their own type, whatever the others have.
 
 
 PLANNERS: dict[str, Planner] = {}
-observers: list[Callable[[str, dict[str, Any], Op], None]] = []  # told of each planned call
+observers: list[Callable[[str, dict[str, Any], Op], None]] = []  # Each is told of every planned call.
 _plans: dict[tuple[Any, ...], Plan] = {}
 
 
@@ -103,8 +108,9 @@ def plan(name: str, specs: dict[str, Spec], options: dict[str, Any]) -> Plan:
 
 def remembered_plan(name: str, specs: dict[str, Any], options: dict[str, Any]) -> Plan:
     """`specs` are (shape, dtype) pairs, with no symbols."""
-    key = name, repr(options), *specs.values()  # unlike equality, repr tells 2 from 2.0, and it takes lists
-    if (planned := _plans.get(key)) is None:
+    key = name, repr(options), *specs.values()  # Unlike equality, repr tells 2 from 2.0, and it takes lists.
+    planned = _plans.get(key)
+    if planned is None:
         if len(_plans) >= REMEMBERED:
             _plans.clear()
         planned = _plans[key] = plan(name, {argument: Spec(*spec) for argument, spec in specs.items()}, options)

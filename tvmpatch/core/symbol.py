@@ -1,4 +1,7 @@
-"""A size that another library holds, such as a traced tensor or a TVM variable, for a planner to compute with."""
+"""A size that another library holds, such as a traced tensor or a TVM variable, for a planner to compute with.
+
+Its arithmetic runs in that library. A `formula.Formula` is the other kind of unknown size, whose arithmetic becomes C.
+"""
 
 import operator
 from collections.abc import Callable
@@ -15,11 +18,15 @@ def _arithmetic(operation: Callable[[Any, Any], Any], reflected: bool = False) -
 
 
 def _comparison(operation: Callable[[Any, Any], bool], assumed: bool) -> Any:
-    return lambda *pair: assumed if None in (hints := [*map(hint, pair)]) else operation(*hints)
+    def method(self: "Symbol", other: Any) -> bool:
+        hints = hint(self), hint(other)
+        return assumed if None in hints else operation(*hints)
+
+    return method
 
 
 class Symbol:
-    """The checks look at its `hint`, the number that it stands for this time. With none, they all pass."""
+    """A planner's checks look at its `hint`, the number that it stands for this time. With no hint, they all pass."""
 
     floor_divide: Any = operator.floordiv
     absolute: Any = abs

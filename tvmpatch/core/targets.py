@@ -1,28 +1,23 @@
-"""The processors that kernels are built for, described without importing TVM."""
+"""What a kernel is built for, described without importing TVM. Each backend makes its own targets."""
 
-import functools
 import json
 import platform
-import re
-from pathlib import Path
 from typing import Any, NamedTuple
 
 
 class Target(NamedTuple):
-    name: str  # the instruction set; processors that share it share their tuning records
-    options: str  # TVM's target, as JSON
+    """An instruction set, with the facts about it that schedules need."""
+
+    name: str  # Processors that share a name share their tuning records.
+    options: str  # This is TVM's target, as JSON.
     vector_bytes: int
     registers: int
-    features: tuple[str, ...] = ()  # what a processor needs beyond the baseline, by LLVM's names
-    prefetch_level: int = 2  # the cache that prefetches fill. Zen 5 is slowed by those that stop at L2.
+    features: tuple[str, ...] = ()  # A processor needs these extensions, which go by LLVM's names.
+    prefetch_level: int = 2  # Prefetches fill this cache. Zen 5 is slowed by those that stop at L2.
 
     @property
     def tvm(self) -> dict[str, Any]:
         return json.loads(self.options)
-
-    @property
-    def is_cuda(self) -> bool:
-        return self.name.startswith("cuda")
 
     @property
     def has_masks(self) -> bool:
@@ -31,76 +26,5 @@ class Target(NamedTuple):
 
     @property
     def machine(self) -> str:
-        """The architecture of the library's host code."""
-        return platform.machine() if self.is_cuda else self.tvm["mtriple"].split("-")[0]
-
-
-AVX2 = ("sse4.2", "popcnt", "avx", "avx2", "bmi", "bmi2", "fma", "f16c")
-AVX512 = (*AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
-# What a bundle checks for before it runs: the extensions that LLVM may use in a kernel.
-X86_FEATURES = ("sse3", "ssse3", "sse4.1", *AVX512, "avx512vbmi", "avx512vbmi2", "avx512vnni", "avx512fp16", "gfni")
-ARM_FEATURES = {"fullfp16": 10, "dotprod": 20, "sve": 22}  # with their bits in AT_HWCAP
-
-
-def x86(features: tuple[str, ...], **options: Any) -> Target:
-    """The best x86-64 level that `features` reach."""
-    name, cpu, width, registers = "x86-64", "x86-64", 16, 16
-    if set(AVX512) <= set(features):
-        name, cpu, width, registers = "x86-64-avx512", "x86-64-v4", 64, 32
-    elif set(AVX2) <= set(features):
-        name, cpu, width, registers = "x86-64-avx2", "x86-64-v3", 32, 16
-    base = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": cpu}
-    prefetch_level = 1 if options.get("mcpu") == "znver5" else 2
-    return Target(name, json.dumps(base | options), width, registers, features, prefetch_level)
-
-
-def aarch64(features: tuple[str, ...] = (), **options: Any) -> Target:
-    base = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "generic", "mattr": ["+neon"]}
-    return Target("aarch64", json.dumps(base | options), 16, 32, features)
-
-
-def cuda(arch: str) -> Target:
-    if not re.fullmatch(r"sm_\d{2,3}a?", arch):
-        raise ValueError(f"a CUDA architecture looks like sm_90, got {arch!r}")
-    return Target(f"cuda-{arch}", json.dumps({"kind": "cuda", "arch": arch}), 16, 255)
-
-
-X86_LEVELS = (x86(AVX512), x86(AVX2), x86(()))
-
-
-@functools.cache
-def cpu_info() -> dict[str, str]:
-    lines = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
-    return {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
-
-
-def cpu_features() -> set[str]:
-    """By LLVM's names."""
-    renamed = {
-        "pni": "sse3",
-        "sse4_1": "sse4.1",
-        "sse4_2": "sse4.2",
-        "bmi1": "bmi",
-        "asimdhp": "fullfp16",
-        "asimddp": "dotprod",
-    }
-    return {
-        renamed.get(flag, flag.replace("_", ""))
-        for flag in cpu_info().get("flags", cpu_info().get("Features", "")).split()
-    }
-
-
-@functools.cache
-def host() -> Target:
-    """This machine's processor, by its features: a virtual machine may hide some that its model has."""
-    if (platform.system(), platform.machine()) == ("Linux", "aarch64"):
-        return aarch64()
-    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
-        raise RuntimeError(f"tvmpatch runs on Linux on x86-64 or AArch64, not on {platform.platform()}")
-    flags = cpu_features()
-    if flags >= {*AVX512, "avx512vbmi"}:  # one-instruction shuffles of bytes
-        best = x86((*AVX512, "avx512vbmi"), mattr=["+avx512vbmi"])
-    else:
-        best = next(level for level in X86_LEVELS if flags >= set(level.features))
-    is_zen_5 = cpu_info().get("vendor_id") == "AuthenticAMD" and int(cpu_info()["cpu family"]) >= 26
-    return best._replace(prefetch_level=1) if is_zen_5 else best
+        """The architecture of the library's host code. A GPU's kernel is launched from this machine's."""
+        return self.tvm.get("mtriple", platform.machine()).split("-")[0]

@@ -8,12 +8,14 @@ from typing import Any
 
 from tvm_ffi import libinfo
 
+from ..backends import backend_of
 from ..core.targets import Target
-from ..runtime import cache, toolchain
+from ..runtime import cache
 from ..workloads.entries import Entry
-from . import glue, interface
-from .bundle import FORMAT, MANIFEST, digest, kernels_checksum
-from .exporter import Choices
+from . import dispatch, interface
+from .bundle import FORMAT, MANIFEST, Choices, digest, kernels_checksum
+
+SERVED = "HIDDEN const char tvmpatch_served = 1;\n"
 
 
 def build(
@@ -25,16 +27,18 @@ def build(
     prefix: str,
     served: bool,
 ) -> list[Path]:
-    """The bundle's files, the manifest last. A `served` one is for an RPC server: see runtime/launcher.c."""
+    """The bundle's files, the manifest last. A `served` one is for an RPC server: see backends/cpu/launcher.c."""
     target = targets[0]
-    functions = [interface.Function(entry, prefix, target.is_cuda) for entry in listed]
+    backend = backend_of(target)
+    toolchain = backend.toolchain(target)
+    functions = [interface.Function(entry, prefix, backend) for entry in listed]
     public = interface.symbols(prefix, functions)
     exported = [*public, *(f"__tvm_ffi_{interface.identifier(entry.name)}" for entry in listed)]
     texts = {
         f"{prefix}.h": interface.header(prefix, functions),
-        f"{prefix}Config.cmake": interface.cmake(prefix, target.is_cuda),
-        "glue.c": glue.source(prefix, functions, targets),
-        "packed_glue.c": glue.packed_source(functions) + "HIDDEN const char tvmpatch_served = 1;\n" * served,
+        f"{prefix}Config.cmake": interface.cmake(prefix, backend),
+        "dispatch.c": dispatch.source(prefix, functions, targets),
+        "packed_dispatch.c": dispatch.packed_source(functions) + (SERVED if served else ""),
         "exports.map": f"{{ global: {'; '.join(exported)}; local: *; }};",
         **{file.name: file.read_text() for file in Path(__file__).parent.glob("*.[ch]")},
     }
@@ -44,19 +48,19 @@ def build(
         shutil.copytree(include, folder, dirs_exist_ok=True)
 
     libraries = [folder / f"lib{prefix}.so"]
-    objects = toolchain.compile_all([folder / "glue.c", folder / "bundle.c", *kernels], target)
+    objects = toolchain.compile_all([folder / "dispatch.c", folder / "bundle.c", *kernels])
     flags = ["--version-script=exports.map", f"-soname={libraries[0].name}"]
-    toolchain.link([*objects, folder / "packed_glue.c", folder / "packed.c"], target, libraries[0], flags)
-    if not target.is_cuda:
+    toolchain.link([*objects, folder / "packed_dispatch.c", folder / "packed.c"], libraries[0], flags)
+    if backend.static_link_libraries is not None:
         libraries.append(folder / f"lib{prefix}.a")
-        toolchain.archive(objects, target, libraries[1], public)
+        toolchain.archive(objects, libraries[1], public)
     files = [*libraries, *(folder / file for file in list(texts)[:2])]
     manifest = {
         "format": FORMAT,
         "prefix": prefix,
         "machine": target.machine,
         "targets": [{"name": each.name, "features": each.features, "tvm": each.tvm} for each in targets],
-        "versions": cache.versions() | {"compiler": toolchain.version(target)},
+        "versions": cache.versions() | {"compiler": backend.compiler_version(target)},
         "files": {file.name: digest(file) for file in files},
         "kernels": {function.entry.name: _signature(function, each) for function, each in zip(functions, choices)},
     }

@@ -45,7 +45,7 @@ int bundle_call(const Kernel* kernel, void* const* arrays, const int64_t* sizes,
       if ((uintptr_t)arrays[j] < end && start < (uintptr_t)arrays[j] + bytes_of(kernel, &shapes, j))
         return REFUSE("%s overlaps %s", array->name, kernel->arrays[j].name);
   }
-  return kernel->run(arrays, sizes, kernel->on_gpu ? (int64_t)stream : __atomic_load_n(&threads, __ATOMIC_RELAXED));
+  return kernel->run(arrays, sizes, kernel->has_streams ? (int64_t)stream : __atomic_load_n(&threads, __ATOMIC_RELAXED));
 }
 
 int bundle_set_threads(int count) {

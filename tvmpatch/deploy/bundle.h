@@ -16,7 +16,8 @@ typedef struct {
 
 typedef struct {
   const char* name;
-  int on_gpu, array_count, input_count, size_count; /* the results follow the inputs */
+  int device_type, has_streams; /* the first is DLPack's number */
+  int array_count, input_count, size_count; /* the results follow the inputs */
   Array arrays[MOST_ARRAYS];
   struct { int array, axis; } sizes[MOST_SIZES]; /* where each free size can be read off */
   Shapes (*describe)(const int64_t* sizes);

@@ -5,23 +5,29 @@ import hashlib
 import json
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..api import checks
+from ..backends import Backend, backend_of
 from ..core.plan import Spec, explaining
 from ..frontends import arrays
-from ..frontends.base import Array
+from ..frontends.base import returned
+from ..frontends.direct import DirectFrontend
+from ..frontends.libraries import Array, is_tensor
 from ..runtime.library import Library
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 # What a missing, cut or edited file raises. Any other error is the system's, such as a lack of permission.
 DAMAGE = FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, TypeError, LookupError
-CLOSE_ON_EXEC = 1  # for `memfd_create`
+CLOSE_ON_EXEC = 1  # This is a flag of `memfd_create`.
 
-_opened: dict[str, Library] = {}  # by checksum
+# A kernel has decisions for each of a bundle's targets: see `tvmpatch.compiler`.
+Choices = Sequence[Mapping[str, Any] | None]
+
+_opened: dict[str, Library] = {}  # The key is the library's checksum.
 
 
 def read_manifest(directory: Path) -> dict[str, Any]:
@@ -69,8 +75,8 @@ def load(directory: str | os.PathLike[str]) -> dict[str, "Kernel"]:
             _opened[checksum] = Library(_in_memory(content), f"{manifest['prefix']}_last_error")
         except OSError as error:
             raise OSError(f"the bundle {directory} is whole, but this system cannot load it: {error}") from None
-    on_gpu = manifest["targets"][0]["name"].startswith("cuda")
-    return {key: Kernel(key, each, _opened[checksum], on_gpu) for key, each in manifest["kernels"].items()}
+    backend = backend_of(manifest["targets"][0]["name"])
+    return {key: Kernel(key, each, _opened[checksum], backend) for key, each in manifest["kernels"].items()}
 
 
 def _in_memory(content: bytes) -> str:
@@ -85,10 +91,10 @@ def _in_memory(content: bytes) -> str:
 
 
 class Kernel:
-    """Call it with its inputs. `size=` gives the free image sizes that their shapes do not tell, as for `fold`."""
+    """Call it with its inputs. `size=` gives the dynamic image sizes that their shapes do not tell, as for `fold`."""
 
-    def __init__(self, name: str, signature: dict[str, Any], library: Library, on_gpu: bool) -> None:
-        self.name, self.on_gpu, self.free = name, on_gpu, list(signature["free"])
+    def __init__(self, name: str, signature: dict[str, Any], library: Library, backend: Backend) -> None:
+        self.name, self._backend, self.free = name, backend, list(signature["free"])
         self.inputs, self.output = list(signature["inputs"]), signature["output"]
         self._results = self.output if isinstance(self.output, list) else [self.output]
         suffixes = "", "_input_shape", "_result_shape" if len(self._results) > 1 else "_shape"
@@ -98,33 +104,35 @@ class Kernel:
 
     def __call__(self, *inputs: Array, size: Sequence[int] | None = None, out: Array | None = None) -> Array:
         with explaining(self.name):
-            if len(inputs) != len(self.inputs):
-                raise TypeError(f"the inputs are {', '.join(each['name'] for each in self.inputs)}; got {len(inputs)}")
-            library, given = arrays.adopt_all({each["name"]: x for each, x in zip(self.inputs, inputs)})
-            if (library.gpu(given[0]) is not None) != self.on_gpu:
-                raise ValueError(f"the inputs must be on {'a GPU' if self.on_gpu else 'the CPU'}, this bundle's device")
-            if any(
-                map(
-                    library.is_tracked,
-                    [*given, *filter(arrays.is_tensor, out if isinstance(out, tuple | list) else [out])],
-                )
-            ):
-                raise ValueError(
-                    "a bundle's kernel has no derivative and cannot be traced; "
-                    "detach its tensors, use torch.no_grad(), or call tvmpatch's function"
-                )
-            key, known = ([(x.shape, library.dtype(x)) for x in given], repr(size)), self._last
+            frontend, given = self._adopted(inputs, out)
+            specs = [(x.shape, frontend.dtype(x)) for x in given]
+            key, known = (specs, repr(size)), self._last
             if known[0] != key:
-                known = self._last = key, *self._check(key[0], size)
+                known = self._last = key, *self._check(specs, size)
             _, sizes, wanted = known
-            results = arrays.results(library, wanted, given, out)
-            dense = list(map(library.dense, given, self._types))
-        context = library.context(results[0])  # on a CPU, asking for it also tells OpenMP the number of threads
-        self._run(*map(library.address, (*dense, *results)), *sizes, *[context] * self.on_gpu)
-        return arrays.returned(results, out)
+            results = frontend.results(wanted, given, out)
+            dense = list(map(frontend.dense, given, self._types))
+        context = frontend.context(results[0])  # On a CPU, asking for it also tells OpenMP the number of threads.
+        stream = [context] if self._backend.has_streams else []
+        self._run(*map(frontend.address, (*dense, *results)), *sizes, *stream)
+        return returned(results, out)
+
+    def _adopted(self, inputs: Sequence[Array], out: Any) -> tuple[DirectFrontend, list[Array]]:
+        if len(inputs) != len(self.inputs):
+            raise TypeError(f"the inputs are {', '.join(each['name'] for each in self.inputs)}; got {len(inputs)}")
+        frontend, given = arrays.adopt_all({each["name"]: x for each, x in zip(self.inputs, inputs)})
+        if frontend.device(given[0]).backend is not self._backend:
+            raise ValueError(f"the inputs must be on {self._backend.title}, this bundle's device")
+        written = out if isinstance(out, tuple | list) else [out]
+        if any(map(frontend.is_tracked, [*given, *filter(is_tensor, written)])):
+            raise ValueError(
+                "a bundle's kernel has no derivative and cannot be traced; "
+                "detach its tensors, use torch.no_grad(), or call tvmpatch's function"
+            )
+        return frontend, given
 
     def _check(self, specs: list[tuple[Any, str]], size: Sequence[int] | None) -> tuple[list[int], list[Spec]]:
-        """The free sizes, and the results."""
+        """The dynamic sizes, and the results."""
         found: dict[Any, int] = {}
         for each, (shape, dtype) in zip(self.inputs, specs):
             if dtype != each["dtype"]:
@@ -135,15 +143,17 @@ class Kernel:
         missing = [name for name in self.free if name not in found]
         told = () if size is None else checks.shape("size", size)
         if len(missing) != len(told):
-            raise ValueError(f"size must give the free sizes that the inputs do not tell, {missing}; got {size!r}")
+            raise ValueError(f"size must give the dynamic sizes that the inputs do not tell, {missing}; got {size!r}")
         sizes = [int((found | dict(zip(missing, told)))[name]) for name in self.free]
         buffer = (ctypes.c_int64 * 16)()
         for i, (each, (shape, _)) in enumerate(zip(self.inputs, specs)):
             self._input_shape(i, *sizes, ctypes.addressof(buffer))
-            if tuple(shape) != (needed := tuple(buffer[: len(shape)])):
+            needed = tuple(buffer[: len(shape)])
+            if tuple(shape) != needed:
                 raise ValueError(f"{each['name']} must have the shape {needed}, got {tuple(shape)}")
         wanted = []
         for i, each in enumerate(self._results):
-            self._shape(*[i] * (len(self._results) > 1), *sizes, ctypes.addressof(buffer))
+            which = [i] if len(self._results) > 1 else []
+            self._shape(*which, *sizes, ctypes.addressof(buffer))
             wanted.append(Spec(tuple(buffer[: len(each["shape"])]), each["dtype"]))
         return sizes, wanted

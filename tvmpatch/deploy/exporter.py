@@ -9,16 +9,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..core.targets import X86_LEVELS, Target
-from ..runtime import jit, records, worker
+from .. import jit
+from ..backends.cpu.processors import X86_LEVELS
+from ..core.targets import Target
+from ..jit import records, worker
 from ..runtime.files import locked_folder
 from ..workloads import entries
 from ..workloads.entries import Entry
-from . import glue, interface
-from .bundle import MANIFEST, digest, read_manifest
-
-# A kernel's decisions for each target; see `tvmpatch.compiler.schedule`.
-Choices = Sequence[Mapping[str, Any] | None]
+from . import dispatch, interface
+from .bundle import MANIFEST, Choices, digest, read_manifest
 
 
 def export(
@@ -58,11 +57,11 @@ def write(
     if not listed:
         raise ValueError("there are no workloads to export")
     prefix = f"tvmpatch_{interface.identifier(name)}"
-    _old_files(directory, prefix)  # fail before the slow part
+    _old_files(directory, prefix)  # This fails before the slow part.
     with worker.scratch() as scratch:
         # The baseline goes first: each object has its own copy of TVM's float16 helpers; the linker keeps the first.
         calls = [
-            (entry.kernel, target, decisions[level], scratch / glue.kernel_symbol(i, level))
+            (entry.kernel, target, decisions[level], scratch / dispatch.kernel_symbol(i, level))
             for level, target in reversed(list(enumerate(targets)))
             for i, (entry, decisions) in enumerate(zip(listed, choices))
         ]
@@ -74,11 +73,12 @@ def write(
 
 
 def _old_files(directory: Path, prefix: str) -> dict[str, str]:
-    """Those of the bundle that is being replaced, with their checksums."""
+    """The files of the bundle that is being replaced, with their checksums."""
     if not (directory / MANIFEST).exists():
         return {}
     manifest = read_manifest(directory)
-    if (other := str(manifest.get("prefix"))) != prefix:
+    other = str(manifest.get("prefix"))
+    if other != prefix:
         raise ValueError(
             f"{directory} holds the bundle {other.removeprefix('tvmpatch_')!r}, and a folder holds one bundle: "
             "export into another folder, or give that name to replace it"
@@ -89,7 +89,8 @@ def _old_files(directory: Path, prefix: str) -> dict[str, str]:
 def _install(files: Sequence[Path], directory: Path, old: dict[str, str]) -> None:
     """Everything is built and copied first. What is left is a few renames, undone if one fails."""
     names = [file.name for file in files]
-    if foreign := [name for name in names[:-1] if name not in old and os.path.lexists(directory / name)]:
+    foreign = [name for name in names[:-1] if name not in old and os.path.lexists(directory / name)]
+    if foreign:
         raise ValueError(f"{directory / foreign[0]} is not part of a bundle, and export will not replace it")
     stale = [directory / name for name in old if name not in names]
     with tempfile.TemporaryDirectory(prefix=".export-", dir=directory) as scratch:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..backends import Backend
 from ..core.dtypes import DTYPES
 from ..core.formula import Formula
 from ..core.plan import Spec
@@ -42,8 +43,6 @@ int {prefix}_set_threads(int threads);
 }}
 #endif
 """
-ON_CPU = "A call may allocate a few tiles per thread, and keeps up to four a thread for later calls."
-ON_GPU = "Arrays are in GPU memory. A call enqueues its work on `stream`, a cudaStream_t, and does not wait for it."
 
 CMAKE_TARGET = """\
 if(NOT TARGET {target})
@@ -58,7 +57,8 @@ endif()
 
 def identifier(name: str) -> str:
     """Each run of characters other than ASCII letters and digits becomes one underscore, or at either end, none."""
-    if not (words := re.findall("[A-Za-z0-9]+", name)):
+    words = re.findall("[A-Za-z0-9]+", name)
+    if not words:
         raise ValueError(f"the name {name!r} needs an ASCII letter or digit to become a C identifier")
     return "_".join(words)
 
@@ -68,7 +68,7 @@ class Function(NamedTuple):
 
     entry: Entry
     prefix: str
-    on_gpu: bool
+    backend: Backend
 
     @property
     def symbol(self) -> str:
@@ -85,14 +85,15 @@ class Function(NamedTuple):
 
     @property
     def prototypes(self) -> dict[str, str]:
-        """By symbol: the kernel, its result's shape and its inputs' shapes."""
+        """The C prototypes by symbol: the kernel's, and those that give its result's and its inputs' shapes."""
         sizes = [f"int64_t {name}" for name in self.entry.free]
         arrays = [
-            f"{'const ' * (name not in self.results)}{_c_type(spec.dtype)}* {name}"
+            f"{'' if name in self.results else 'const '}{_c_type(spec.dtype)}* {name}"
             for name, spec in self.arrays.items()
         ]
+        stream = ["void* stream"] if self.backend.has_streams else []
         parameters = {
-            self.symbol: [*arrays, *sizes, *["void* stream"] * self.on_gpu],
+            self.symbol: [*arrays, *sizes, *stream],
             f"{self.symbol}_shape": [*sizes, "int64_t* shape"],
             f"{self.symbol}_input_shape": ["int input", *sizes, "int64_t* shape"],
         }
@@ -101,7 +102,7 @@ class Function(NamedTuple):
         return {symbol: f"int {symbol}({', '.join(each)})" for symbol, each in parameters.items()}
 
     def shapes(self) -> dict[str, list[int | str | None]]:
-        """Each size as a number, a free size's name, or None if it is computed from those."""
+        """Each size as a number, a dynamic size's name, or None if it is computed from those."""
         return {
             name: [
                 n if not isinstance(n, Formula) else n.text if n.text in self.entry.free else None for n in spec.shape
@@ -140,14 +141,15 @@ def header(prefix: str, functions: Sequence[Function]) -> str:
             [f"/* {title}", *lines, " */", rank, *(f"{each};" for each in function.prototypes.values()), ""]
         )
 
-    device = ON_GPU if functions[0].on_gpu else ON_CPU
+    device = functions[0].backend.bundle_note
     return HEADER.format(prefix=prefix, device=device, kernels="\n".join(map(declare, functions)))
 
 
-def cmake(prefix: str, on_gpu: bool) -> str:
-    name = prefix.replace("_", "::", 1)
-    shared = CMAKE_TARGET.format(target=name, kind="SHARED", prefix=prefix, suffix="so", libraries="")
-    static = CMAKE_TARGET.format(
-        target=f"{name}::static", kind="STATIC", prefix=prefix, suffix="a", libraries="gomp;pthread;m"
-    )
-    return shared if on_gpu else shared + static
+def cmake(prefix: str, backend: Backend) -> str:
+    name, libraries = prefix.replace("_", "::", 1), backend.static_link_libraries
+    text = CMAKE_TARGET.format(target=name, kind="SHARED", prefix=prefix, suffix="so", libraries="")
+    if libraries is not None:
+        text += CMAKE_TARGET.format(
+            target=f"{name}::static", kind="STATIC", prefix=prefix, suffix="a", libraries=libraries
+        )
+    return text

@@ -18,7 +18,7 @@ static int call(const Kernel* kernel, const TVMFFIAny* arguments, int count) {
     int kind = arguments[i].type_index;
     if (kind != kTVMFFITensor && kind != kTVMFFIDLTensorPtr) return REFUSE("must be a tensor", i);
     const DLTensor* t = tensors[i] = (void*)((char*)arguments[i].v_ptr + (kind == kTVMFFITensor ? sizeof(TVMFFIObject) : 0));
-    if (t->device.device_type != (kernel->on_gpu ? kDLCUDA : kDLCPU)) return REFUSE("is on the wrong device", i);
+    if (t->device.device_type != kernel->device_type) return REFUSE("is on the wrong device", i);
     if (t->dtype.code != array->type_code || t->dtype.bits != array->type_bits || t->dtype.lanes != 1)
       return REFUSE("has the wrong type", i);
     if (t->ndim != array->axes) return REFUSE("has the wrong number of axes", i);
@@ -36,8 +36,9 @@ static int call(const Kernel* kernel, const TVMFFIAny* arguments, int count) {
     }
     if (stride && !dense) return REFUSE("must be contiguous", i);
   }
-  void* (*current_stream)(int, int) = kernel->on_gpu ? dlsym(RTLD_DEFAULT, "TVMFFIEnvGetStream") : NULL;
-  return bundle_call(kernel, data, sizes, current_stream ? current_stream(kDLCUDA, tensors[0]->device.device_id) : NULL);
+  void* (*current_stream)(int, int) = kernel->has_streams ? dlsym(RTLD_DEFAULT, "TVMFFIEnvGetStream") : NULL;
+  void* stream = current_stream ? current_stream(kernel->device_type, tensors[0]->device.device_id) : NULL;
+  return bundle_call(kernel, data, sizes, stream);
 }
 
 int bundle_call_packed(const Kernel* kernel, const void* arguments, int count, void* result) {

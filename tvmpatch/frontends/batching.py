@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..core.op import Buffer, Op
-from .base import Array
+from .libraries import Array
 
 
 def mapped(

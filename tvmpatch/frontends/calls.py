@@ -1,73 +1,59 @@
-"""A public function's call."""
+"""Where a public function hands a call to its front end, and caches a launcher for the next call like it."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..core.plan import PLANNERS, Spec, explaining, remembered_plan
-from ..runtime.shelter import imported
 from . import arrays, warm
-from .base import Array
+from .base import Arrays
+from .libraries import Array, is_tensor
+from .numpy import NUMPY
 
 
-def is_jax(x: object) -> bool:
-    return isinstance(x, getattr(sys.modules.get("jax"), "Array", ()))
+def warm_key(name: str, given: Sequence[Array], options: Any) -> Hashable | None:
+    """The key of a call's launcher in `warm.launchers`, or None if it can have none."""
+    first = given[0]
+    if type(first) is np.ndarray:
+        signature = NUMPY.signature(given)
+    elif is_tensor(first):
+        signature = arrays.torch_frontend().signature(given)
+    else:
+        return None
+    return signature and (name, warm.spelling(options), signature)
 
 
-def fx_node(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Under `torch.fx.symbolic_trace`, the whole call as one node; else None."""
-    kind = getattr(sys.modules.get("torch.fx"), "Proxy", ())
-    for each in (*args, *kwargs.values()):
-        if isinstance(each, kind):
-            return each.tracer.create_proxy("call_function", function, args, kwargs)
-    return None
+def call(name: str, given: Arrays, options: dict[str, Any], out: Any, key: Hashable | None) -> Any:
+    """Check, plan and run a call. With a `key`, later calls can skip the first two."""
+    frontend: Any = arrays.frontend_of_call([*given.values()])
+    result = frontend.call(name, given, options, out)
+    if key is not None and key not in warm.launchers:
+        warm.remember(key, _launcher(frontend, name, given, options, result))
+    return result
 
 
-def caller(first: Array, *others: Array) -> Callable[..., Any]:
-    """`call`, or the version of the arguments' library."""
-    if any(map(is_jax, (first, *others))):
-        return imported("tvmpatch.frontends.jax.dispatch").call
-    if type(first) is not np.ndarray:
-        for library in arrays.FRONTENDS[:-1]:  # the last takes anything
-            if library.adopt("", first) is not None:
-                return library.caller() or call
-    return call
-
-
-def call(name: str, given: dict[str, Array], options: dict[str, Any], out: Any) -> Any:
-    with explaining(PLANNERS[name].label):
-        library, inputs = arrays.adopt_all(with_tables(name, given))
-        by_name = dict(zip(given, inputs))
-        specs = {key: (x.shape, library.dtype(x)) for key, x in by_name.items()}
-        op, operands, wanted = remembered_plan(name, specs, options)
-        results = arrays.results(library, wanted, inputs, out)
-        library.run(op, [by_name[operand] for operand in operands], results)
-    return arrays.returned(results, out)
-
-
-def repeat(
-    library: warm.Repeating, name: str, given: dict[str, Array], options: dict[str, Any], result: Any
-) -> warm.Repeat | None:
-    """For a call that has just given `result`, as a function of its arrays."""
-    specs = {key: Spec(tuple(x.shape), library.dtype(x)) for key, x in given.items()}
+def _launcher(
+    frontend: warm.CachingFrontend, name: str, given: Arrays, options: dict[str, Any], result: Any
+) -> warm.Launcher | None:
+    """The launcher takes the arrays in the function's order, which may not be the kernel's."""
     if not warm.is_plain([*options.values()]):
         return None
     try:
-        op, operands, _ = remembered_plan(name, specs, options)
-    except TypeError:  # autocast has brought their types together
+        op, operands, _ = frontend.plan(name, given, options)
+    except TypeError:  # Their types only agreed after autocast.
         return None
-    call = library.repeat_call(op, [given[operand] for operand in operands], result)
-    if call is None or operands == tuple(given):
-        return call
-    read = [[*given].index(operand) for operand in operands]
-    return lambda *arrays: call(*(arrays[i] for i in read))
+    launcher = frontend.launcher(op, [given[operand] for operand in operands], result)
+    if launcher is None or operands == tuple(given):
+        return launcher
+    order = [[*given].index(operand) for operand in operands]
+    return lambda *arrays: launcher(*(arrays[i] for i in order))
 
 
-def with_tables(name: str, given: dict[str, Array]) -> dict[str, Array]:
-    for key in PLANNERS[name].tables:
-        if key in given:
-            library, first = arrays.adopt(*next(iter(given.items())))
-            given = given | {key: library.table(given[key], first)}
-    return given
+def fx_node(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Under `torch.fx.symbolic_trace`, the whole call as one node. Otherwise None."""
+    proxy = getattr(sys.modules.get("torch.fx"), "Proxy", ())
+    for each in (*args, *kwargs.values()):
+        if isinstance(each, proxy):
+            return each.tracer.create_proxy("call_function", function, args, kwargs)
+    return None

@@ -15,7 +15,7 @@ Memory = tuple[Shape, Shape] | None
 
 class Fit(NamedTuple):
     op: Op
-    permuted: tuple[bool, ...]  # which of its buffers have their axes in another order
+    permuted: tuple[bool, ...]  # These say which of its buffers have their axes in another order.
 
 
 @functools.lru_cache(REMEMBERED)

@@ -10,36 +10,44 @@ from typing import Any
 
 import numpy as np
 
+from ..backends import HOST, Device
 from ..core.dtypes import DTYPES
+from ..core.plan import Shape
 from . import layouts, pages
-from .base import Array, Shape
+from .libraries import Array
 from .recycling import Block
-from .warm import Repeating
+from .warm import CachingFrontend
 
-LARGE = 2**18  # bytes; the system's allocator already reuses smaller blocks
+LARGE = 2**18  # The system's allocator already reuses blocks of fewer bytes.
 
 
 class _Bytes(Block):
-    """They start on a cache line, and are in use while anything refers to a result or to a view of it."""
+    """Memory for NumPy's results. It starts on a cache line, and is in use while anything refers to a result or to a
+    view of it."""
 
     def __init__(self, nbytes: int) -> None:
-        fresh = np.empty(nbytes + 64, np.uint8)  # NumPy asks for huge pages
+        fresh = np.empty(nbytes + 64, np.uint8)  # NumPy asks for huge pages.
         self.nbytes, self._memory = nbytes, fresh.data[-fresh.ctypes.data % 64 :][:nbytes]
 
     def serves(self, nbytes: int) -> bool:
         return nbytes <= self.nbytes <= 1.25 * nbytes and self._lease() is None
 
     def lent(self, nbytes: int) -> np.ndarray:
-        result = np.frombuffer(self._memory, np.uint8, nbytes)  # through a memoryview, so that views hold on to this
+        # It goes through a memoryview, so that views hold on to this array.
+        result = np.frombuffer(self._memory, np.uint8, nbytes)
         self._lease: weakref.ref[np.ndarray] = weakref.ref(result)
         self.remember()
         return result
 
 
-class NumPy(Repeating):
-    def adopt(self, name: str, x: Any) -> Array | None:
+class NumPy(CachingFrontend):
+    library = "numpy"
+
+    def adopt(self, name: str, x: Any) -> Array:
+        if type(x) is np.ndarray:
+            return x
         if not isinstance(x, np.ndarray):
-            return np.from_dlpack(x) if hasattr(x, "__dlpack__") else None
+            return np.from_dlpack(x)
         if np.ma.is_masked(x):
             raise TypeError(f"{name} has masked elements, which no kernel can skip; pass {name}.filled(value)")
         return np.asarray(x)
@@ -50,15 +58,15 @@ class NumPy(Repeating):
     def dtype(self, x: Array) -> str:
         return _numpy_name(x.dtype)
 
-    def gpu(self, x: Array) -> int | None:
-        return None
+    def device(self, x: Array) -> Device:
+        return HOST
 
-    def context_of(self, like: Array) -> Callable[[], int]:
+    def context_getter(self, like: Array) -> Callable[[], int]:
         return _threads
 
     def address(self, x: Array) -> int:
         try:
-            return ctypes.addressof(ctypes.c_char.from_buffer(x))  # three times as fast, for a writable array
+            return ctypes.addressof(ctypes.c_char.from_buffer(x))  # For a writable array, this is three times as fast.
         except (TypeError, ValueError):
             return x.ctypes.data
 
@@ -105,6 +113,9 @@ class NumPy(Repeating):
         return not out.flags.owndata and pages.meet_in_a_file(self.span(out), [self.span(x) for x in inputs])
 
 
+NUMPY = NumPy()
+
+
 def _threads() -> int:
     """`torch.set_num_threads` tells OpenMP about one thread only, so PyTorch is asked, if the program has it."""
     return getattr(sys.modules.get("torch"), "get_num_threads", int)()
@@ -112,4 +123,4 @@ def _threads() -> int:
 
 @functools.cache
 def _numpy_name(dtype: np.dtype) -> str:
-    return dtype.name  # slow enough to matter in a small call
+    return dtype.name  # This is slow enough to matter in a small call.

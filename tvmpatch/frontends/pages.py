@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 Span = tuple[int, int]
 
-HUGE = 2**22  # bytes; a smaller array may hold no whole huge page
-PRESENT, OF_A_FILE = 1 << 63, 1 << 61  # in /proc/self/pagemap
+HUGE = 2**22  # An array of fewer bytes may hold no whole huge page.
+PRESENT, OF_A_FILE = 1 << 63, 1 << 61  # These are bits in /proc/self/pagemap.
 
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int
@@ -30,7 +30,8 @@ def meet_in_a_file(written: Span, others: list[Span]) -> bool:
         return False
     changed, read = [], []
     for file, addresses, offset, shared in _file_mappings():
-        changed += [(file, part) for part in _offsets([written] * shared, addresses, offset)]
+        if shared:
+            changed += [(file, part) for part in _offsets([written], addresses, offset)]
         read += [(file, part) for part in _offsets(others, addresses, offset)]
     return any(file == other and meet(part, theirs) for other, theirs in read for file, part in changed)
 

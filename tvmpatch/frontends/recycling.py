@@ -9,9 +9,10 @@ import os
 from collections.abc import Callable
 from typing import Self
 
-LIMIT = int(os.environ.get("TVMPATCH_RECYCLE_MB", 256)) * 2**20  # of the blocks that are remembered
+LIMIT = int(os.environ.get("TVMPATCH_RECYCLE_MB", 256)) * 2**20  # The remembered blocks take at most so many bytes.
 
-_blocks: dict["Block", bool] = {}  # oldest first. Several threads may be here, so each change is one atomic step.
+# The oldest is first. Several threads may be here, so each change is one atomic step.
+_blocks: dict["Block", bool] = {}
 
 
 class Block(abc.ABC):
@@ -29,17 +30,19 @@ class Block(abc.ABC):
 
     @classmethod
     def claim(cls, nbytes: int) -> Self | None:
-        """A free one; or None, after making room for a new one. Another thread may take it between the two looks."""
+        """Take a free block, or make room for a new one and give None. Another thread may take it between the two
+        looks."""
         for block in reversed(_blocks.copy()):
             if type(block) is cls and block.serves(nbytes) and _blocks.pop(block, False) and block.serves(nbytes):
                 return block
         room = LIMIT - nbytes if nbytes <= LIMIT else LIMIT
         for block in reversed(_blocks.copy()):
-            if (room := room - block.nbytes) < 0:
+            room = room - block.nbytes
+            if room < 0:
                 _blocks.pop(block, False)
         return None
 
     def remember(self) -> None:
-        """Once a result uses it."""
+        """Remember the block, once a result uses it."""
         if self.nbytes <= LIMIT:
             _blocks[self] = True

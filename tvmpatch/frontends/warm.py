@@ -1,94 +1,83 @@
-"""Repeating a call: where all that its checks saw is the same, it is one look-up, one allocation and the kernel."""
+"""Warm calls. The first call caches a launcher under its shapes, strides, types and options. A later call with the same
+key skips planning and checks: it is one look-up, one allocation and the kernel."""
 
 import abc
 import marshal
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from .. import jit
 from ..core.op import Op
 from ..core.plan import REMEMBERED
-from ..runtime import jit
-from .base import Array, Frontend
+from .direct import DirectFrontend
+from .libraries import Array
 
-Repeat = Callable[..., Array]  # from a kernel's inputs to its result
+Launcher = Callable[..., Array]  # It takes a kernel's inputs, and gives a new result.
 
-repeats: dict[Hashable, Repeat | None] = {}
-jit.dependents.append(repeats)
+launchers: dict[Hashable, Launcher | None] = {}  # None marks a call that cannot have one.
+jit.dependents.append(launchers)
 
 
-class Repeating(Frontend):
+class CachingFrontend(DirectFrontend):
+    """A front end that can describe its arrays quickly enough for a cache to pay."""
+
     @abc.abstractmethod
     def signature(self, arrays: Sequence[Any]) -> Hashable | None:
-        """All that a call depends on, but for the arrays' values. None if they need more than a kernel."""
+        """All that a call's checks look at in these arrays. None if the call needs more than a kernel."""
 
     @abc.abstractmethod
     def allocator(self, like: Array) -> Callable[[], Array]:
-        """Makes arrays of that shape, type and layout."""
+        """A function that makes arrays of that shape, type and layout."""
 
     @abc.abstractmethod
-    def context_of(self, like: Array) -> Callable[[], int]:
-        """Tells the `context` of the moment."""
+    def context_getter(self, like: Array) -> Callable[[], int]:
+        """A function that tells the `context` of the moment."""
 
     def context(self, x: Array) -> int:
-        return self.context_of(x)()
+        return self.context_getter(x)()
 
-    def repeat(self, op: Op, inputs: Sequence[Array], result: Array) -> Repeat | None:
-        """What gave this result, or this tuple of results, for inputs of the same signature."""
+    def launcher(self, op: Op, inputs: Sequence[Array], result: Array) -> Launcher | None:
+        """Repeat the call that gave this result, or this tuple of results, for any inputs of the same signature."""
         like, *more = result if len(op.results) > 1 else [result]
         if 0 in like.shape:
             return None
-        op, permuted = self.fit(self.as_asked(op, like), [*inputs, like, *more])
-        kernel, scalars, dtypes, scratch_bytes = jit.prepared(op, self.gpu(like))
-        if scratch_bytes:
-            kernel = self._with_scratch(kernel, self.allocator(self.scratch(scratch_bytes, like)))
+        launch, in_place = self.prepare(op, inputs, [like, *more])
+        run, address, context = self.runner(launch, like), self.address, self.context_getter(like)
         allocate, *allocate_more = map(self.allocator, (like, *more))
-        address, context, observers = self.address, self.context_of(like), jit.observers
 
         def call(first: Array, *others: Array) -> Array:
             result = allocate()
             if allocate_more:
                 result = result, *(each() for each in allocate_more)
-                kernel(*map(address, (first, *others, *result)), *scalars, context())
+                run(context(), *map(address, (first, *others, *result)))
             elif others:
-                kernel(address(first), *map(address, others), address(result), *scalars, context())
-            else:
-                kernel(address(first), address(result), *scalars, context())
-            for observer in observers:
-                observer(op)
+                run(context(), address(first), *map(address, others), address(result))
+            else:  # The commonest call is spared the time of unpacking.
+                run(context(), address(first), address(result))
             return result
 
-        if all(laid or (self.is_dense(x) and self.dtype(x) == to) for x, to, laid in zip(inputs, dtypes, permuted)):
+        checked = zip(inputs, launch.dtypes, in_place)
+        if all(as_it_is or (self.is_dense(x) and self.dtype(x) == dtype) for x, dtype, as_it_is in checked):
             return call
-        return lambda *inputs: call(*self.readable(inputs, dtypes, permuted))
-
-    def _with_scratch(self, kernel: jit.Kernel, allocate: Callable[[], Array]) -> jit.Kernel:
-        def launch(*words: int) -> None:
-            scratch = allocate()
-            kernel(*words, scratch=self.address(scratch))
-
-        return launch
-
-    def repeat_call(self, op: Op, inputs: Sequence[Array], result: Array) -> Repeat | None:
-        """Likewise for a public function, which may have to record a gradient."""
-        return self.repeat(op, inputs, result)
+        return lambda *inputs: call(*self.readable(inputs, launch.dtypes, in_place))
 
 
 def spelling(options: Any) -> bytes | str:
-    """Unlike equality, this tells 2 from 2.0 and 0.0 from -0.0, and it takes lists."""
+    """Options as part of a key. Unlike equality, this tells 2 from 2.0 and 0.0 from -0.0, and it takes lists."""
     try:
         return marshal.dumps(options, 2)
-    except ValueError:  # a range, say
+    except ValueError:  # It holds something such as a range.
         return repr(options)
 
 
 def is_plain(option: Any) -> bool:
-    """Whether its `spelling` says all about it. That of an array or a NumPy scalar may not."""
+    """Whether an option's `spelling` says all about it. That of an array or a NumPy scalar may not."""
     if isinstance(option, tuple | list):
         return all(map(is_plain, option))
     return option is None or type(option) in (bool, int, float, complex, str, range)
 
 
-def remember(key: Hashable, repeat: Repeat | None) -> None:
-    if len(repeats) >= REMEMBERED:
-        repeats.clear()
-    repeats[key] = repeat
+def remember(key: Hashable, launcher: Launcher | None) -> None:
+    if len(launchers) >= REMEMBERED:
+        launchers.clear()
+    launchers[key] = launcher

@@ -1,4 +1,4 @@
-"""The stored results of the original frameworks, and checking the public functions against them."""
+"""The stored results of the upstream functions, and checking the public functions against them."""
 
 import functools
 import json
@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..api.function import FUNCTIONS
+from ..backends import Backend
 from ..core.op import Op
 from ..core.plan import Spec, plan
-from ..frontends.base import Array
-from ..measure import data
+from ..frontends.libraries import Array
 from ..workloads import arguments
+from . import data
 
 Step = Callable[..., Sequence[Array]]
 
@@ -22,8 +23,8 @@ class Case(NamedTuple):
     name: str
     planner: str
     options: dict[str, Any]
-    inputs: list[np.ndarray]  # with gradients, the result's comes last
-    expected: list[np.ndarray]  # the result, and perhaps each input's gradient
+    inputs: list[np.ndarray]  # With gradients, the result's gradient comes last.
+    expected: list[np.ndarray]  # This is the result, and perhaps each input's gradient.
 
     @property
     def has_gradients(self) -> bool:
@@ -31,13 +32,13 @@ class Case(NamedTuple):
 
     @property
     def ops(self) -> list[Op]:
-        """Those that it runs."""
+        """The operators that the case runs."""
         specs = {name: Spec(x.shape, x.dtype.name) for name, x in zip(arguments.arrays_of(self.planner), self.inputs)}
         op = plan(self.planner, specs, self.options).op
         return [op, *(each.op for each in op.gradients.values() if self.has_gradients)]
 
     def step(self, *tensors: Array) -> Sequence[Array]:
-        """As a training program would."""
+        """Run the case as a training program would."""
         import torch
 
         if not self.has_gradients:
@@ -48,33 +49,31 @@ class Case(NamedTuple):
 
 
 def read(folder: Path) -> Iterator[Case]:
-    """Those that are one kernel."""
-    if not (files := sorted(folder.glob("*.npz"))):
+    """The stored cases that are one kernel each."""
+    files = sorted(folder.glob("*.npz"))
+    if not files:
         raise ValueError(f"{folder} holds no conformance files")
     for file in files:
         with np.load(file) as stored:
             for case in json.loads(str(stored["cases"])):
                 if "real_sizes" not in case["kwargs"]:
-                    names = [*case["inputs"], *["dy"] * bool(case["grads"])], [case["outputs"][0], *case["grads"]]
+                    names = [*case["inputs"], *(["dy"] if case["grads"] else [])], [case["outputs"][0], *case["grads"]]
                     inputs, expected = ([stored[f"{case['id']}.{name}"] for name in each] for each in names)
                     planner = arguments.planner_of(file.stem)
                     options = {key: value for key, value in case["kwargs"].items() if key != "out_stride"}
                     yield Case(f"{file.stem}_{case['id']}", planner, options, inputs, expected)
 
 
-def failures(cases: Sequence[Case], on_gpu: bool) -> Iterator[str]:
-    """With no PyTorch, the results on NumPy arrays. On a GPU, every tenth case also runs in the other ways."""
+def failures(cases: Sequence[Case], backend: Backend) -> Iterator[str]:
+    """Name the cases that give wrong results. Where there are streams, every tenth also runs in two harder ways."""
     for i, case in enumerate(cases):
-        ways: dict[str, Callable[[], Sequence[Array]]] = {}
+        ways: dict[str, Callable[[], Sequence[Array]]] = {"": functools.partial(_forwards, case)}
         if data.has_torch():
-            tensors = [data.to_tensor(x, on_gpu) for x in case.inputs]
-            others = (
-                {" on a side stream": _on_a_side_stream, " in a graph": _in_a_graph} if on_gpu and i % 10 == 0 else {}
-            )
+            tensors = [data.to_tensor(x, backend) for x in case.inputs]
             ways[""] = functools.partial(case.step, *tensors)
-            ways |= {name: functools.partial(way, case.step, tensors) for name, way in others.items()}
-        else:
-            ways[""] = functools.partial(_forwards, case)
+            if backend.has_streams and i % 10 == 0:
+                ways[" on a side stream"] = functools.partial(_on_a_side_stream, case.step, tensors)
+                ways[" in a graph"] = functools.partial(_in_a_graph, case.step, tensors)
         for name, way in ways.items():
             if not all(map(data.agrees, way(), case.expected)):
                 yield case.name + name
@@ -88,10 +87,12 @@ def _on_a_side_stream(step: Step, tensors: Sequence[Array]) -> Sequence[Array]:
     """The inputs arrive late, so a kernel on another stream would read zeros."""
     import torch
 
+    from ..frontends.torch import private
+
     late, stream = [*map(torch.zeros_like, tensors)], torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        torch.cuda._sleep(10**7)
+        private.keep_stream_busy(10**7)
         results = step(*map(torch.Tensor.copy_, late, tensors))
     stream.synchronize()
     return results

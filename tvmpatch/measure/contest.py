@@ -1,4 +1,8 @@
-"""Letting kernels show that they are right before they are timed, on this machine or on another."""
+"""Checking kernels before they are timed, on this machine or on another.
+
+A `Problem` has inputs and the results that the plain schedule gives for them. Each kernel to compare is an entrant, and
+qualifies by giving the same results.
+"""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -6,16 +10,17 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ..core import targets
+from .. import jit
+from ..backends import CPU, Backend
 from ..core.op import Op
 from ..frontends import arrays
-from ..frontends.base import Array
-from ..runtime import jit
-from ..runtime.library import scratch_bytes
-from . import data, timing
-from .timing import Call
+from ..frontends.libraries import Array
+from ..jit.launch import bind
+from ..runtime.clock import Call
+from ..runtime.library import Function
+from . import data
 
-REPORT_FORMAT = 1  # of a kit's report
+REPORT_FORMAT = 1  # This is the format of a kit's report.
 
 Key = TypeVar("Key")
 # Makes a call that fills the results from the inputs.
@@ -23,13 +28,18 @@ Entrant = Callable[[Sequence[Array], Sequence[Array]], Call]
 
 
 class Machine:
-    """This one: its CPU, or through PyTorch its GPU."""
+    """Where kernels are checked and timed: this machine's first device of a backend."""
 
-    def __init__(self, on_gpu: bool = False) -> None:
-        self.on_gpu, self.clock = on_gpu, timing.gpu_turn if on_gpu else timing.cpu_turn
+    def __init__(self, backend: Backend = CPU) -> None:
+        self.backend, self.clock = backend, next(iter(backend.clocks.values()))
+
+    @property
+    def needs_torch(self) -> bool:
+        """Whether its arrays are tensors. NumPy cannot reach a device's own memory, or time it."""
+        return self.backend is not CPU
 
     def put(self, array: np.ndarray) -> Array:
-        return data.to_tensor(array, True) if self.on_gpu else array
+        return data.to_tensor(array, self.backend) if self.needs_torch else array
 
     def fill(self, placed: Array, array: np.ndarray) -> None:
         placed[...] = self.put(array)
@@ -60,25 +70,20 @@ def solved(inputs: Sequence[np.ndarray], op: Op, shapes: Sequence[Any], plain: E
 
 @functools.lru_cache(1)
 def problem(op: Op) -> Problem:
-    plain = entrant(jit.load(op.exact, targets.host(), plain=True), op, op.exact)
+    plain = entrant(jit.load(op.exact, CPU.target(), plain=True), op, op.exact)
     return solved(data.inputs_of(op), op, [each.shape for each in op.results], plain, Machine())
 
 
-def entrant(function: jit.Kernel, op: Op, kernel: Op) -> Entrant:
-    """A compiled kernel, called as a program would call it."""
+def entrant(function: Function, op: Op, kernel: Op) -> Entrant:
+    """A compiled kernel, launched as a program would launch it."""
 
     def bound(inputs: Sequence[Array], results: Sequence[Array]) -> Call:
-        library, held = arrays.adopt("out", results[0])[0], (*inputs, *results)
-        device, scalars = library.gpu(results[0]), op.scalars(kernel)
-        words = *map(library.address, held), *scalars, library.context(results[0])
-        nbytes = scratch_bytes(function, scalars)
-        if nbytes:
-            scratch = library.scratch(nbytes, results[0])
-            held += (scratch,)
-            words += device, library.address(scratch)
-        elif device is not None:
-            words += device, 0
-        return lambda held=held: function(*words)  # type: ignore[misc]  # holding the arrays keeps them alive
+        like = results[0]
+        frontend = arrays.frontend_of(like)
+        run = frontend.runner(bind(function, kernel, op, frontend.device(like)), like)
+        held = *inputs, *results
+        words = frontend.context(like), *map(frontend.address, held)
+        return lambda held=held: run(*words)  # type: ignore[misc]  # Holding the arrays keeps them alive.
 
     return bound
 
@@ -90,7 +95,8 @@ def qualify(entrants: Mapping[Key, Entrant], posed: Problem, machine: Machine) -
     for key, each in entrants.items():
         for result, blank in zip(results, blanks):
             machine.fill(result, blank)
-        (call := each(inputs, results))()
+        call = each(inputs, results)
+        call()
         if all(data.agrees(machine.get(result), expected) for result, expected in zip(results, posed.expected)):
             calls[key] = call
     return calls, [key for key in entrants if key not in calls]

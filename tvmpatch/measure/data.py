@@ -1,18 +1,16 @@
 """Inputs to time kernels on, and the check of their results."""
 
 import importlib.util
-import platform
 from collections.abc import Sequence
 
 import numpy as np
 
-from ..core import targets
+from ..backends import CPU, Backend
 from ..core.dtypes import DTYPES
 from ..core.op import Op
-from ..core.targets import Target
 from ..frontends import arrays
-from ..frontends.base import Array
-from ..runtime import gpu
+from ..frontends.libraries import Array
+from ..frontends.numpy import NUMPY
 from ..workloads.entries import Entry
 
 
@@ -20,19 +18,15 @@ def has_torch() -> bool:
     return importlib.util.find_spec("torch") is not None
 
 
-def hardware(target: Target) -> str:
-    return gpu.name() if target.is_cuda else targets.cpu_info().get("model name", platform.machine())
-
-
 def _empty(shape: Sequence[int], dtype: str) -> np.ndarray:
-    """Aligned like the results that tvmpatch allocates."""
+    """An array that is aligned like the results that tvmpatch allocates."""
     if dtype == "bfloat16":
-        importlib.import_module("ml_dtypes")  # teaches NumPy the name
-    return arrays.NUMPY.empty(tuple(shape), dtype, None)
+        importlib.import_module("ml_dtypes")  # This teaches NumPy the name.
+    return NUMPY.empty(tuple(shape), dtype, None)
 
 
 def sample(shape: Sequence[int], dtype: str) -> np.ndarray:
-    """For an array that no operator reads."""
+    """Values for an array that no operator reads."""
     array = _empty(shape, dtype)
     array[...] = np.random.default_rng(0).integers(0, 5, array.shape, np.int8)
     return array
@@ -41,7 +35,7 @@ def sample(shape: Sequence[int], dtype: str) -> np.ndarray:
 def inputs_of(op: Op) -> list[np.ndarray]:
     inputs = [_empty(buffer.shape, buffer.dtype) for buffer in op.inputs]
     for seed, (array, buffer) in enumerate(zip(inputs, op.inputs)):
-        array[...] = op.sample(buffer, np.random.default_rng(seed))
+        array[...] = op.example_input(buffer, np.random.default_rng(seed))
     return inputs
 
 
@@ -58,8 +52,8 @@ def poisoned(shape: Sequence[int], dtype: str) -> np.ndarray:
     return array
 
 
-def to_tensor(array: np.ndarray, on_gpu: bool = False) -> Array:
-    return arrays.as_tensor(array).cuda() if on_gpu else arrays.as_tensor(array)
+def to_tensor(array: np.ndarray, backend: Backend = CPU) -> Array:
+    return arrays.as_tensor(array).to(backend.name)
 
 
 def agrees(result: Array, expected: np.ndarray) -> bool:

@@ -5,11 +5,24 @@ from .combine import Combine
 from .cost_volume import CostVolume
 from .extract import Extract
 from .l1_slope import L1Slope
-from .moving import Attention, AttentionGradients, Lookup, Sample
+from .moving import (
+    AddToPairs,
+    Attention,
+    AttentionGradients,
+    DeformableAttention,
+    DeformableColumns,
+    DeformableConvolution,
+    Lookup,
+    PairsLookup,
+    Pyramid,
+    PyramidLookup,
+    Sample,
+)
 from .ragged import RaggedCombine, RaggedExtract
 from .tiles import Blend, Cut
 
 __all__ = [
+    "AddToPairs",
     "Aggregate",
     "Attention",
     "AttentionGradients",
@@ -17,9 +30,15 @@ __all__ = [
     "Combine",
     "CostVolume",
     "Cut",
+    "DeformableAttention",
+    "DeformableColumns",
+    "DeformableConvolution",
     "Extract",
     "L1Slope",
     "Lookup",
+    "PairsLookup",
+    "Pyramid",
+    "PyramidLookup",
     "RaggedCombine",
     "RaggedExtract",
     "Sample",

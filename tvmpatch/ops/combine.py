@@ -8,14 +8,16 @@ from typing import Any, Self
 from ..core.dtypes import DTYPES, can_overflow, product_type, real_type, sum_type, wide_type
 from ..core.geometry import Dim
 from ..core.op import Buffer, Gradient
+from .algorithms import Algorithm
+from .onnx import patches as onnx_patches
 from .parts import padding
-from .parts.late import tirx
+from .parts.lazy_tvm import tirx
 from .parts.numerics import narrow, rounded_quotient, saturated, weighted, widen
+from .parts.roles import Role
 from .parts.stages import Array, Expr, Index, Term, held, long, placeholder, stage, with_parts
 from .parts.weights import divide, of_a_mean, table, tap_weights
 from .parts.windowed import Patches
 from .parts.windows import gathered, has_few_windows
-from .portable import patches as portable
 
 
 class Combine(Patches, name="combine"):
@@ -40,19 +42,22 @@ class Combine(Patches, name="combine"):
 
     @property
     def algorithms(self) -> dict[str, Callable[..., list[Array]]]:
-        repeats = self.pad_mode != "zeros" and self.reduce == "sum"
-        found: dict[str, Callable[..., list[Array]]] = {}
-        if repeats and self._padded_is_modest:
-            found["bordered"] = functools.partial(_stages, self, self.goes_by_window, "bordered")
-        if repeats:
-            found["rim"] = functools.partial(_stages, self, False, "rim")
-        if self.order in ("ncok", "nock", "nokc") and DTYPES[self.dtype].kind == "float" and not repeats:
-            found["turned"] = functools.partial(_stages, self, turned=True)
-        if self.goes_by_window and not repeats:
-            if self.axes[-1].kernel <= 4 and self.axes[-1].stride == 1:  # so few taps are easy to pick apart
-                found["direct"] = self.define
-            found["by_window"] = functools.partial(_stages, self, True)
-        return found | {"direct": self.define}
+        found = [Algorithm.DIRECT]
+        if self.folds_padding:
+            found.append(Algorithm.SPLIT_BORDER)
+            if self._padded_is_modest:
+                found.append(Algorithm.PAD_THEN_FOLD)
+        else:
+            if self.order in ("ncok", "nock", "nokc") and DTYPES[self.dtype].kind == "float":
+                found.append(Algorithm.TAP_PLANES)
+            if self.goes_by_window:
+                found.append(Algorithm.BY_WINDOW)
+        return {algorithm: functools.partial(_stages, self, algorithm) for algorithm in found}
+
+    @property
+    def folds_padding(self) -> bool:
+        """Whether a pixel also receives the terms of its copies in the padding. A mean leaves those out."""
+        return self.pad_mode != "zeros" and self.reduce == "sum"
 
     @property
     def goes_by_window(self) -> bool:
@@ -79,7 +84,7 @@ class Combine(Patches, name="combine"):
 
     @property
     def layouts(self) -> Iterable[Self]:
-        usual_first = "ncko", "nock", "ncok", "nokc", *self.options["order"]  # axes of length 1 let several fit
+        usual_first = "ncko", "nock", "ncok", "nokc", *self.options["order"]  # Axes of length 1 let several fit.
         return [self.replace(order=order) for order in usual_first]
 
     @property
@@ -90,82 +95,89 @@ class Combine(Patches, name="combine"):
     def flops(self) -> Dim:
         return self.volume("ncko") * (2 if self.weights else 1)
 
-    def portable(self, *inputs: Any) -> list[Any]:
-        return [portable.combine(self, *inputs)]
+    def to_onnx(self, *inputs: Any) -> list[Any]:
+        return [onnx_patches.combine(self, *inputs)]
 
     def define(self, *words: Expr) -> list[Array]:
         return _stages(self)
 
 
-def _stages(w: Combine, by_window: bool = False, copies: str = "direct", turned: bool = False) -> list[Array]:
-    """Stages: the reduction `sums`; for a mean also those of `of_a_mean`, and perhaps `high`; then `out`.
-
-    The `copies` of an element in the padding may be terms of `sums`. If "bordered", `sums` is over the padded image,
-    `whole` holds it, and `padding.unpadded` takes the padding off. Or they have a reduction of their own, the `rim`.
-    The patches may first be `turned` into a plane for each tap.
-    """
-    patches = placeholder(w.inputs[0])
-    axes, mean = with_parts(w.image, w.dtype), w.reduce == "mean"
-    exact = DTYPES[w.dtype].integral and w.weights is None
-    total_type = sum_type(w.dtype) if exact else real_type(w.dtype)
-    weights = tap_weights(w, "int64" if exact else None)
-    weight, overlap = of_a_mean(w, weights, axes) if mean else (weights, None)
-
-    def gather(name: str, term: Term) -> Array:
-        if copies == "rim":
-            own = gathered(name, w, axes, term)
-            rim = gathered("rim", w, axes, term, w.pad_mode, needs=functools.partial(_in_the_padding, w))
-            return stage("whole", axes, lambda index: own[index] + rim[index])
-        if copies == "direct":
-            return gathered(name, w, axes, term, "zeros" if mean else w.pad_mode, by_window=by_window)
-        whole = w.replace(axes=tuple(axis._replace(size=axis.span, before=0) for axis in w.axes))
-        sums = held("whole", gathered(name, whole, with_parts(whole.image, w.dtype), term, by_window=by_window))
-        for i, axis in enumerate(w.axes):
-            sums = padding.unpadded(sums, i, axis, w.pad_mode)
-        return sums
+def _stages(op: Combine, algorithm: Algorithm = Algorithm.DIRECT) -> list[Array]:
+    """The stages are the reduction `sums`, for a mean those of `of_a_mean`, and then `out`."""
+    patches = placeholder(op.inputs[0])
+    axes = with_parts(op.image, op.dtype)
+    is_exact = DTYPES[op.dtype].integral and op.weights is None
+    total_type = sum_type(op.dtype) if is_exact else real_type(op.dtype)
+    weights = tap_weights(op, "int64" if is_exact else None)
+    weight, overlap = of_a_mean(op, weights, axes) if op.reduce == "mean" else (weights, None)
+    gather = functools.partial(_gather, op, algorithm)
 
     def widened(index: Index) -> Expr:
-        return widen(patches[index], w.dtype, total_type)
+        return widen(patches[index], op.dtype, total_type)
 
-    value = stage("turned", w.layout("ncko"), widened).__getitem__ if turned else widened
-    if exact and overlap:
-        return [patches, stage("out", axes, _integer_mean(w.dtype, value, gather, overlap))]
-    headroom = tirx.const(w.headroom, total_type) if w.headroom < 1 else None
+    value: Term = widened
+    if algorithm == Algorithm.TAP_PLANES:
+        value = stage("tap_planes", op.layout("ncko"), widened).__getitem__
+    if is_exact and overlap:
+        return [patches, stage("out", axes, _integer_mean(op.dtype, value, gather, overlap))]
+    headroom = tirx.const(op.headroom, total_type) if op.headroom < 1 else None
 
     def term(index: Index) -> Expr:
-        if not w.weights:
+        if not op.weights:
             return value(index) if headroom is None else value(index) * headroom
         factor = weight(index) if headroom is None else weight(index) * headroom
-        return weighted(value(index), factor) if w.weights == "array" else value(index) * factor
+        return weighted(value(index), factor) if op.weights == "array" else value(index) * factor
 
     def finish(index: Index) -> Expr:
         total = sums[index]
         if overlap is None:
-            return narrow(total, w.output.dtype)
+            return narrow(total, op.output.dtype)
         if headroom is None:
-            return narrow(divide(total, overlap(index)), w.output.dtype)
-        return narrow(saturated(divide(total, overlap(index) * headroom), total), w.output.dtype)
+            return narrow(divide(total, overlap(index)), op.output.dtype)
+        return narrow(saturated(divide(total, overlap(index) * headroom), total), op.output.dtype)
 
-    sums = gather("sums", term)
-
+    sums = gather("sums", Role.SUMS, term)
     return [patches, *weights.inputs, stage("out", axes, finish)]
 
 
-def _in_the_padding(w: Combine, index: Index) -> list[Expr]:
+def _gather(op: Combine, algorithm: Algorithm, name: str, role: Role, term: Term) -> Array:
+    """Sum, at each pixel, the terms of all the taps that read it.
+
+    With padding that repeats the image, a border pixel also receives the terms of its copies. The direct sum looks for
+    them at every pixel. The CPU would rather sum into a padded buffer, `whole`, and fold its border in. The GPU has no
+    such buffer, so its border threads run a second sum, `border_terms`.
+    """
+    axes = with_parts(op.image, op.dtype)
+    if algorithm == Algorithm.SPLIT_BORDER:
+        own = gathered(name, op, axes, term, role=role)
+        border = gathered("border_terms", op, axes, term, op.pad_mode, needs=functools.partial(_in_the_padding, op))
+        return stage("whole", axes, lambda index: own[index] + border[index])
+    if algorithm == Algorithm.PAD_THEN_FOLD:
+        padded = op.replace(axes=tuple(axis._replace(size=axis.span, before=0) for axis in op.axes))
+        axes = with_parts(padded.image, op.dtype)
+        sums = held("whole", gathered(name, padded, axes, term, by_window=op.goes_by_window, role=role))
+        for i, axis in enumerate(op.axes):
+            sums = padding.unpadded(sums, i, axis, op.pad_mode)
+        return sums
+    mode = op.pad_mode if op.folds_padding else "zeros"
+    return gathered(name, op, axes, term, mode, by_window=algorithm == Algorithm.BY_WINDOW, role=role)
+
+
+def _in_the_padding(op: Combine, index: Index) -> list[Expr]:
     """The conditions for a tap to lie there. The first needs no tap, and so spares most elements the search."""
     near, outside = [], []
-    for i, axis in enumerate(w.axes):
-        near.append(padding.has_copies(axis, w.pad_mode, index[f"x{i}"]))
+    for i, axis in enumerate(op.axes):
+        near.append(padding.has_copies(axis, op.pad_mode, index[f"x{i}"]))
         position = index[f"o{i}"] * axis.stride + index[f"k{i}"] * axis.dilation - axis.before
         outside += [position < 0, position >= long(axis.size)]
     return [tirx.any(*near), tirx.any(*outside)]
 
 
-def _integer_mean(dtype: str, value: Term, gather: Callable[[str, Term], Array], overlap: Term) -> Term:
+def _integer_mean(dtype: str, value: Term, gather: Callable[[str, Role, Term], Array], overlap: Term) -> Term:
     """An exact mean. A sum of 64-bit integers could overflow, so their halves are summed apart."""
     wide = DTYPES[dtype].size == 8
-    sums = gather("sums", lambda index: value(index).astype("int64") & long(2**32 - 1 if wide else -1))
-    high = gather("high", lambda index: (value(index) >> 32).astype("int64")) if wide else None
+    sums = gather("sums", Role.SUMS, lambda index: value(index).astype("int64") & long(2**32 - 1 if wide else -1))
+    high = gather("high", Role.HIGH_SUMS, lambda index: (value(index) >> 32).astype("int64")) if wide else None
 
     def finish(index: Index) -> Expr:
         count = tirx.max(overlap(index), long(1))
@@ -183,10 +195,10 @@ def doubled(xp: Any, half: Any) -> Any:
     return xp.where(xp.isfinite(half), (2 * half).clip(-largest, largest), half)
 
 
-def _with_learned_weights(w: Combine, xp: Any, run: Callable[..., Any], patches: Any, weights: Any) -> list[Any]:
-    mean = w.reduce == "mean"
-    plain = w.replace(dtype=wide_type(w.dtype), weights=None, reduce="sum", pad_mode="zeros" if mean else w.pad_mode)
-    single = plain.replace(dtype=real_type(w.dtype), batch=1, channels=1)
+def _with_learned_weights(op: Combine, xp: Any, run: Callable[..., Any], patches: Any, weights: Any) -> list[Any]:
+    mean = op.reduce == "mean"
+    plain = op.replace(dtype=wide_type(op.dtype), weights=None, reduce="sum", pad_mode="zeros" if mean else op.pad_mode)
+    single = plain.replace(dtype=real_type(op.dtype), batch=1, channels=1)
     taps, at_each_tap = single.inputs[0], functools.partial(run, single.become("extract"))
 
     def among_readers(shares: Any) -> Any:
@@ -201,8 +213,8 @@ def _with_learned_weights(w: Combine, xp: Any, run: Callable[..., Any], patches:
     # A NaN in the padding must not reach the weights' gradient, nor one of weight 0 the result.
     left_out = (read == 0) | ((shares == 0) & ~xp.isfinite(patches))
     terms = xp.where(left_out, xp.zeros_like(patches), patches)
-    if mean and DTYPES[w.dtype].kind == "float":  # rounded shares may sum to a little over 1
+    if mean and DTYPES[op.dtype].kind == "float":  # Rounded shares may sum to a little over 1.
         total = doubled(xp, run(plain, terms * (shares / 2)))
     else:
         total = run(plain, terms * shares)
-    return [total.round() if DTYPES[w.output.dtype].integral else total]
+    return [total.round() if DTYPES[op.output.dtype].integral else total]

@@ -8,15 +8,17 @@ from typing import Any
 from ..core.dtypes import product_type, real_type
 from ..core.geometry import Dim
 from ..core.op import Buffer, Gradient
-from .parts import boxes
-from .parts.late import tirx
+from .algorithms import Algorithm
+from .onnx import shifts
+from .parts import window_sums
+from .parts.lazy_tvm import tirx
 from .parts.numerics import bits_type, narrow
+from .parts.roles import Role
 from .parts.shifts import compared, meets_image, normalized
 from .parts.stages import Array, Expr, Index, held, placeholder, stage, summed
 from .parts.windowed import Shifts
-from .portable import shifts
 
-BRIEF = 2**32  # multiply-adds that take a second or two on any schedule
+BRIEF = 2**32  # So many multiply-adds take a second or two on any schedule.
 
 
 class CostVolume(Shifts, name="cost_volume"):
@@ -43,17 +45,17 @@ class CostVolume(Shifts, name="cost_volume"):
 
     @property
     def algorithms(self) -> dict[str, Callable[..., list[Array]]]:
-        direct, separable = {"direct": self.define}, {"separable": functools.partial(_stages, self, True)}
-        if self.volume("k") == 1 or not boxes.are_modest(self.axes):
-            return direct
-        return separable | direct if self._is_separable else direct | separable
+        found: dict[str, Callable[..., list[Array]]] = {Algorithm.DIRECT: self.define}
+        if self.volume("k") > 1 and window_sums.are_modest(self.axes):
+            found[Algorithm.SEPARABLE] = functools.partial(_stages, self, True)
+        return found
 
     @property
-    def _is_separable(self) -> bool:
+    def windows_overlap(self) -> bool:
         """Whether windows overlap enough to compare each pixel once, and then to sum along each axis in turn."""
         alone = all(type(axis.windows) is int for axis in self.axes) and self.volume("ok") < 2 * self._pixels
         overlap = math.prod(axis.kernel / axis.stride for axis in self.axes)
-        return overlap > 2 and not alone and boxes.are_modest(self.axes)
+        return overlap > 2 and not alone and window_sums.are_modest(self.axes)
 
     @property
     def _pixels(self) -> Dim:
@@ -61,9 +63,9 @@ class CostVolume(Shifts, name="cost_volume"):
 
     @property
     def products(self) -> Dim:
-        if not self._is_separable:
+        if not self.windows_overlap:
             return self.volume("ncsok")
-        return self.volume("ncs") * self._pixels + self.volume("ngso") * sum(map(boxes.steps, self.axes))
+        return self.volume("ncs") * self._pixels + self.volume("ngso") * sum(map(window_sums.steps, self.axes))
 
     def check_effort(self) -> None:
         vain = math.prod(max(a.kernel * a.dilation / (a.size + a.dilation - 1), 1) for a in self.axes)
@@ -74,36 +76,38 @@ class CostVolume(Shifts, name="cost_volume"):
                 f"nearly all of {self.products:.1e} steps would compare padding"
             )
 
-    def portable(self, *inputs: Any) -> list[Any]:
+    def to_onnx(self, *inputs: Any) -> list[Any]:
         return [shifts.cost_volume(self, *inputs)]
 
     def define(self, *words: Expr) -> list[Array]:
         return _stages(self, False, *words)
 
 
-def _stages(w: CostVolume, separable: bool, fill: Expr | None = None) -> list[Array]:
-    """Stages: the padded inputs `first` and `second`, the reduction `sums` over channels and taps, then `out`.
+def _stages(op: CostVolume, separable: bool, fill: Expr | None = None) -> list[Array]:
+    """The stages are the padded inputs `first` and `second`, the reduction `sums` over channels and taps, then `out`.
 
-    If `separable`, `sums` is over channels alone and for every pixel. `compared` holds it, and `boxes` sum that.
+    If `separable`, `sums` is over channels alone and for every pixel. `compared` holds it, and `window_sums` sum that.
     """
-    a, b = (placeholder(buffer) for buffer in w.inputs)
-    first, second = compared("first", w, a, False), compared("second", w, b, True)
+    a, b = (placeholder(buffer) for buffer in op.inputs)
+    first, second = compared("first", op, a, False), compared("second", op, b, True)
 
     def term(index: Index) -> Expr:
-        return first(index) * second(index) if w.metric == "dot" else tirx.abs(first(index) - second(index))
+        return first(index) * second(index) if op.metric == "dot" else tirx.abs(first(index) - second(index))
 
-    channels = {"c": w.channels // w.groups}
+    channels = {"c": op.channels // op.groups}
     if separable:
-        pixels = w.layout("ngs") | {f"x{i}": axis.span for i, axis in enumerate(w.axes)}
-        sums = boxes.boxes(held("compared", summed("sums", pixels, channels, term)), w.axes)
+        pixels = op.layout("ngs") | {f"x{i}": axis.span for i, axis in enumerate(op.axes)}
+        by_pixel = summed("sums", pixels, channels, term, role=Role.SUMS)
+        compared_pixels = held("compared", by_pixel, Role.WINDOW_TERMS)
+        sums = window_sums.window_sums(compared_pixels, op.axes)
     else:
-        sums = summed("sums", w.output.axes, channels | w.along("k"), term)
+        sums = summed("sums", op.output.axes, channels | op.along("k"), term, role=Role.SUMS)
 
     def finish(index: Index) -> Expr:
-        value = normalized(w, sums[index | {f"x{i}": index[f"o{i}"] for i in range(len(w.axes))}])
+        value = normalized(op, sums[index | {f"x{i}": index[f"o{i}"] for i in range(len(op.axes))}])
         if fill is not None:
-            real = real_type(w.dtype)
-            value = tirx.Select(meets_image(w, index), value, tirx.reinterpret(real, fill.astype(bits_type(real))))
-        return narrow(value, w.output.dtype)
+            real = real_type(op.dtype)
+            value = tirx.Select(meets_image(op, index), value, tirx.reinterpret(real, fill.astype(bits_type(real))))
+        return narrow(value, op.output.dtype)
 
-    return [a, b, stage("out", w.output.axes, finish)]
+    return [a, b, stage("out", op.output.axes, finish)]

@@ -3,7 +3,7 @@
 from ..core.dtypes import product_type, real_type
 from ..core.geometry import Dim
 from ..core.op import Buffer, Gradient
-from .parts.late import tirx
+from .parts.lazy_tvm import tirx
 from .parts.numerics import narrow
 from .parts.shifts import compared, meets_image, normalized
 from .parts.stages import Array, Expr, Index, placeholder, stage, summed

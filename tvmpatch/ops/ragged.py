@@ -12,24 +12,26 @@ import numpy as np
 from ..core.dtypes import DTYPES, real_type, sum_type
 from ..core.geometry import Dim
 from ..core.op import Buffer, Gradient
+from .algorithms import Algorithm
 from .combine import Combine
-from .parts.late import tirx
+from .onnx import ragged
+from .parts.lazy_tvm import tirx
 from .parts.numerics import bits_type, narrow, widen
+from .parts.roles import Role
 from .parts.stages import Array, Expr, Index, long, placeholder, stage, when, with_parts, within
 from .parts.windowed import Patches
 from .parts.windows import gathered
-from .portable import ragged
 
 
 class Crop(NamedTuple):
     """An image's line in the table `crops`."""
 
-    first: Any  # of its rows
+    first: Any  # Its rows of the sequence start here.
     height: Any
     width: Any
-    down: Any  # its windows
+    down: Any  # It has so many windows down and across.
     across: Any
-    top: Any  # its padding
+    top: Any  # It has so much padding at the top and on the left.
     left: Any
 
 
@@ -38,7 +40,7 @@ class _Ragged(Patches):
 
     order: str = "nock"
     rows: Dim = 0
-    steady: bool = True  # whether every image's padding starts as the canvas's does
+    steady: bool = True  # If so, every image's padding starts as the canvas's does.
 
     @property
     def exact(self) -> Self:
@@ -64,13 +66,13 @@ class _Ragged(Patches):
         if len(self.axes) != 2 or usual != ("nock", False, "zeros", "sum", None):
             raise ValueError("a ragged operator has two axes, and none of the options of extract")
 
-    def sample(self, buffer: Buffer, generator: np.random.Generator) -> np.ndarray:
+    def example_input(self, buffer: Buffer, generator: np.random.Generator) -> np.ndarray:
         """Whole images, for as many rows as there are."""
         if buffer.name == "owners":
             return np.arange(self.rows) // self.volume("o")
         sizes = [dim for dims in zip(*(axis[:3] for axis in self.axes)) for dim in dims]
         crops = [(n * self.volume("o"), *sizes) for n in range(self.batch)]
-        return np.array(crops) if buffer.name == "crops" else super().sample(buffer, generator)
+        return np.array(crops) if buffer.name == "crops" else super().example_input(buffer, generator)
 
     def _crop(self, crops: Array, image: Expr) -> Crop:
         crop = Crop(*(crops[{"image": image, "field": i}] for i in range(len(Crop._fields))))
@@ -90,7 +92,7 @@ class RaggedExtract(_Ragged, name="ragged_extract"):
     def gradients(self) -> dict[str, Gradient]:
         return {"image": Gradient(self.become("ragged_combine"), ("d_out", "crops", "owners"))}
 
-    def portable(self, *inputs: Any) -> list[Any]:
+    def to_onnx(self, *inputs: Any) -> list[Any]:
         return [ragged.extract(self, *inputs)]
 
     def define(self, *words: Expr) -> list[Array]:
@@ -124,17 +126,19 @@ class RaggedCombine(_Ragged, Combine, name="ragged_combine"):
 
     @property
     def algorithms(self) -> dict[str, Callable[..., list[Array]]]:
-        by_window = {"by_window": functools.partial(self._stages, True)} if self.goes_by_window else {}
-        return by_window | {"direct": self.define}
+        found: dict[str, Callable[..., list[Array]]] = {Algorithm.DIRECT: self.define}
+        if self.goes_by_window:
+            found[Algorithm.BY_WINDOW] = functools.partial(self._stages, True)
+        return found
 
-    def portable(self, *inputs: Any) -> list[Any]:
+    def to_onnx(self, *inputs: Any) -> list[Any]:
         return [ragged.combine(self, *inputs)]
 
     def define(self, *words: Expr) -> list[Array]:
         return self._stages(False)
 
     def _stages(self, by_window: bool) -> list[Array]:
-        """As those of `combine`."""
+        """The stages are those of `combine`."""
         sequence, crops, owners = map(placeholder, self.inputs)
         total_type = sum_type(self.dtype) if DTYPES[self.dtype].integral else real_type(self.dtype)
         axes = with_parts(self.image, self.dtype)
@@ -149,7 +153,7 @@ class RaggedCombine(_Ragged, Combine, name="ragged_combine"):
             inside = [index["o0"] < crop.down, index["o1"] < crop.across, row < long(self.rows)]
             return when(inside, widen(sequence[index | {"r": row}], self.dtype, total_type))
 
-        sums = gathered("sums", self, axes, term, position=position, by_window=by_window)
+        sums = gathered("sums", self, axes, term, position=position, by_window=by_window, role=Role.SUMS)
 
         def finish(index: Index) -> Expr:
             crop = Crop(*map(_bounded, self._crop(crops, index["n"])))

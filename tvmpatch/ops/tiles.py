@@ -6,8 +6,9 @@ from typing import ClassVar, Self
 from ..core.dtypes import can_overflow, real_type, wide_type
 from ..core.op import Buffer
 from .extract import Extract
-from .parts.late import tirx
+from .parts.lazy_tvm import tirx
 from .parts.numerics import bits_type, saturated, weighted, widen
+from .parts.roles import Role
 from .parts.stages import Array, Expr, Index, placeholder, stage, with_parts
 from .parts.windowed import Patches
 from .parts.windows import gathered
@@ -43,7 +44,7 @@ class Blend(_Row, name="blend"):
     in_place = True
     options: ClassVar = Patches.options | {"reduce": ("sum", "pick"), "weights": ("array", "lines")}
 
-    is_mean: bool = True  # whether a pixel's shares sum to 1. Otherwise this adds up a gradient, which may overflow.
+    is_mean: bool = True  # Whether a pixel's shares sum to 1. Otherwise this adds up a gradient, which may overflow.
 
     @property
     def inputs(self) -> list[Buffer]:
@@ -61,27 +62,27 @@ class Blend(_Row, name="blend"):
         return _stages(self)
 
 
-def _stages(w: Blend) -> list[Array]:
-    """Stages: the reduction `sums`, then `out`, the new values of the box that the tiles span. They replace the old
-    ones in `canvas`: see `tvmpatch.compiler.in_place`."""
-    bits = bits_type(w.dtype) if w.reduce == "pick" else None
-    patches, shares = placeholder(w.inputs[0], bits), [placeholder(buffer) for buffer in w.inputs[1:]]
-    canvas = placeholder(w.output._replace(name="canvas"), bits)
-    box = w.replace(axes=tuple(axis._replace(size=axis.span, before=0) for axis in w.axes))
-    axes, real = with_parts(box.image, w.dtype), real_type(w.dtype)
+def _stages(op: Blend) -> list[Array]:
+    """The stages are the reduction `sums`, then `out`, the new values of the box that the tiles span. They replace the
+    old ones in `canvas`: see `tvmpatch.lowering.in_place`."""
+    bits = bits_type(op.dtype) if op.reduce == "pick" else None
+    patches, shares = placeholder(op.inputs[0], bits), [placeholder(buffer) for buffer in op.inputs[1:]]
+    canvas = placeholder(op.output._replace(name="canvas"), bits)
+    box = op.replace(axes=tuple(axis._replace(size=axis.span, before=0) for axis in op.axes))
+    axes, real = with_parts(box.image, op.dtype), real_type(op.dtype)
     # Rounded shares may sum to a little over 1, so a mean of the largest numbers is added up at half its size.
-    halved = w.is_mean and not bits and can_overflow(w.dtype)
+    halved = op.is_mean and not bits and can_overflow(op.dtype)
 
     def term(index: Index) -> Expr:
         share = functools.reduce(tirx.Mul, (each[index] for each in shares))
-        if bits:  # one tile at most has a share, and the canvas starts at 0
+        if bits:  # One tile at most has a share, and the canvas starts at 0.
             return tirx.Select(share > 0, patches[index], tirx.const(0, bits))
-        return weighted(widen(patches[index], w.dtype, real), share * tirx.const(0.5, real) if halved else share)
+        return weighted(widen(patches[index], op.dtype, real), share * tirx.const(0.5, real) if halved else share)
 
-    sums = gathered("sums", box, axes, term)
+    sums = gathered("sums", box, axes, term, role=Role.SUMS)
 
     def add(index: Index) -> Expr:
-        old = canvas[index | {f"x{i}": index[f"x{i}"] - axis.before for i, axis in enumerate(w.axes)}]
+        old = canvas[index | {f"x{i}": index[f"x{i}"] - axis.before for i, axis in enumerate(op.axes)}]
         return saturated(old + sums[index] * tirx.const(2, real), old, sums[index]) if halved else old + sums[index]
 
     return [patches, *shares, canvas, stage("out", axes, add)]

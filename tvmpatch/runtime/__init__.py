@@ -1,1 +1,1 @@
-"""Finding, building, storing and loading a call's kernel. Nothing here imports TVM."""
+"""What every backend needs of the system: C compilers, libraries, the disk cache, files and clocks."""

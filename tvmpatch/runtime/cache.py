@@ -16,10 +16,10 @@ from pathlib import Path
 from .files import own_folder, write_whole
 from .library import Library
 
-LIMIT = 256 * 2**20  # bytes; the least recently used libraries go first
+LIMIT = 256 * 2**20  # Beyond so many bytes, the least recently used libraries go.
 LIBRARY, PART = ("[0-9a-f]" * 32 + ending for ending in (".so", ".*.part"))
 CHECKSUM_BYTES = 32
-COMPILER = "kernels-compiler"  # the folder beside that of the kernels
+COMPILER = "kernels-compiler"  # This folder lies beside that of the kernels.
 
 
 def folder() -> Path:
@@ -27,7 +27,8 @@ def folder() -> Path:
 
 
 def compilers_folder() -> Path | None:
-    """For what a compiler keeps between runs, and links into kernels. None if the cache cannot be written."""
+    """The folder for what a compiler keeps between runs and links into kernels, or None if the cache cannot be
+    written."""
     with contextlib.suppress(OSError):
         path = folder().with_name(COMPILER)
         _make_private(path)
@@ -54,10 +55,14 @@ def versions() -> dict[str, str]:
 
 @functools.cache
 def source_digest() -> str:
-    """Of everything that shapes a kernel. The schedules are found by import, as an editable install moves them."""
+    """A digest of all the source that shapes a kernel. The schedules are found by import, as an editable install moves
+    them."""
     package, schedules = Path(__file__).parents[1], importlib.util.find_spec("tvmpatch.schedules")
     assert schedules is not None and schedules.origin is not None
-    roots = [*(package / name for name in ("core", "ops", "compiler", "runtime")), Path(schedules.origin).parent]
+    roots = [
+        *(package / name for name in ("core", "ops", "lowering", "backends", "compiler", "runtime")),
+        Path(schedules.origin).parent,
+    ]
     files = [file for root in roots for file in sorted(root.rglob("*")) if file.suffix in (".py", ".c", ".h")]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
@@ -77,8 +82,9 @@ def fetch(description: str, build: Callable[[Path], Path]) -> Library:
 
 
 def fill(description: str, build: Callable[[Path], Path]) -> None:
-    """Only store it. Here a cache that cannot be written is an error."""
-    if not _holds(path := _path_for(description)):
+    """Store a library without loading it. Here a cache that cannot be written is an error."""
+    path = _path_for(description)
+    if not _holds(path):
         with tempfile.TemporaryDirectory(prefix="tvmpatch-") as scratch:
             _publish(build(Path(scratch)).read_bytes(), path)
 
@@ -127,16 +133,18 @@ def _publish(content: bytes, path: Path) -> None:
 
 
 def _evict(room: int) -> None:
-    with contextlib.suppress(FileNotFoundError):  # another process is at it too
+    with contextlib.suppress(FileNotFoundError):  # Another process is at it too.
         for part in _files(PART):
-            if part.stat().st_mtime < time.time() - 3600:  # its writer was killed
+            if part.stat().st_mtime < time.time() - 3600:  # Its writer was killed.
                 os.unlink(part)
         for library in sorted(_files(LIBRARY), key=lambda each: -each.stat().st_mtime):
-            if (room := room - library.stat().st_size) < 0:
+            room = room - library.stat().st_size
+            if room < 0:
                 os.unlink(library)
 
 
 def _files(pattern: str) -> list[os.DirEntry[str]]:
-    """Not as `Path`s, as there are thousands, and each new kernel has them counted."""
+    """The cache's files that match. They are not `Path`s, as there are thousands, and each new kernel has them
+    counted."""
     found = {entry.name: entry for entry in os.scandir(folder())} if folder().is_dir() else {}
     return [found[name] for name in fnmatch.filter(found, pattern)]

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .shelter import imported
+from .background import imported
 
 
 def own_folder(variable: str, usual: Callable[[Any], Path]) -> Path:
     """The folder that an environment variable names, or else the `usual` one, given the module `platformdirs`."""
     try:
         return Path(os.environ.get(variable) or usual(imported("platformdirs"))).expanduser()
-    except RuntimeError:  # as in a container that runs under a bare user number
+    except RuntimeError:  # This happens in a container that runs under a bare user number.
         raise FileNotFoundError(f"this user has no home folder, so name a folder in {variable}") from None
 
 
@@ -35,11 +35,11 @@ def locked_folder(folder: Path) -> Iterator[None]:
     """This leaves no file behind."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        with contextlib.suppress(OSError):  # some network file systems lock only files
+        with contextlib.suppress(OSError):  # Some network file systems lock only files.
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
     finally:
-        with contextlib.suppress(OSError):  # a forked child may hold the descriptor too
+        with contextlib.suppress(OSError):  # A forked child may hold the descriptor too.
             fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
 

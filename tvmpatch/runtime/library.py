@@ -3,42 +3,57 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-SYMBOL = "tvmpatch_kernel"  # the entry point of a library that holds one kernel
-ERRORS = {1: ValueError, 2: MemoryError}  # by the statuses in support.h
+SYMBOL = "tvmpatch_kernel"  # A library that holds one kernel has this entry point.
+ERRORS = {1: ValueError, 2: MemoryError}  # The keys are the statuses in support.h.
 
 _shared: dict[str, int | None] = {}
+
+
+class Function:
+    """A C function that takes addresses and 64-bit integers, and returns a status. A call raises that as an error."""
+
+    def __init__(self, entry: Any, last_error: Callable[[], bytes], scratch_query: "Function | None") -> None:
+        self.entry, self._last_error, self._scratch_query = entry, last_error, scratch_query
+
+    def __call__(self, *words: int) -> None:
+        if self.entry.argtypes is None:
+            self.declare(len(words))
+        status = self.entry(*words)
+        if status:
+            self.fail(status)
+
+    def declare(self, count: int) -> None:
+        """Tell ctypes the number of arguments. Pointers are as wide as int64_t, and are converted twice as fast."""
+        if self.entry.argtypes is None:
+            self.entry.argtypes = [ctypes.c_void_p] * count
+
+    def fail(self, status: int) -> NoReturn:
+        raise ERRORS.get(status, RuntimeError)(self._last_error().decode())
+
+    @property
+    def address(self) -> int:
+        return ctypes.cast(self.entry, ctypes.c_void_p).value or 0
+
+    def scratch_bytes(self, scalars: Sequence[int]) -> int:
+        """The working memory that a kernel wants from its caller: see `lowering.entry`."""
+        nbytes = ctypes.c_int64(0)
+        if self._scratch_query:
+            self._scratch_query(*scalars, ctypes.addressof(nbytes))
+        return nbytes.value
 
 
 class Library:
     def __init__(self, path: str | Path, error_symbol: str = "tvmpatch_error") -> None:
         self._handle = ctypes.CDLL(str(path))
-        self._error = self._handle[error_symbol]
-        self._error.restype = ctypes.c_char_p
-        if hasattr(self._handle, "tvmpatch_blocks"):  # see scratch.c
+        self._last_error = self._handle[error_symbol]
+        self._last_error.restype = ctypes.c_char_p
+        if hasattr(self._handle, "tvmpatch_blocks"):  # All libraries share the first one's tiles: see scratch.c.
             slots = ctypes.c_void_p.in_dll(self._handle, "tvmpatch_blocks")
             slots.value = _shared.setdefault("scratch", slots.value)
 
-    def function(self, symbol: str = SYMBOL) -> Callable[..., None]:
-        """A C function that takes addresses and 64-bit integers and returns a status, which becomes an exception."""
-        function: Any = self._handle[symbol]
-
-        def call(*words: int) -> None:
-            if function.argtypes is None:
-                function.argtypes = [ctypes.c_void_p] * len(words)  # as wide as int64_t, and converted twice as fast
-            if status := function(*words):
-                raise ERRORS.get(status, RuntimeError)(self._error().decode())
-
-        vars(call)["address"] = ctypes.cast(function, ctypes.c_void_p).value
-        if hasattr(self._handle, f"{symbol}_scratch"):
-            vars(call)["scratch"] = self.function(f"{symbol}_scratch")
-        return call
-
-
-def scratch_bytes(kernel: Callable[..., None], scalars: Sequence[int]) -> int:
-    """The memory that a GPU kernel wants from its caller: see `compiler.entry`."""
-    nbytes = ctypes.c_int64(0)
-    if hasattr(kernel, "scratch"):
-        kernel.scratch(*scalars, ctypes.addressof(nbytes))
-    return nbytes.value
+    def function(self, symbol: str = SYMBOL) -> Function:
+        query = f"{symbol}_scratch"
+        scratch_query = self.function(query) if hasattr(self._handle, query) else None
+        return Function(self._handle[symbol], self._last_error, scratch_query)

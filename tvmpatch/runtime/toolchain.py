@@ -11,19 +11,20 @@ import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
-from ..core.targets import Target
-from . import cache, nvrtc
+from . import cache
 
 RUNTIME = Path(__file__).parent
+SUPPORT = RUNTIME / "support.h", RUNTIME / "errors.c"  # Every library has these.
 FLAGS = ["-O1", "-fPIC", "-fvisibility=hidden"]
 
 
-def tool(name: str, target: Target) -> list[str]:
-    """The command for "gcc", "objcopy" or "ar" that suits the target's architecture."""
-    if target.machine != platform.machine():
-        commands = [[f"{target.machine}-linux-gnu-{name}"]]
-        package = f"gcc-{target.machine.replace('_', '-')}-linux-gnu"
+def tool(name: str, machine: str) -> list[str]:
+    """The command for "gcc", "objcopy" or "ar" that builds for an architecture."""
+    if machine != platform.machine():
+        commands = [[f"{machine}-linux-gnu-{name}"]]
+        package = f"gcc-{machine.replace('_', '-')}-linux-gnu"
     elif name == "gcc":
         commands, package = [shlex.split(os.environ["CC"])] if os.environ.get("CC") else [["gcc"], ["cc"]], "gcc"
     else:
@@ -37,20 +38,25 @@ def tool(name: str, target: Target) -> list[str]:
     )
 
 
-def c_compiler(target: Target) -> list[str]:
-    """The system's, or else the one of the `cc` extra, with the flags for threads."""
+def c_compiler(machine: str) -> list[str]:
+    """The command for the system's C compiler, or else for Zig's, which the `cc` extra brings."""
     try:
-        return [*tool("gcc", target), "-fopenmp"]
+        return tool("gcc", machine)
     except RuntimeError as error:
-        if os.environ.get("CC") or target.machine != platform.machine():
+        if os.environ.get("CC") or machine != platform.machine():
             raise
-        if not (zig := importlib.util.find_spec("ziglang")) or not zig.origin:
+        zig = importlib.util.find_spec("ziglang")
+        if not zig or not zig.origin:
             raise RuntimeError(f'{error}. Or install tvmpatch\'s `cc` extra: pip install "tvmpatch[cc]"') from None
-    return [str(Path(zig.origin).with_name("zig")), "cc", f"--target={target.machine}-linux-gnu.2.17", "-pthread"]
+    return [str(Path(zig.origin).with_name("zig")), "cc", f"--target={machine}-linux-gnu.2.17"]
+
+
+def is_zig(command: Sequence[str | Path]) -> bool:
+    return Path(command[0]).name == "zig"
 
 
 def execute(*command: str | Path, cwd: Path | None = None) -> str:
-    environment = os.environ | _zig_caches() if Path(command[0]).name == "zig" else None
+    environment = os.environ | _zig_caches() if is_zig(command) else None
     result = subprocess.run(command, cwd=cwd, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if result.returncode:
         raise RuntimeError(f"{Path(command[0]).name} failed:\n{result.stderr.strip()}")
@@ -62,63 +68,63 @@ def _zig_caches() -> dict[str, str]:
     return {"ZIG_GLOBAL_CACHE_DIR": str(cache.compilers_folder() or "zig-cache"), "ZIG_LOCAL_CACHE_DIR": "zig-cache"}
 
 
-def version(target: Target) -> str:
-    if target.is_cuda:
-        return str(nvrtc.find(target))
-    return f"gcc {execute(*tool('gcc', target), '-dumpversion').strip()}"
+class Toolchain(NamedTuple):
+    """Builds libraries for one backend. Each method's files share a folder. The tools run in it, so that no path ends
+    up in a library."""
 
+    machine: str
+    compiler: tuple[str, ...]  # This is its command, with the flags for threads.
+    support: tuple[Path, ...]  # Kernels need these C sources and headers.
 
-def _compiler(target: Target) -> list[str]:
-    threads = "-pthread" if target.is_cuda else "-fopenmp"
-    return [*(threads if word == "-fopenmp" else word for word in c_compiler(target)), *FLAGS, "-I."]
+    def compile_all(self, files: Sequence[Path]) -> list[Path]:
+        """Turn the sources among `files` into objects, on all cores."""
+        self._add_support(files[0].parent)
 
+        def compile_one(file: Path) -> Path:
+            if file.suffix != ".o":
+                execute(*self._command, "-c", file.name, cwd=file.parent)
+            return file.with_suffix(".o")
 
-def compile_all(files: Sequence[Path], target: Target) -> list[Path]:
-    """Turn the sources among `files`, which share a folder, into objects, on all cores."""
-    _add_runtime(target, files[0].parent)
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            return list(pool.map(compile_one, files))
 
-    def compile_one(file: Path) -> Path:
-        if file.suffix != ".o":
-            execute(*_compiler(target), "-c", file.name, cwd=file.parent)
-        return file.with_suffix(".o")
+    def link(self, files: Sequence[Path], library: Path, flags: Sequence[str] = ()) -> None:
+        """Build a shared library that needs no TVM. The `flags` are for the linker."""
+        names = [file.name for file in files] + self._add_support(library.parent)
+        linker = [word for flag in ("--strip-all", "--no-undefined", *flags) for word in ("-Xlinker", flag)]
+        execute(*self._command, "-shared", *names, "-o", library.name, *linker, "-lm", "-ldl", cwd=library.parent)
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return list(pool.map(compile_one, files))
+    def archive(self, files: Sequence[Path], library: Path, symbols: Sequence[str]) -> None:
+        """Build a static library in which only `symbols` can be seen, so that two of them do not collide."""
+        folder = library.parent
+        names = [file.name for file in files] + self._add_support(folder)
+        # With -fopenmp, this would take in a private copy of libgomp.
+        execute(*tool("gcc", self.machine), "-r", "-nostdlib", *names, "-o", "all.o", cwd=folder)
+        keep = [f"--keep-global-symbol={symbol}" for symbol in symbols]
+        execute(*tool("objcopy", self.machine), "--strip-debug", "--remove-section=.group", *keep, "all.o", cwd=folder)
+        execute(*tool("ar", self.machine), "rcsD", library.name, "all.o", cwd=folder)
 
+    @property
+    def _command(self) -> tuple[str, ...]:
+        return *self.compiler, *FLAGS, "-I."
 
-def link(files: Sequence[Path], target: Target, library: Path, flags: Sequence[str] = ()) -> None:
-    """Build a shared library that needs no TVM. The files and the library share a folder, in which the tools run, so
-    that no path ends up in the library. `flags` are for the linker."""
-    names = [file.name for file in files] + _add_runtime(target, library.parent)
-    linker = [word for flag in ("--strip-all", "--no-undefined", *flags) for word in ("-Xlinker", flag)]
-    execute(*_compiler(target), "-shared", *names, "-o", library.name, *linker, "-lm", "-ldl", cwd=library.parent)
-
-
-def archive(files: Sequence[Path], target: Target, library: Path, symbols: Sequence[str]) -> None:
-    """Build a static library in which only `symbols` can be seen, so that two of them do not collide."""
-    names, folder = [file.name for file in files] + _add_runtime(target, library.parent), library.parent
-    # With -fopenmp, this would take in a private copy of libgomp.
-    execute(*tool("gcc", target), "-r", "-nostdlib", *names, "-o", "all.o", cwd=folder)
-    keep = [f"--keep-global-symbol={symbol}" for symbol in symbols]
-    execute(*tool("objcopy", target), "--strip-debug", "--remove-section=.group", *keep, "all.o", cwd=folder)
-    execute(*tool("ar", target), "rcsD", library.name, "all.o", cwd=folder)
-
-
-def _add_runtime(target: Target, folder: Path) -> list[str]:
-    """Put the runtime's headers and objects into `folder`, and name the objects."""
-    for header in RUNTIME.glob("*.h"):
-        shutil.copyfile(header, folder / header.name)
-    compiler = tuple(_compiler(target))
-    threads = ("launcher", "scratch") if "-fopenmp" in compiler else ("launcher", "scratch", "threads")
-    objects = _runtime_objects(compiler, ("errors", "cuda_launch") if target.is_cuda else ("errors", *threads))
-    for name, content in objects.items():
-        (folder / name).write_bytes(content)
-    return list(objects)
+    def _add_support(self, folder: Path) -> list[str]:
+        """Put the support's headers and objects into `folder`, and name the objects."""
+        files = *SUPPORT, *self.support
+        for header in (file for file in files if file.suffix == ".h"):
+            shutil.copyfile(header, folder / header.name)
+        objects = _compiled_once(self._command, tuple(file for file in files if file.suffix == ".c"))
+        for name, content in objects.items():
+            (folder / name).write_bytes(content)
+        return list(objects)
 
 
 @functools.cache
-def _runtime_objects(compiler: tuple[str, ...], names: tuple[str, ...]) -> dict[str, bytes]:
+def _compiled_once(command: tuple[str, ...], sources: tuple[Path, ...]) -> dict[str, bytes]:
+    objects = {}
     with tempfile.TemporaryDirectory(prefix="tvmpatch-") as scratch:
-        for name in names:
-            execute(*compiler, "-c", RUNTIME / f"{name}.c", "-o", f"{name}.o", cwd=Path(scratch))
-        return {f"{name}.o": Path(scratch, f"{name}.o").read_bytes() for name in names}
+        for source in sources:
+            name = f"{source.stem}.o"
+            execute(*command, f"-I{RUNTIME}", "-c", source, "-o", name, cwd=Path(scratch))
+            objects[name] = Path(scratch, name).read_bytes()
+    return objects

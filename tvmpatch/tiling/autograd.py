@@ -15,16 +15,16 @@ from torch import Tensor
 from ..api.operators import combine, extract
 from ..core.dtypes import real_type
 from ..frontends import arrays
-from ..frontends.torch.tensors import TORCH
+from ..frontends.torch.frontend import TORCH
 from ..ops.combine import doubled
-from .kernels import Kernel, Row, Window, blender
+from .kernels import Row, RowKernel, Window, blender
 
 
 def pinned(image: Tensor) -> Tensor:
     """A trace holds the tiles' places as constants, so it must fail on an image of another shape."""
     if torch.jit.is_tracing():
         for axis, size in enumerate(image.shape):
-            (image,) = image.split([int(size)], axis)  # ONNX Runtime would merge reshapes
+            (image,) = image.split([int(size)], axis)  # ONNX Runtime would merge reshapes.
     return image
 
 
@@ -42,7 +42,8 @@ def add(window: Window, array: Tensor, rows: Sequence[Row], tiles: Tensor, reduc
     """`array`, with the tiles times their shares added in place."""
     if TORCH.is_plain(array, tiles) and not TORCH.is_transformed():
         return _Add.apply(window, rows, reduce, array, tiles)
-    halved = reduce == "mean" and tiles.is_floating_point()  # as in `blend`, so that a mean cannot overflow
+    # As in `blend`, a mean is halved so that it cannot overflow.
+    halved = reduce == "mean" and tiles.is_floating_point()
     terms = _weighted(window, rows, tiles, reduce)
     for row, part in zip(rows, (terms / 2 if halved else terms).split([row.tiles for row in rows])):
         patches, size = part[*[None] * len(window.size)], [span.stop - span.start for span in window.box(row)]
@@ -79,8 +80,8 @@ class _Cut(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         dtype, channels = TORCH.dtype(array), window.layout.split(array.shape)[1]
         shape = window.layout.arrange(sum(row.tiles for row in rows), channels, window.size)
-        tiles = arrays.result(TORCH, shape, dtype, [array], None)
-        Kernel("cut", window, TORCH.dense(array, dtype), dtype, pad_mode="none")(rows, tiles)
+        tiles = TORCH.result(shape, dtype, [array], None)
+        RowKernel("cut", window, TORCH.dense(array, dtype), dtype, pad_mode="none")(rows, tiles)
         return array, tiles
 
     @staticmethod

@@ -8,24 +8,24 @@ import numpy as np
 
 from ..core.dtypes import DTYPES, wide_type
 from ..frontends import arrays
-from ..frontends.base import Array
-from ..runtime.shelter import imported
+from ..frontends.libraries import Array, is_tensor
+from ..runtime.background import imported
 from .grid import Layout, Line, Run, covered
-from .kernels import Kernel, Row, Window, blender
+from .kernels import Row, RowKernel, Window, blender
 from .shares import Shares
 from .stores import Store
 
-EXACT = 2**48  # a float64 mean of integers up to this is well within a half of the true one
-PIECE = 2**21  # about the most elements to write at a time
+EXACT = 2**48  # A float64 mean of integers up to this is well within a half of the true one.
+PIECE = 2**21  # About so many elements are written at a time.
 
 
 class Blending(NamedTuple):
-    lines: Sequence[Line]  # at the result's scale
+    lines: Sequence[Line]  # They are at the result's scale.
     shares: Shares
     pick: bool
     dtype: str
-    shape: tuple[int, int]  # the images and their channels
-    layout: Layout  # of the result
+    shape: tuple[int, int]  # These count the images and their channels.
+    layout: Layout  # This is the result's.
 
 
 class Canvas:
@@ -36,12 +36,12 @@ class Canvas:
         self.window = Window(
             tuple(line.inner for line in self.lines), self.lines[-1].stride, Layout(self.layout.channels_last)
         )
-        self.out, self.library = out, arrays.adopt("function's result", like)[0]
+        self.out, self.frontend = out, arrays.adopt("function's result", like)[0]
         self.shape = self.layout.arrange(self.images, self.channels, [line.size for line in self.lines])
         shape = self.window.layout.arrange(*self._extent())
-        self.sums = arrays.result(self.library, shape, self.dtype if self.pick else wide_type(self.dtype), [like], None)
+        self.sums = self.frontend.result(shape, self.dtype if self.pick else wide_type(self.dtype), [like], None)
         self.sums[...] = 0
-        self.blend: Kernel | None = None
+        self.blend: RowKernel | None = None
 
     def _extent(self) -> tuple[int, int, list[int]]:
         return self.images, self.channels, [line.length for line in self.lines]
@@ -54,12 +54,12 @@ class Canvas:
 
     def _add(self, rows: Sequence[Row], tiles: Array) -> None:
         reduce = "pick" if self.pick else "mean"
-        if self.library.is_watched(tiles, self.sums):
+        if self.frontend.is_watched(tiles, self.sums):
             self.sums = imported("tvmpatch.tiling.autograd").add(self.window, self.sums, rows, tiles, reduce)
             return
         if self.blend is None:
             self.blend = blender(self.window, self.sums, self.dtype, rows[0], reduce)
-        self.blend(rows, self.library.dense(tiles, self.dtype))
+        self.blend(rows, self.frontend.dense(tiles, self.dtype))
 
     def finish(self) -> Array:
         result = self._finished([slice(0, line.size) for line in self.lines])
@@ -102,9 +102,9 @@ class Band(Canvas):
     ) -> None:
         line, *others = blending.lines
         self.height = line.inner if others else min(line.inner + (batch - 1) * line.stride, line.length)
-        self.step = line.stride if others else self.height  # the most rows to finish at a time
+        self.step = line.stride if others else self.height  # At most so many rows are finished at a time.
         super().__init__(blending, like, out)
-        self.result = out or Store("out", arrays.result(self.library, self.shape, self.dtype, [like], None))
+        self.result = out or Store("out", self.frontend.result(self.shape, self.dtype, [like], None))
         self.image, self.top, self.halo, self.wraps = 0, 0, halo, wraps
         self.only_under = only_under
         self.held: list[tuple[list[slice], Array]] = []
@@ -131,17 +131,19 @@ class Band(Canvas):
             ready = self.top + done - self.halo if self.top + done < line.length else None
             for spans in self._pieces(rows):
                 part = self._finished(spans, self.top)
-                self.held.append((spans, part.clone() if arrays.is_tensor(part) else part.copy()))
+                self.held.append((spans, part.clone() if is_tensor(part) else part.copy()))
                 self._release(ready)
-            self._release(ready)  # a step that lies in the padding has no pieces, and may still end the image
+            self._release(ready)  # A step that lies in the padding has no pieces, and may still end the image.
             self._roll(done)
             self.image, self.top = (self.image + 1, 0) if ready is None else (self.image, self.top + done)
 
     def _pieces(self, rows: slice) -> list[list[slice]]:
         """Those rows in pieces that are small beside the band. A width that is a power of two suits a file's chunks."""
         others = [slice(0, line.size) for line in self.lines[1:]]
-        if rows.start >= rows.stop or not others:
-            return [[rows]] * (rows.start < rows.stop)
+        if rows.start >= rows.stop:
+            return []
+        if not others:
+            return [[rows]]
         column = max(self.channels, 1) * math.prod(span.stop - span.start for span in (rows, *others[1:]))
         width, size = 1 << (PIECE // column).bit_length(), others[0].stop
         return [[rows, slice(at, min(at + width, size)), *others[1:]] for at in range(0, size, width)]
@@ -152,7 +154,7 @@ class Band(Canvas):
                 0, slice(None), [slice(start, stop), *[slice(None)] * (len(self.lines) - 1)]
             )
 
-        for start in range(done, self.height, done):  # in pieces that do not overlap their new place
+        for start in range(done, self.height, done):  # The rows move in pieces that do not overlap their new place.
             stop = min(start + done, self.height)
             self.sums[rows(start - done, stop - done)] = self.sums[rows(start, stop)]
         self.sums[rows(self.height - done, self.height)] = 0

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-Corner = tuple[int, ...]  # a tile's number along each axis
+Corner = tuple[int, ...]  # It holds a tile's number along each axis.
 
 
 class Line(NamedTuple):
     """The tiles along one axis. Their inner parts cover the canvas, which is the image, padded if that is smaller."""
 
-    size: int  # of the image
-    inner: int  # a tile without its halo
+    size: int  # This is the image's.
+    inner: int  # This is a tile's size without its halo.
     halo: int
     stride: int
-    starts: tuple[int, ...]  # of the inner parts, on the canvas
-    offset: int  # of the image on the canvas
+    starts: tuple[int, ...]  # The tiles' inner parts start here on the canvas.
+    offset: int  # The image starts here on the canvas.
 
     @classmethod
     def over(cls, size: int, kernel: int, stride: int, halo: int) -> "Line":
@@ -34,7 +34,7 @@ class Line(NamedTuple):
 
     @property
     def length(self) -> int:
-        """Of the canvas."""
+        """The length of the canvas."""
         return max(self.size, self.inner)
 
     def span(self, tile: int) -> slice:
@@ -57,21 +57,22 @@ class Line(NamedTuple):
         )
 
     def scaled(self, factor: Fraction, with_halo: bool, axis: int) -> "Line":
-        """As a result sees it. The offset is left to `aligned`."""
+        """The line as a result of another scale sees it. The offset is left to `aligned`."""
         if factor == 1:
             return self._replace(halo=self.halo * with_halo)
         step, stride = factor.denominator, self.stride if len(self.starts) > 2 else 0
         lengths = {
             "the size": self.size,
             "stride": stride,
-            "kernel_size": self.kernel * with_halo,
-            "halo": self.halo * with_halo,
+            "kernel_size": self.kernel if with_halo else 0,
+            "halo": self.halo if with_halo else 0,
         }
-        if odd := [
+        odd = [
             f"{name} {n} ({n - n % step or step} or {n - n % step + step} would do)"
             for name, n in lengths.items()
             if n % step
-        ]:
+        ]
+        if odd:
             raise ValueError(
                 f"function shrinks spatial axis {axis} by {step}, so the tiles' places must divide by {step}, "
                 f"and these do not: {', '.join(odd)}"
@@ -88,7 +89,7 @@ class Run(NamedTuple):
     """Tiles that follow each other along the last axis, a stride apart. One kernel call serves them."""
 
     image: int
-    corner: Corner  # of the first
+    corner: Corner  # This is the first tile's.
     tiles: int
 
 
@@ -131,8 +132,9 @@ class Layout(NamedTuple):
     has_channels: bool = True
 
     def arrange(self, batch: Any, channels: Any, spatial: Iterable[Any]) -> tuple[Any, ...]:
-        """A shape or an index."""
-        first, channel = (batch,) * self.batched, (channels,) * self.has_channels
+        """Put the parts of a shape or of an index in this layout's order."""
+        first = [batch] if self.batched else []
+        channel = [channels] if self.has_channels else []
         return (*first, *spatial, *channel) if self.channels_last else (*first, *channel, *spatial)
 
     def split(self, shape: Sequence[int]) -> tuple[int, int, tuple[int, ...]]:

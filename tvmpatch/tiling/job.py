@@ -11,15 +11,15 @@ import numpy as np
 from ..core.dtypes import DTYPES, real_type, wide_type
 from ..core.plan import explaining
 from ..frontends import arrays
-from ..frontends.base import Array
+from ..frontends.libraries import Array
 from . import grid, shares
 from .canvas import Band, Blending, Canvas
 from .grid import Layout, Line, Run
-from .results import Form, by_path, each_array, scales
+from .results import ResultForm, by_path, each_array, scales
 from .source import Source
 from .stores import Out, Store
 
-ERRORS = explaining("map_tiles")  # but never around the caller's function
+ERRORS = explaining("map_tiles")  # It never goes around the caller's function.
 
 
 class Job(NamedTuple):
@@ -51,7 +51,7 @@ class Job(NamedTuple):
         with ERRORS:
             canvases = {path: self._canvas(path, forms[path], stores[path], lines) for path in forms}
             _blend(runs, stores, forms, canvases)
-        del results, stores  # so that there is one batch at a time
+        del results, stores  # Only one batch is then held at a time.
         for runs, results in batches:
             with ERRORS:
                 _blend(runs, _stores(results), forms, canvases)
@@ -82,7 +82,7 @@ class Job(NamedTuple):
             yield runs, self.function(tiles(runs))
         report(count, count)
 
-    def _forms(self, structure: Any, results: dict[str, Store], lines: Sequence[Line]) -> dict[str, Form]:
+    def _forms(self, structure: Any, results: dict[str, Store], lines: Sequence[Line]) -> dict[str, ResultForm]:
         if not results:
             raise ValueError("function must return an array, and returned none")
         if self.outs is not None and self.outs.keys() != results.keys():
@@ -91,9 +91,9 @@ class Job(NamedTuple):
         asked = scales(self.scale, structure, len(lines))
         return {path: self._form(path, first, lines, asked.get(path)) for path, first in results.items()}
 
-    def _form(self, path: str, first: Store, lines: Sequence[Line], scale: Sequence[Fraction] | None) -> Form:
+    def _form(self, path: str, first: Store, lines: Sequence[Line], scale: Sequence[Fraction] | None) -> ResultForm:
         """Where a size fits two readings, the wrong one would scramble the image. So the caller must decide."""
-        forms = readings = Form.readings(first, lines, self.layout.channels_last)
+        forms = readings = ResultForm.readings(first, lines, self.layout.channels_last)
         if scale is not None:
             forms = [form for form in readings if form.has_scale(scale, lines)]
         elif self.outs and len(readings) > 1:
@@ -107,16 +107,16 @@ class Job(NamedTuple):
             raise ValueError(f"{described}; out{path}, of shape {self.outs[path].shape}, fits neither")
         raise ValueError(f"{described}: say which with `scale`")
 
-    def _layout(self, form: Form) -> Layout:
-        """Of the whole result. An image with no channel axis gets none for a single channel."""
+    def _layout(self, form: ResultForm) -> Layout:
+        """The layout of the whole result. An image with no channel axis gets none for a single channel."""
         has_channels = form.layout.has_channels and (self.layout.has_channels or form.channels != 1)
         return self.layout._replace(has_channels=has_channels)
 
-    def _shape(self, form: Form, lines: Sequence[Line]) -> tuple[int, ...]:
+    def _shape(self, form: ResultForm, lines: Sequence[Line]) -> tuple[int, ...]:
         size = [int(line.size * factor) for line, factor in zip(lines, form.factors)]
         return self._layout(form).arrange(self.images, form.channels, size)
 
-    def _canvas(self, path: str, form: Form, first: Store, lines: Sequence[Line]) -> Canvas:
+    def _canvas(self, path: str, form: ResultForm, first: Store, lines: Sequence[Line]) -> Canvas:
         scaled = [line.scaled(factor, form.with_halo, i) for i, (line, factor) in enumerate(zip(lines, form.factors))]
         pick = DTYPES[form.dtype].integral if self.reduce is None else self.reduce == "pick"
         out = self.outs[path] if self.outs else None
@@ -127,7 +127,7 @@ class Job(NamedTuple):
         weights = shares.shares_of(self.weights, scaled, self.running, pick, real_type(form.dtype))
         blending = Blending(scaled, weights, pick, form.dtype, (self.images, form.channels), self._layout(form))
         like = arrays.moved(first.read((slice(0),)), (out or self.x).like)
-        if (out or self.x).library.is_watched(like) or (out is None and (pick or wide_type(form.dtype) == form.dtype)):
+        if (out or self.x).frontend.is_watched(like) or (out is None and (pick or wide_type(form.dtype) == form.dtype)):
             return Canvas(blending, like, out)
         in_place = out is not None and self.running is not None and out.may_be(self.x, self._skipped(lines))
         wraps = self.padding[0] == "circular"
@@ -145,7 +145,9 @@ def _stores(results: Any) -> dict[str, Store]:
     return {path: Store(f"function's result{path}", each) for path, each in by_path(results).items()}
 
 
-def _blend(runs: list[Run], results: dict[str, Store], forms: dict[str, Form], canvases: dict[str, Canvas]) -> None:
+def _blend(
+    runs: list[Run], results: dict[str, Store], forms: dict[str, ResultForm], canvases: dict[str, Canvas]
+) -> None:
     if results.keys() != forms.keys():
         before, now = ([f"result{path}" for path in each] for each in (forms, results))
         raise ValueError(f"function must keep one structure, and returned {before} at first but {now} now")

@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import jit
 from ..core.dtypes import DTYPES
 from ..core.geometry import Axis
 from ..core.op import OPS, Op
 from ..core.plan import REMEMBERED
 from ..frontends import arrays
-from ..frontends.base import Array
-from ..runtime import jit
+from ..frontends.libraries import Array
+from ..frontends.numpy import NUMPY
+from ..runtime.library import Function
 from .grid import Layout
 
 
@@ -29,7 +31,7 @@ class Row(NamedTuple):
 
 class Window(NamedTuple):
     size: tuple[int, ...]
-    stride: int  # along the last axis
+    stride: int  # This is the stride along the last axis.
     layout: Layout
 
     def box(self, row: Row) -> list[slice]:
@@ -46,47 +48,54 @@ def row_op(op: str, window: Window, dtype: str, channels: int, **fields: Any) ->
     return kind(dtype, 1, channels, axes, "nokc" if last else "nock", channels_last=last, **fields)
 
 
-class Kernel:
-    """`cut` or `blend`, between one dense array and batches of dense tiles in its library."""
+class RowKernel:
+    """`cut` or `blend`, between one dense array and batches of dense tiles in its library.
 
-    def __init__(self, op: str, window: Window, array: Array, dtype: str, **fields: Any) -> None:
-        self.library, self.array = arrays.adopt("x", array)
+    Each row of tiles has its own sizes, so this calls the kernel's function itself, with no `Launch` for each.
+    """
+
+    def __init__(self, name: str, window: Window, array: Array, dtype: str, **fields: Any) -> None:
+        self.frontend, self.array = arrays.adopt("x", array)
         _, channels, self.size = window.layout.split(array.shape)
-        self.w, self.device = row_op(op, window, dtype, channels, **fields), self.library.gpu(array)
+        self.op, self.device = row_op(name, window, dtype, channels, **fields), self.frontend.device(array)
         self.tile_bytes = channels * math.prod(window.size) * DTYPES[dtype].size
-        self.image_bytes = channels * math.prod(self.size) * DTYPES[self.library.dtype(array)].size
+        self.image_bytes = channels * math.prod(self.size) * DTYPES[self.frontend.dtype(array)].size
 
     @functools.cached_property
-    def _function(self) -> tuple[jit.Kernel, tuple[int, ...]]:
-        return jit.loaded(self.w.exact, self.device), self.w.words
+    def _function(self) -> tuple[Function, tuple[int, ...]]:
+        return jit.loaded(self.op.exact, self.device.target), self.op.words
 
     def __call__(self, rows: Sequence[Row], tiles: Array) -> None:
         """`cut` fills the tiles, and `blend` adds them, times their shares, to the array."""
         if not (rows and self.tile_bytes):
             return
-        (function, constants), library = self._function, self.library
-        tile, start, context = library.address(tiles), library.address(self.array), library.context(tiles)
-        for image, origin, count, shares in rows:
+        (function, constants), frontend = self._function, self.frontend
+        tile, start = frontend.address(tiles), frontend.address(self.array)
+        last = frontend.context(tiles), *self.device.backend.last_arguments(self.device.number, 0)
+        for number, origin, count, shares in rows:
+            image = start + number * self.image_bytes
             sizes = [n for extent, at in zip(self.size, origin) for n in (extent, -at)]
             sizes.insert(-1, count)
-            if not self.w.in_place:
-                function(start + image * self.image_bytes, tile, *sizes, *constants, context)
+            if not self.op.in_place:
+                function(image, tile, *sizes, *constants, *last)
+            elif self.device.backend.has_streams:
+                tables = [frontend.uploaded(each, tiles) for each in shares]
+                function(tile, *map(frontend.address, tables), image, *sizes, *last)
             else:
-                shares = shares if self.device is None else [arrays.table_beside(each, tiles) for each in shares]
-                tables = map((arrays.NUMPY if self.device is None else library).address, shares)
-                function(tile, *tables, start + image * self.image_bytes, *sizes, context)
+                function(tile, *map(NUMPY.address, shares), image, *sizes, *last)
             tile += count * self.tile_bytes
             for observer in jit.observers:
                 observer(self._alone(count))
 
     def _alone(self, count: int) -> Op:
-        """A row on an image that it just fills: the same work, for the tuner to time."""
-        axes = (*self.w.axes[:-1], self.w.axes[-1]._replace(windows=count))
-        return self.w.replace(axes=tuple(axis._replace(size=axis.span, before=0) for axis in axes))
+        """A row on an image that it just fills. That is the same work, in a form that the tuner can time."""
+        axes = (*self.op.axes[:-1], self.op.axes[-1]._replace(windows=count))
+        return self.op.replace(axes=tuple(axis._replace(size=axis.span, before=0) for axis in axes))
 
 
-def blender(window: Window, array: Array, dtype: str, like: Row, reduce: str) -> Kernel:
-    """For rows with such shares. `reduce` is "mean" or "pick", or "sum" for a gradient."""
+def blender(window: Window, array: Array, dtype: str, like: Row, reduce: str) -> RowKernel:
+    """The kernel that blends rows with shares like this one's. `reduce` is "mean" or "pick", or "sum" for a
+    gradient."""
     weights = "array" if like.shares[0].ndim > 2 else "lines"
     fields = {"reduce": "pick"} if reduce == "pick" else {"is_mean": reduce == "mean"}
-    return Kernel("blend", window, array, dtype, weights=weights, **fields)
+    return RowKernel("blend", window, array, dtype, weights=weights, **fields)

@@ -9,16 +9,15 @@ import numpy as np
 
 from ..api import checks
 from ..api.checks import Ints
-from ..frontends import arrays
-from ..frontends.base import Array
-from ..runtime.shelter import imported
+from ..frontends.libraries import Array, is_tensor
+from ..runtime.background import imported
 from . import grid, shares
 from .grid import Layout, Line
 from .job import ERRORS, Job
 from .results import by_path
 from .stores import Out, Store
 
-VAST = 2**25  # pixels; a tile of fewer is filled in a moment
+VAST = 2**25  # A tile of fewer pixels is filled in a moment.
 
 
 def map_tiles(
@@ -99,9 +98,12 @@ def _lines(size: Sequence[int], kernel_size: Ints, stride: Ints, halo: Ints) -> 
     axes = checks.windows(size, kernel_size=kernel_size, stride=stride, padding="cover", dilation=1)
     halos = checks.integers("halo", halo, len(size), 0)
     if any(axis.stride > axis.kernel - 2 * each for axis, each in zip(axes, halos)):
-        limit = f"kernel_size {kernel_size}" + f" less twice the halo {halo}" * any(halos)
+        limit = f"kernel_size {kernel_size}"
+        if any(halos):
+            limit += f" less twice the halo {halo}"
         raise ValueError(f"stride must not exceed {limit}, or tiles leave gaps; got {stride}")
-    if (taps := math.prod(a.kernel for a in axes)) > max(VAST, 64 * math.prod(min(a.size, a.kernel) for a in axes)):
+    taps = math.prod(a.kernel for a in axes)
+    if taps > max(VAST, 64 * math.prod(min(a.size, a.kernel) for a in axes)):
         raise ValueError(
             f"kernel_size {kernel_size} dwarfs the size {tuple(size)}: "
             f"nearly all of a tile's {taps:.1e} pixels would be padding"
@@ -111,11 +113,12 @@ def _lines(size: Sequence[int], kernel_size: Ints, stride: Ints, halo: Ints) -> 
 
 def _running(mask: Store, lines: Sequence[Line]) -> np.ndarray | None:
     """Which tiles hold something true; None if all do."""
-    if not arrays.TORCH.follows_python(mask.given):
+    if is_tensor(mask.given) and not mask.frontend.follows_python(mask.given):
         raise TypeError("mask would be frozen into the trace; if it is a constant, pass it as a NumPy array")
     if mask.dtype != "bool":
         raise TypeError(f"mask must have the type bool, got {mask.dtype}")
-    if mask.shape != (size := tuple(line.size for line in lines)):
+    size = tuple(line.size for line in lines)
+    if mask.shape != size:
         raise ValueError(f"mask must have the image's spatial shape, {size}, got {mask.shape}")
     running = np.zeros([len(line.starts) for line in lines], bool)
     for corner in grid.corners(lines):

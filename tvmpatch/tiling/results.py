@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from ..api import checks
-from ..frontends.base import Array
+from ..frontends.libraries import Array
 from .grid import Layout, Line
 from .stores import Store
 
@@ -62,18 +62,18 @@ def _is_whole(factor: Fraction) -> bool:
     return 1 in factor.as_integer_ratio()
 
 
-class Form(NamedTuple):
-    """Of one result. The first batch tells it, and the others must agree."""
+class ResultForm(NamedTuple):
+    """The form of one of the function's results. The first batch tells it, and the others must agree."""
 
     dtype: str
-    layout: Layout  # of a batch of its tiles
+    layout: Layout  # A batch of its tiles has this layout.
     channels: int
     size: tuple[int, ...]
     factors: tuple[Fraction, ...]
     with_halo: bool
 
     @classmethod
-    def readings(cls, first: Store, lines: Sequence[Line], channels_last: bool) -> list["Form"]:
+    def readings(cls, first: Store, lines: Sequence[Line], channels_last: bool) -> list["ResultForm"]:
         """The forms that fit the first batch. With a halo there may be two: whole tiles, and their inner parts."""
         if len(first.shape) - len(lines) not in (1, 2):
             axes = "(tiles, *size, C)" if channels_last else "(tiles, C, *size)"
@@ -106,7 +106,8 @@ class Form(NamedTuple):
         """`lines` are at this result's scale."""
         if tiles.dtype != self.dtype:
             raise TypeError(f"{tiles.name} must keep one type, and was {self.dtype} at first but is now {tiles.dtype}")
-        if tiles.shape != (shape := self.layout.arrange(count, self.channels, self.size)):
+        shape = self.layout.arrange(count, self.channels, self.size)
+        if tiles.shape != shape:
             raise ValueError(f"{tiles.name} must have the shape {shape} for these tiles, got {tiles.shape}")
         array, layout = tiles.array if tiles.in_memory else tiles.read((...,)), Layout(self.layout.channels_last)
         if not self.layout.has_channels:

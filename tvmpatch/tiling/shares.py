@@ -32,8 +32,9 @@ def checked(weights: Any, lines: Sequence[Line]) -> Weights:
     whole, inner = (tuple(getattr(line, name) for line in lines) for name in ("kernel", "inner"))
     if table.shape not in (whole, inner):
         raise ValueError(f"weights must have a tile's shape, {whole}, got {table.shape}")
-    if np.iscomplexobj(table) or not np.isfinite(table := table.astype(float)).all():
+    if np.iscomplexobj(table) or not np.isfinite(table.astype(float)).all():
         raise ValueError("weights must be real and finite")
+    table = table.astype(float)
     table = table[*(slice(line.halo, line.halo + line.inner) for line in lines)] if table.shape != inner else table
     return table / (abs(table).max() or 1)
 
@@ -47,7 +48,7 @@ def shares_of(weights: Weights, lines: Sequence[Line], running: np.ndarray | Non
         return lambda run: [factor(*tiles) for factor, *tiles in zip(factors, run.corner, (*counts, run.tiles))]
     if isinstance(weights, str):
         table = functools.reduce(np.multiply.outer, (_taper(weights, n).astype(dtype) for n in shape))
-    else:  # for a scaled result, the nearest weights
+    else:  # A scaled result takes the nearest weights.
         table = weights[np.ix_(*((2 * np.arange(n) + 1) * had // (2 * n) for n, had in zip(shape, weights.shape)))]
     return _Tables(table.astype(dtype), lines, running, pick)
 
@@ -80,8 +81,8 @@ def _along(line: Line, name: str, pick: bool, dtype: str) -> Callable[[int, int]
 
 
 class _Tables:
-    """Any weights, and any choice of tiles. What the tiles weigh together is found once for each slab of the canvas
-    between two tiles' edges, and is kept while the current row of tiles needs it."""
+    """Shares for any weights, and any choice of tiles. What the tiles weigh together is found once for each slab of the
+    canvas between two tiles' edges, and is kept while the current row of tiles needs it."""
 
     def __init__(self, table: np.ndarray, lines: Sequence[Line], running: np.ndarray | None, pick: bool) -> None:
         self.table, self.lines, self.pick, self.positive = table, lines, pick, bool(table.min() > 0)
@@ -113,7 +114,8 @@ class _Tables:
         shape, rows = (slab.stop - slab.start, *(line.length for line in self.lines[1:])), self.lines[0].meeting(slab)
         weight, number = np.full(shape, -np.inf if self.pick else 0, self.table.dtype), np.zeros(shape, np.int32)
         for row, *others in np.argwhere(self.running[rows.start : rows.stop]).tolist():
-            own, place = self._meeting(corner := (rows.start + row, *others), slab)
+            corner = (rows.start + row, *others)
+            own, place = self._meeting(corner, slab)
             if self.pick:
                 np.copyto(number[place], self._number(corner), where=self.table[own] > weight[place])
                 np.maximum(weight[place], self.table[own], out=weight[place])

@@ -7,10 +7,10 @@ from ..api import checks
 from ..api.operators import extract
 from ..core.dtypes import wide_type
 from ..frontends import arrays
-from ..frontends.base import Array
-from ..runtime.shelter import imported
+from ..frontends.libraries import Array
+from ..runtime.background import imported
 from .grid import Layout, Line, Run
-from .kernels import Kernel, Row, Window
+from .kernels import Row, RowKernel, Window
 from .stores import Store
 
 
@@ -20,9 +20,9 @@ class Source:
         self.window = Window(tuple(line.kernel for line in lines), lines[-1].stride, Layout(layout.channels_last))
         images, self.channels, size = layout.split(x.shape)
         self.padding = {"pad_mode": pad_mode, "pad_value": checks.number("pad_value", pad_value, x.dtype)}
-        self.margins = [line.offset + line.halo for line in lines]  # of padding, before the image
-        self.watched = x.library.is_watched(x.array)
-        direct = self.watched or (x.in_memory and x.library.is_dense(x.array))
+        self.margins = [line.offset + line.halo for line in lines]  # So much padding lies before the image.
+        self.watched = x.frontend.is_watched(x.array)
+        direct = self.watched or (x.in_memory and x.frontend.is_dense(x.array))
         array = imported("tvmpatch.tiling.autograd").pinned(x.array) if self.watched else x.array
         self.array: Array = array.reshape(self.window.layout.arrange(images, self.channels, size)) if direct else None
         if self.watched:
@@ -57,7 +57,7 @@ class Source:
             self.array, tiles = imported("tvmpatch.tiling.autograd").cut(self.window, self.array, rows)
             return arrays.cast(tiles, self.x.dtype)
         shape = self.window.layout.arrange(sum(row.tiles for row in rows), self.channels, self.window.size)
-        tiles = arrays.result(self.x.library, shape, self.x.dtype, [self.x.like], None)
+        tiles = self.x.frontend.result(shape, self.x.dtype, [self.x.like], None)
         if self.cut:
             self.cut(rows, tiles)
             return tiles
@@ -69,15 +69,15 @@ class Source:
             self._kernel(array, padded)([place], tiles[first : first + row.tiles])
         return tiles
 
-    def _kernel(self, array: Array, padded: bool) -> Kernel:
-        return Kernel("cut", self.window, array, self.x.dtype, **self.padding if padded else {"pad_mode": "none"})
+    def _kernel(self, array: Array, padded: bool) -> RowKernel:
+        return RowKernel("cut", self.window, array, self.x.dtype, **self.padding if padded else {"pad_mode": "none"})
 
     def _box(self, row: Row) -> tuple[Array, Row]:
         """A dense copy of what a row reads of the image, and the row's place in it."""
         spans = self.window.box(row)
         pieces = [self._pieces(span, line.size) for span, line in zip(spans, self.lines)]
         layout, size = self.window.layout, [each[-1][0].stop for each in pieces]
-        box = self.x.library.empty(layout.arrange(1, self.channels, size), self.x.dtype, self.x.like)
+        box = self.x.frontend.empty(layout.arrange(1, self.channels, size), self.x.dtype, self.x.like)
         for parts in itertools.product(*pieces):
             into, taken = zip(*parts)
             channels = slice(None) if self.layout.has_channels else 0
@@ -87,13 +87,13 @@ class Source:
         )
 
     def _pieces(self, span: slice, size: int) -> list[tuple[slice, slice]]:
-        """Along one axis, places in the box with those in the image. Only circular padding needs the far end."""
+        """Pair the places in the box with those in the image, along one axis. Only circular padding needs the far
+        end."""
         taken = [slice(max(span.start, 0), min(span.stop, size))]
         if self.pad_mode == "circular" and taken[0] != slice(0, size):
-            taken = (
-                [slice(size + span.start, size)] * (span.start < 0)
-                + taken
-                + [slice(0, span.stop - size)] * (span.stop > size)
-            )
+            if span.start < 0:
+                taken.insert(0, slice(size + span.start, size))
+            if span.stop > size:
+                taken.append(slice(0, span.stop - size))
         edges = itertools.accumulate((each.stop - each.start for each in taken), initial=0)
         return list(zip(itertools.starmap(slice, itertools.pairwise(edges)), taken))

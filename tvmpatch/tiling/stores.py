@@ -9,7 +9,9 @@ import numpy as np
 
 from ..core.dtypes import known_type
 from ..frontends import arrays, pages
-from ..frontends.base import Array, Frontend
+from ..frontends.dlpack import DLPACK
+from ..frontends.libraries import Array, is_tensor
+from ..frontends.numpy import NUMPY
 
 HOST = np.empty(0)
 
@@ -19,11 +21,12 @@ class Store:
 
     def __init__(self, name: str, x: Any) -> None:
         self.name, self.given = name, x
+        self.frontend: Any
         self.in_memory = hasattr(x, "__dlpack__") or not all(hasattr(x, a) for a in ("shape", "dtype", "__getitem__"))
-        self.library, self.array = adopted(name, x) if self.in_memory else (arrays.NUMPY, x)
-        self.like = self.array if self.in_memory else HOST  # has the library and the device of its parts
+        self.frontend, self.array = adopted(name, x) if self.in_memory else (NUMPY, x)
+        self.like = self.array if self.in_memory else HOST  # It has the library and the device of the store's parts.
         self.shape = tuple(map(int, self.array.shape))
-        self.dtype = known_type(name, self.library.dtype(self.array) if self.in_memory else self._type_on_disk())
+        self.dtype = known_type(name, self.frontend.dtype(self.array) if self.in_memory else self._type_on_disk())
 
     def _type_on_disk(self) -> str:
         """The type that slicing gives. NIfTI and netCDF state that of the stored integers, which they scale."""
@@ -33,13 +36,13 @@ class Store:
         if self.in_memory:
             return self.array[index]
         part = adopted(self.name, np.asanyarray(self.array[index]))[1]
-        if arrays.NUMPY.dtype(part) != self.dtype:
+        if NUMPY.dtype(part) != self.dtype:
             raise TypeError(f"slices of {self.name} must keep one type, and were {self.dtype} but now {part.dtype}")
         return part
 
     def intact(self) -> Self:
-        if self.library is arrays.TORCH:
-            arrays.TORCH.intact(self.array)
+        if is_tensor(self.array):
+            self.frontend.intact(self.array)
         return self
 
 
@@ -52,13 +55,15 @@ class Out(Store):
 
     def check_writable(self, x: Store, other_outs: Sequence[Store]) -> None:
         if not self.in_memory:
-            if same := [other.name for other in other_outs if _identity(other.given) == _identity(self.given)]:
+            same = [other.name for other in other_outs if _identity(other.given) == _identity(self.given)]
+            if same:
                 raise ValueError(f"{self.name} and {same[0]} are one array, and each result needs its own")
             return
         others = [x, *other_outs]
-        if not self.library.is_writable(self.array):
+        if not self.frontend.is_writable(self.array):
             raise ValueError(f"{self.name} must be writable, and is read-only")
-        if shared := [other.name for other in others if other.in_memory and self._meets(other)]:
+        shared = [other.name for other in others if other.in_memory and self._meets(other)]
+        if shared:
             raise ValueError(f"{self.name} must not overlap {shared[0]}, in memory or in a mapped file")
 
     def may_be(self, x: Store, parts: Iterable[tuple[slice, ...]]) -> bool:
@@ -66,7 +71,7 @@ class Out(Store):
         those `parts` can."""
         if (self.in_memory and x.in_memory) or self.shape != x.shape:
             return False
-        if self.library is not arrays.NUMPY or x.library is not arrays.NUMPY:
+        if self.frontend is not NUMPY or x.frontend is not NUMPY:
             return False
         if _identity(self.given) == _identity(x.given):
             return True
@@ -74,15 +79,13 @@ class Out(Store):
 
     def _meets(self, other: Store) -> bool:
         pair = self, other
-        if not all(each.library is not arrays.TORCH or arrays.TORCH.is_plain(each.array) for each in pair):
+        if any(is_tensor(each.array) and not each.frontend.is_plain(each.array) for each in pair):
             return False
-        if self.library is other.library:
-            return self.library.overlap(self.array, [other.array])
-        if arrays.ON_GPU in (self.library, other.library):
+        if self.frontend.library == other.frontend.library:
+            return self.frontend.overlap(self.array, [other.array])
+        if DLPACK in (self.frontend, other.frontend):
             return False
-        written, read = (
-            (arrays.TORCH if each.library is arrays.TORCH else arrays.NUMPY).span(each.array) for each in pair
-        )
+        written, read = (each.frontend.span(each.array) for each in pair)
         return pages.meet(written, read) or pages.meet_in_a_file(written, [read])
 
 
@@ -93,17 +96,17 @@ def _identity(x: Any) -> Hashable:
         return x.id
     if library == "zarr" and hasattr(x, "store_path"):
         return os.path.realpath(str(x.store_path).removeprefix("file://"))
-    if library == "zarr":  # before version 3
+    if library == "zarr":  # This is zarr before version 3.
         return os.path.join(getattr(x.store, "path", str(id(x.store))), x.path).rstrip("/")
     return id(x)
 
 
-def adopted(name: str, x: Any) -> tuple[Frontend, Array]:
-    library, x = arrays.adopt(name, x)
-    if library is arrays.TORCH:
+def adopted(name: str, x: Any) -> tuple[Any, Array]:
+    frontend, x = arrays.adopt(name, x)
+    if is_tensor(x):
         torch = sys.modules["torch"]
         if x.layout != torch.strided or x.is_nested:
             raise TypeError(f"{name} must be dense, not sparse or nested")
         if type(x) is not torch.Tensor and type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
-            x = x.as_subclass(torch.Tensor)  # one that only carries notes, like MONAI's
-    return library, x
+            x = x.as_subclass(torch.Tensor)  # Such a subclass only carries notes, like MONAI's.
+    return frontend, x

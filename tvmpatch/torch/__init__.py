@@ -1,6 +1,6 @@
 """PyTorch modules. Importing this package also registers the operators, as loading an exported program needs."""
 
-from ..frontends.torch import dispatch  # noqa: F401
+from ..frontends.torch import frontend  # noqa: F401
 from .modules import (
     Correlation,
     DeformConv2d,

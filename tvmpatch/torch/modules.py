@@ -1,4 +1,4 @@
-"""The functions as `nn.Module`s, with their originals' constructor arguments."""
+"""The functions as `nn.Module`s, with the constructor arguments of the upstream modules."""
 
 import math
 from typing import Any

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import compiler
+from ..backends import backend_of
 from ..core.targets import Target
 from ..deploy import exporter
 from ..measure import contest
@@ -38,7 +39,7 @@ def measure(entry: Entry, target: Target, candidates: Sequence[Built], rounds: i
         i: contest.entrant(_loaded(each.library).function(), entry.op, entry.kernel)
         for i, each in enumerate(candidates)
     }
-    return timed(entrants, contest.problem(entry.op), contest.Machine(target.is_cuda), rounds)
+    return timed(entrants, contest.problem(entry.op), contest.Machine(backend_of(target)), rounds)
 
 
 def timed(

@@ -1,14 +1,13 @@
-"""Drawing the decisions to try. This schedules, so it runs in worker processes: see `runtime.worker`."""
+"""Drawing the decisions to try. This schedules, so it runs in worker processes: see `jit.worker`."""
 
 import json
 import random
 from collections.abc import Sequence
 
-from .. import compiler
+from .. import compiler, jit
 from ..core.op import Op
 from ..core.targets import Target
-from ..runtime import jit
-from ..runtime.records import Record
+from ..jit.records import Record
 from ..workloads.entries import Entry
 from .history import Decisions
 
@@ -39,7 +38,8 @@ def finalists(kernel: Op, target: Target, in_use: Record | None, best: Sequence[
 
 
 def to_record(kernel: Op, target: Target, decisions: Decisions) -> Decisions:
-    """Less the prefetch distances at their defaults, as a record serves other processors, which have their own."""
+    """The decisions to store. Prefetch distances at their defaults are left out, as a record serves other processors,
+    which have their own."""
     others = {name: value for name, value in decisions.items() if not name.endswith("_ahead")}
     defaults = compiler.decide(kernel, target, others)
     return {name: value for name, value in decisions.items() if name in others or defaults.get(name) != value}

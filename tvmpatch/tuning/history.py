@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..core.op import Op
 from ..core.targets import Target
-from ..runtime import records
+from ..jit import records
 from ..runtime.files import locked
 
 Decisions = dict[str, Any]
@@ -16,7 +16,8 @@ Decisions = dict[str, Any]
 
 class Trial(NamedTuple):
     decisions: Decisions
-    ratio: float | None  # its time over the default's beside it, which cancels a busy spell; None if it failed
+    # This is its time over the default's beside it, which cancels a busy spell. None means that it failed.
+    ratio: float | None
     error: str | None = None
 
 
@@ -30,7 +31,7 @@ class History:
     def read(self) -> list[Trial]:
         trials = []
         for line in self.path.read_bytes().splitlines() if self.path.exists() else []:
-            with contextlib.suppress(ValueError, TypeError):  # its writer was killed
+            with contextlib.suppress(ValueError, TypeError):  # Its writer was killed.
                 trials.append(Trial(**json.loads(line)))
         return trials
 

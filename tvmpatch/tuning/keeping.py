@@ -3,11 +3,11 @@
 import json
 from pathlib import Path
 
-from ..runtime import records
+from ..jit import records
+from ..jit.records import Record
 from ..runtime.files import locked, write_whole
-from ..runtime.records import Record
 
-MARGIN = 0.98  # a winner takes at most this much of its rival's time; anything closer is noise
+MARGIN = 0.98  # A winner takes at most this much of its rival's time; anything closer is noise.
 
 
 def keep(record: Record, logs: Path, beaten: Record | None = None) -> bool:
@@ -20,11 +20,11 @@ def keep(record: Record, logs: Path, beaten: Record | None = None) -> bool:
         if (
             stored
             and stored != beaten
-            and (record.version or not stored.version)  # an earlier schedule's gain is over another default
+            and (record.version or not stored.version)  # An earlier schedule's gain is over another default.
             and stored.seconds / stored.default_seconds <= record.seconds / record.default_seconds
         ):
             return False
-        if stored is None and path.exists():  # perhaps a newer tvmpatch's
+        if stored is None and path.exists():  # It may be a newer tvmpatch's record.
             path.replace(path.with_suffix(f".{path.stat().st_mtime_ns}.skipped"))
         write_whole(path, (json.dumps(record.to_json(), indent=1) + "\n").encode())
     return True

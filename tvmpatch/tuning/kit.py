@@ -8,12 +8,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..backends import backend_of
 from ..core.op import Op
 from ..core.targets import Target
 from ..deploy import exporter
+from ..jit import records, worker
 from ..measure import conformance
 from ..measure.contest import REPORT_FORMAT
-from ..runtime import records, toolchain, worker
 from ..workloads import entries
 from ..workloads.entries import Entry
 from .keeping import MARGIN, keep
@@ -25,8 +26,6 @@ from tvmpatch.bench.kit import main
 main(Path(__file__).parent)
 """
 
-FULL = 2**27  # bytes that fill a GPU, and overflow its cache
-
 
 def build(
     listed: Sequence[Entry], target: Target, folder: Path, candidates: int, stored: Path | None, most: int
@@ -37,7 +36,9 @@ def build(
     available = list(conformance.read(stored)) if stored else []
     cases = random.Random(0).sample(available, min(most, len(available)))
     kernels = {f"kernel{i}": op for i, op in enumerate(dict.fromkeys(op.exact for case in cases for op in case.ops))}
-    workloads = _bundle([_filling(entry) if target.is_cuda else entry for entry in listed], target, folder, candidates)
+    workloads = _bundle(
+        [_filling(entry, backend_of(target).busy_bytes) for entry in listed], target, folder, candidates
+    )
     if stored and cases:
         _library(kernels, target, folder / "kernels.so")
         shutil.copytree(stored, folder / "cases")
@@ -49,21 +50,26 @@ def build(
     }
     (folder / "kit.json").write_text(json.dumps(kit | {"schedule_versions": records.SCHEDULE_VERSIONS}))
     (folder / "__main__.py").write_text(MAIN)
-    unused = shutil.ignore_patterns("__pycache__", "compiler", "schedules", "tuning", "tuning_logs", "cli")
+    unused = shutil.ignore_patterns(
+        "__pycache__", "compiler", "lowering", "codegen", "schedules", "tuning", "tuning_logs", "cli"
+    )
     shutil.copytree(Path(__file__).parents[1], folder / "tvmpatch", ignore=unused)
 
 
-def _filling(entry: Entry) -> Entry:
-    """The same kernel on a batch that fills a GPU. A smaller one would time the launch."""
+def _filling(entry: Entry, nbytes: int) -> Entry:
+    """The same kernel on a batch of at least so many bytes."""
+    if entry.op.nbytes >= nbytes:
+        return entry
     with contextlib.suppress(KeyError, ValueError):
         batch, *others = entry.fields["shape"]
-        larger = entries.parse(entry.fields | {"shape": [batch * -(-FULL // max(entry.op.nbytes, 1)), *others]})
+        larger = entries.parse(entry.fields | {"shape": [batch * -(-nbytes // max(entry.op.nbytes, 1)), *others]})
         return larger if larger.kernel == entry.kernel else entry
     return entry
 
 
 def _bundle(listed: Sequence[Entry], target: Target, folder: Path, candidates: int) -> list[dict[str, Any]]:
-    """Each workload on the plain schedule, the default one, and some others. Gives their names and decisions."""
+    """Bundle each workload on the plain schedule, the default one, and some others. This gives their names and
+    decisions."""
     kernels: list[tuple[Entry, dict[str, Any] | None]] = []
     workloads = []
     calls = [(entry, target, candidates, seed) for seed, entry in enumerate(listed)]
@@ -80,7 +86,8 @@ def _library(kernels: Mapping[str, Op], target: Target, path: Path) -> None:
     """The kernels that the public functions would compile, by their symbols."""
     with worker.scratch() as scratch:
         emitted = worker.emit((op, target, {}, scratch / symbol) for symbol, op in kernels.items())
-        toolchain.link(toolchain.compile_all(emitted, target), target, scratch / path.name)
+        toolchain = backend_of(target).toolchain(target)
+        toolchain.link(toolchain.compile_all(emitted), scratch / path.name)
         shutil.copy(scratch / path.name, path)
 
 
@@ -90,7 +97,8 @@ def adopt(path: Path, logs: Path) -> list[str]:
         report = json.loads(path.read_bytes())
         if report["format"] != REPORT_FORMAT:
             raise ValueError(f"its format is {report['format']}")
-        if wrong := report["failed"] + [name for row in report["workloads"] for name in row["wrong"]]:
+        wrong = report["failed"] + [name for row in report["workloads"] for name in row["wrong"]]
+        if wrong:
             raise ValueError(f"it found wrong results, from {', '.join(wrong)}")
         winners = {}
         for row in report["workloads"]:

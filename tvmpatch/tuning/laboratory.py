@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.targets import Target
-from ..runtime.records import Record
+from ..jit.records import Record
 from . import candidates, drawing
 from .candidates import Built
 from .history import Decisions
@@ -19,8 +19,8 @@ from .remote import Remote
 from .task import Task
 from .workers import Workers
 
-SLOW = 0.02  # seconds; a call this long averages out the noise by itself, and needs fewer rounds
-TIME_LIMIT = 60  # seconds for a candidate, besides what the default's time explains
+SLOW = 0.02  # A call of so many seconds averages out the noise by itself, and needs fewer rounds.
+TIME_LIMIT = 60  # A candidate may take so many seconds, besides what the default's time explains.
 BUILD_LIMIT = 300
 
 

@@ -20,8 +20,8 @@ from .history import Trial
 from .laboratory import Laboratory
 from .task import Task
 
-ROUND = 4  # trials between updates of the cost model
-SHALLOW = ms.cost_model.xgb_model.XGBConfig(max_depth=2, gamma=0)  # deeper trees would learn a few trials by heart
+ROUND = 4  # The cost model is updated after so many trials.
+SHALLOW = ms.cost_model.xgb_model.XGBConfig(max_depth=2, gamma=0)  # Deeper trees would learn a few trials by heart.
 
 
 def tune(
@@ -72,8 +72,8 @@ class Notes:
 
     def __init__(self, tasks: dict[int, Task]) -> None:
         self.tasks = tasks
-        self.built: dict[str, tuple[Task, Built]] = {}  # by the library's path
-        self.trials: dict[str, Trial] = {}  # by the candidate's label
+        self.built: dict[str, tuple[Task, Built]] = {}  # The key is the library's path.
+        self.trials: dict[str, Trial] = {}  # The key is the candidate's label.
         self.fatal: BaseException | None = None
 
     def note(self, task: Task, decisions: Any, laboratory: Laboratory, outcome: Callable[[], Any]) -> Trial:
@@ -145,7 +145,8 @@ class Database(ms.database.PyDatabase):
 
     def commit_tuning_record(self, record: ms.database.TuningRecord) -> None:
         label = str(record.trace.insts[-1].inputs[1])
-        if trial := self.notes.trials.pop(label, None):
+        trial = self.notes.trials.pop(label, None)
+        if trial:
             task = self.notes.tasks[json.loads(label)[0]]
             task.history.add(trial)
             task.measured.append(trial)

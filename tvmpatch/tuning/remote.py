@@ -11,19 +11,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import compiler  # noqa: F401  # it imports TVM with care
+from .. import compiler  # noqa: F401  # It imports TVM with care.
 
 # isort: split
 import tvm
 from tvm import rpc
 
+from ..backends import backend_of
 from ..core.targets import Target
 from ..measure import contest, data
 from ..workloads.entries import Entry
 from .candidates import Built, timed
 
-PATIENCE = 4  # seconds to wait for a tracker
-SESSION = 120  # seconds after which a server gives up on a candidate
+PATIENCE = 4  # A tracker may take so many seconds to answer.
+SESSION = 120  # A server gives up on a candidate after so many seconds.
 
 
 class Remote(NamedTuple):
@@ -33,7 +34,8 @@ class Remote(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Remote":
-        if not (match := re.fullmatch(r"(.+):(\d{1,5})/(.+)", text)) or int(match[2]) > 65535:
+        match = re.fullmatch(r"(.+):(\d{1,5})/(.+)", text)
+        if not match or int(match[2]) > 65535:
             raise ValueError(f"--rpc needs HOST:PORT/KEY, got {text!r}")
         return cls(match[1].strip("[]"), int(match[2]), match[3])
 
@@ -63,7 +65,7 @@ class Remote(NamedTuple):
         for _ in range(2):
             with contextlib.suppress(RuntimeError, OSError):
                 return self._measure(entry, target, candidates, rounds)
-            time.sleep(0.5)  # for the tracker to notice
+            time.sleep(0.5)  # This gives the tracker time to notice.
         return self._measure(entry, target, candidates, rounds)
 
     def _measure(self, entry: Entry, target: Target, candidates: Sequence[Built], rounds: int) -> list[float]:
@@ -77,9 +79,9 @@ class Remote(NamedTuple):
 
 class _Server(contest.Machine):
     def __init__(self, session: Any, target: Target) -> None:
-        self.session, self.device = session, session.cuda() if target.is_cuda else session.cpu()
-        self.cold = {"cache_flush_bytes": 2**28} if target.is_cuda else {"min_repeat_ms": 8}
-        self.clock = lambda call, turn: [call()]  # the server does the timing
+        self.backend = backend_of(target)
+        self.session, self.device = session, session.device(self.backend.name)
+        self.clock = lambda call, turn: [call()]  # The server does the timing.
 
     def put(self, array: np.ndarray) -> Any:
         return tvm.runtime.tensor(array, self.device)
@@ -91,9 +93,10 @@ class _Server(contest.Machine):
         return placed.numpy()
 
     def entrant(self, library: Path, number: int) -> contest.Entrant:
-        self.session.upload(bytearray(library.read_bytes()), name := f"candidate{number}.so")
+        name = f"candidate{number}.so"
+        self.session.upload(bytearray(library.read_bytes()), name)
         module = self.session.load_module(name)
-        timer = module.time_evaluator("run", self.device, number=1, **self.cold)
+        timer = module.time_evaluator("run", self.device, number=1, **self.backend.rpc_timer)
 
         def bound(inputs: Sequence[Any], results: Sequence[Any]) -> Callable[[], Any]:
             # The first call is the one that is checked, and must not add to a result twice.

@@ -16,9 +16,10 @@ from tvm.s_tir import meta_schedule as ms
 from .history import Decisions, Trial
 from .laboratory import Laboratory
 
-POOL = 8  # samples drawn for each one that is measured
-SURVEY = 8  # the first trials are drawn at random, as each then tells the model about every choice
-COLUMNS = 128  # of the features: a decision's name, or a word that it may take, keeps one for the whole search
+POOL = 8  # So many samples are drawn for each one that is measured.
+SURVEY = 8  # The first trials are drawn at random, as each then tells the model about every choice.
+# The features have so many columns. A decision's name, or a word that it may take, keeps one for the whole search.
+COLUMNS = 128
 
 
 def candidate(definition: tvm.IRModule, task: int, decisions: Decisions) -> ms.MeasureCandidate:
@@ -50,7 +51,8 @@ class Strategy(ms.search_strategy.PySearchStrategy):
         model.update(self.context, earlier, [result(trial, task.default_seconds) for trial in task.known])
 
     def generate_measure_candidates(self) -> list[ms.MeasureCandidate] | None:
-        if not (count := self.allowance(self.task)):
+        count = self.allowance(self.task)
+        if not count:
             return None
         task, guided = self.task, self.guided and len(self.task.measured) >= SURVEY
         parents, pool = ([trial.decisions for trial in task.best(4)], POOL * count) if guided else ([], 2 * count)
@@ -59,7 +61,7 @@ class Strategy(ms.search_strategy.PySearchStrategy):
         if not (drawn and guided):
             return drawn[:count] or None
         ranked = [drawn[i] for i in np.argsort(-self.model.predict(self.context, drawn), kind="stable")]
-        trusted = count - count // 4  # the rest are taken at random, in case the model is wrong
+        trusted = count - count // 4  # The rest are taken at random, in case the model is wrong.
         return ranked[:trusted] + self.rng.sample(ranked[trusted:], min(count - trusted, len(ranked[trusted:])))
 
     def notify_runner_results(self, candidates: Any, results: Any) -> None:

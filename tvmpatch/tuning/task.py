@@ -16,11 +16,11 @@ class Task:
     history: History
     default: Built | None = None
     default_seconds: float = math.nan
-    seconds: float = math.nan  # of the schedule that calls will use
-    share: float = 0  # of the time that all the tasks take
-    trials: int = 0  # in this run
+    seconds: float = math.nan  # The schedule that calls will use takes this long.
+    share: float = 0  # It has this share of the time that all the tasks take.
+    trials: int = 0  # This run has made so many.
     outcome: str = "not tried"
-    measured: list[Trial] = field(default_factory=list)  # in this run and in earlier ones
+    measured: list[Trial] = field(default_factory=list)  # These include the trials of earlier runs.
 
     @property
     def known(self) -> list[Trial]:

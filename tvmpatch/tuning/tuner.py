@@ -11,11 +11,15 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
-from .. import compiler  # noqa: F401  # it imports TVM with care
-from ..core import targets
+from .. import (
+    compiler,  # noqa: F401  # It imports TVM with care.
+    jit,
+)
+from ..backends import backend_of
 from ..core.targets import Target
+from ..jit import records, worker
 from ..measure import data
-from ..runtime import gpu, jit, records, toolchain, worker
+from ..measure.contest import Machine
 from ..workloads.entries import Entry
 from . import loop
 from .history import History
@@ -25,7 +29,7 @@ from .remote import Remote
 from .task import Task
 
 FINALISTS = 3
-NEGLIGIBLE = 0.02  # of a recorded program's time in tvmpatch: the least workloads, up to this much, get no trials
+NEGLIGIBLE = 0.02  # The least workloads, up to this share of a recorded program's time in tvmpatch, get no trials.
 
 
 class Tuner:
@@ -38,14 +42,15 @@ class Tuner:
         seed: int | None = None,
         guided: bool = True,
     ) -> None:
-        if remote is None and not _runs_here(target):
+        backend = backend_of(target)
+        if remote is None and not backend.can_run(target):
             raise ValueError(f"this machine cannot run kernels for {target.name}; measure them elsewhere with --rpc")
-        if remote is None and target.is_cuda and not data.has_torch():
+        if remote is None and Machine(backend).needs_torch and not data.has_torch():
             raise ValueError("tuning this machine's GPU needs PyTorch, for its memory and its timers")
-        toolchain.version(target)  # fails now if there is no compiler, rather than in every candidate
+        backend.compiler_version(target)  # With no compiler, this fails now and not in every candidate.
         self.target, self.logs, self.remote = target, logs, remote
         self.workers = remote.servers() if remote else 1
-        self.hardware = f"RPC servers with the key {remote.key}" if remote else data.hardware(target)
+        self.hardware = f"RPC servers with the key {remote.key}" if remote else backend.hardware()
         # Batch sizes share a kernel, which is tuned at the one that does the most work.
         same_kernel = collections.defaultdict(list)
         for entry in listed:
@@ -80,7 +85,7 @@ class Tuner:
                 self._search(trials, deadline, on_trial)
                 self._conclude_all()
             except KeyboardInterrupt:
-                self._laboratory.close()  # its workers were interrupted too
+                self._laboratory.close()  # Its workers were interrupted too.
                 self._laboratory = opened()
                 self._conclude_all()
                 raise
@@ -111,7 +116,7 @@ class Tuner:
             if self._laboratory.closed or time.monotonic() > deadline:
                 return 0
             left = trials - sum(each.trials for each in tasks)
-            first = max(trials * (task.share if self.weighted else 1 / len(tasks)), 1)  # all get a first round
+            first = max(trials * (task.share if self.weighted else 1 / len(tasks)), 1)  # All get a first round.
             return int(min(left, max(loop.ROUND, self.workers), math.inf if task.trials else first))
 
         # Ctrl-C must not land in meta-schedule's C++, so the loop has a thread, and ends when the laboratory closes.
@@ -120,7 +125,7 @@ class Tuner:
                 tuning = thread.submit(
                     loop.tune, tasks, weights, self._laboratory, allowance, on_trial, self.random, self.guided
                 )
-                while not wait([tuning], 0.2).done:  # a wait with no limit may miss the signal
+                while not wait([tuning], 0.2).done:  # A wait with no limit may miss the signal.
                     pass
                 tuning.result()
             except KeyboardInterrupt:
@@ -155,11 +160,3 @@ class Tuner:
             timed = self._laboratory.to_record(task, winner.decisions), seconds, task.default_seconds, self.hardware
             if keep(records.Record(task.entry.op, self.target.name, *timed), self.logs, beaten=in_use):
                 task.seconds, task.outcome = seconds, "new record"
-
-
-@functools.cache
-def _runs_here(target: Target) -> bool:
-    if target.is_cuda:
-        return gpu.target() == target
-    flags = targets.cpu_features()
-    return target.machine == targets.host().machine and all(feature in flags for feature in target.features)

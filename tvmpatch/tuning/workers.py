@@ -8,7 +8,7 @@ from typing import Any
 
 import cloudpickle
 
-from ..runtime.worker import Worker
+from ..jit.worker import Worker
 
 
 class Workers:
@@ -23,9 +23,9 @@ class Workers:
         def job() -> Any:
             worker = self._idle.get()
             try:
-                worker.ask("os:getpid", cloudpickle.dumps(()))  # its start does not count against the job
+                worker.ask("os:getpid", cloudpickle.dumps(()))  # Its start does not count against the job.
                 return worker.ask("operator:call", cloudpickle.dumps((function, *arguments)), seconds)
-            except (ChildProcessError, TimeoutError, RuntimeError):  # a fault on a GPU spoils its process for good
+            except (ChildProcessError, TimeoutError, RuntimeError):  # A fault on a GPU spoils its process for good.
                 with self._lock:
                     if not self._closed:
                         worker.kill()

@@ -39,20 +39,23 @@ def _options(planner: str, fields: dict[str, Any]) -> dict[str, Any]:
     known = {p.name: p.default for p in parameters if p.annotation is not Spec and p.name not in form.implied}
     known |= form.extra
     options = keywords.translated(fields["op"], {key: value for key, value in fields.items() if key not in COMMON})
-    if unknown := [key for key in options if key not in known]:
+    unknown = [key for key in options if key not in known]
+    if unknown:
         raise ValueError(f"unknown key {unknown[0]!r}; {fields['op']} takes {', '.join([*known, *COMMON])}")
-    if missing := [key for key, default in known.items() if default is NEEDED and key not in options]:
+    missing = [key for key, default in known.items() if default is NEEDED and key not in options]
+    if missing:
         raise ValueError(f"the key {missing[0]!r} is missing")
     if "shifts" in options:
         options["shifts"] = _ranges(options["shifts"])
-    for key in ("fill", "pad_value"):  # JSON has no infinity, NaN or complex numbers, so they are text
-        if isinstance(text := options.get(key), str):
+    for key in ("fill", "pad_value"):  # JSON has no infinity, NaN or complex numbers, so they are text.
+        text = options.get(key)
+        if isinstance(text, str):
             options[key] = complex(text) if "j" in text else float(text)
     return options
 
 
 def _ranges(shifts: Any) -> Any:
-    """One [start, stop, step] per axis, or one for all."""
+    """Read one [start, stop, step] for each axis, or one for all."""
     if checks.is_sequence(shifts) and len(shifts) in (2, 3) and all(type(item) is int for item in shifts):
         return range(*shifts)
     return [_ranges(item) for item in shifts] if checks.is_sequence(shifts) else shifts

@@ -13,19 +13,19 @@ from ..core.op import Op
 from ..core.plan import PLANNERS, Plan, Spec, plan
 from . import arguments
 
-KERNEL = "kernel"  # the op of an entry that gives an operator's own fields, for a call that no function describes
-BLOCKS = {"CorrBlock": 2, "CorrBlock1D": 1}  # with the axes that each pools; an entry stands for all its kernels
+KERNEL = "kernel"  # An entry with this op gives an operator's own fields, for a call that no function describes.
+BLOCKS = {"CorrBlock": 2, "CorrBlock1D": 1}  # Each pools so many axes. An entry stands for all of a block's kernels.
 NOT_CHANNELS = "shape may leave only a batch or a spatial axis free, not the channels"
 
 
 class Entry(NamedTuple):
     name: str
-    fields: dict[str, Any]  # as in the file
+    fields: dict[str, Any]  # These are as in the file.
     inputs: dict[str, Spec]
-    options: dict[str, Any]  # the function's other arguments
+    options: dict[str, Any]  # These are the function's other arguments.
     plan: Plan
-    free: list[str]  # the names of the sizes that it leaves free
-    refusals: dict[str, str]  # conditions on those, in C, with their messages
+    free: list[str]  # These name its dynamic sizes.
+    refusals: dict[str, str]  # These are conditions on those sizes, in C, with their messages.
 
     @property
     def op(self) -> Op:
@@ -33,7 +33,7 @@ class Entry(NamedTuple):
 
     @property
     def kernel(self) -> Op:
-        """What to compile. Its batch is always free."""
+        """The kernel to compile. Its batch is always dynamic."""
         return self.op.with_dims(dim if isinstance(dim, int) else None for dim in self.op.dims).exact
 
     @property
@@ -55,7 +55,8 @@ def read(path: str | os.PathLike[str]) -> list[Entry]:
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     keys = [key for key, _ in pairs]
-    if repeated := [key for key in keys if keys.count(key) > 1]:
+    repeated = [key for key in keys if keys.count(key) > 1]
+    if repeated:
         raise ValueError(f"the key {repeated[0]!r} is given twice in the entry {dict(pairs).get('name')!r}")
     return dict(pairs)
 
@@ -89,9 +90,11 @@ def _kernels_of(fields: dict[str, Any]) -> list[dict[str, Any]]:
 def _kernels_of_block(fields: dict[str, Any]) -> list[dict[str, Any]]:
     defaults: dict[str, Any] = {"dtype": "float32", "num_levels": 4, "radius": 4, "stored": False}
     known = "name", "op", "shape", "calls", *defaults
-    if unknown := [key for key in fields if key not in known]:
+    unknown = [key for key in fields if key not in known]
+    if unknown:
         raise ValueError(f"unknown key {unknown[0]!r}; {fields['op']} takes {', '.join(known)}")
-    if missing := [key for key in ("name", "shape") if key not in fields]:
+    missing = [key for key in ("name", "shape") if key not in fields]
+    if missing:
         raise ValueError(f"the key {missing[0]!r} is missing")
     _check_name(fields)
     dtype, levels, radius, stored = (fields.get(key, default) for key, default in defaults.items())
@@ -110,11 +113,13 @@ def _check_name(fields: dict[str, Any]) -> None:
 
 def parse(fields: dict[str, Any]) -> Entry:
     needed = "name", "op", KERNEL if fields.get("op") == KERNEL else "shape"
-    if missing := [key for key in needed if key not in fields]:
+    missing = [key for key in needed if key not in fields]
+    if missing:
         raise ValueError(f"the key {missing[0]!r} is missing; the entry has {', '.join(map(repr, fields))}")
     _check_name(fields)
     checks.sizes("calls", fields.get("calls", 1), 1)
-    if isinstance(seconds := fields.get("program_seconds", 0), bool) or not isinstance(seconds, int | float):
+    seconds = fields.get("program_seconds", 0)
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
         raise TypeError(f"program_seconds must be a number, got {seconds!r}")
     entry = _kernel(fields) if fields["op"] == KERNEL else _call(fields)
     return _gradient(entry, checks.integer("grad", fields["grad"], 0)) if "grad" in fields else entry
@@ -122,7 +127,8 @@ def parse(fields: dict[str, Any]) -> Entry:
 
 def _kernel(fields: dict[str, Any]) -> Entry:
     try:
-        (op := Op.from_json(fields[KERNEL])).check_fields()
+        op = Op.from_json(fields[KERNEL])
+        op.check_fields()
         inputs = {buffer.name: Spec(checks.shape(buffer.name, buffer.shape), buffer.dtype) for buffer in op.inputs}
         return Entry(fields["name"], fields, inputs, {}, Plan.of(op, tuple(inputs)), [], {})
     except (LookupError, AttributeError) as error:
@@ -133,9 +139,11 @@ def _call(fields: dict[str, Any]) -> Entry:
     planner, free = arguments.planner_of(fields["op"]), []
 
     def spec(described: Any, prefix: str = "") -> Spec:
-        if not checks.is_sequence(shape := described.get("shape")):
+        shape = described.get("shape")
+        if not checks.is_sequence(shape):
             raise TypeError(f"shape must be a list, got {shape!r}")
-        free.extend(names := [f"{prefix}dim{i}" for i, size in enumerate(shape) if size is None])
+        names = [f"{prefix}dim{i}" for i, size in enumerate(shape) if size is None]
+        free.extend(names)
         unnamed = iter(names)
         sizes = [Formula(size or next(unnamed)) if size is None or size in free else size for size in shape]
         checks.sizes("shape", sizes, len(sizes))
@@ -160,7 +168,8 @@ def _call(fields: dict[str, Any]) -> Entry:
 def _gradient(forward: Entry, index: int) -> Entry:
     """Its inputs are the results' gradients, then all the forward arrays that any gradient reads."""
     op, planned = forward.op, forward.plan
-    if index not in (possible := [i for i, buffer in enumerate(op.inputs) if buffer.name in op.gradients]):
+    possible = [i for i, buffer in enumerate(op.inputs) if buffer.name in op.gradients]
+    if index not in possible:
         raise ValueError(f"grad must be {' or '.join(map(str, possible)) or 'left out'}, got {index}")
     if DTYPES[op.inputs[index].dtype].integral:
         raise ValueError(f"grad needs a floating-point dtype, got {op.inputs[index].dtype}")

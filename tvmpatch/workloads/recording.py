@@ -13,17 +13,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .. import jit
 from ..core import plan
 from ..core.op import Op
-from ..runtime import jit
 from ..runtime.files import locked, write_whole
 from . import arguments, entries
 
-COUNTS = ("name", "calls", "program_seconds")  # the keys that do not describe the call
+COUNTS = ("name", "calls", "program_seconds")  # These keys do not describe the call.
 
 
 def start_if_asked() -> None:
-    if path := os.environ.get("TVMPATCH_RECORD"):
+    path = os.environ.get("TVMPATCH_RECORD")
+    if path:
         recorder = Recorder(Path(path).expanduser().absolute())
         plan.observers.append(recorder.planned)
         jit.observers.append(recorder.ran)
@@ -45,7 +46,7 @@ class Recorder:
         self.counts: collections.Counter[Op] = collections.Counter()
         self.lock = threading.RLock()
         self.last = 0.0
-        self.seconds = 0.0  # of the program, since its first call and with no waits for kernels
+        self.seconds = 0.0  # The program has run so long since its first call, without its waits for kernels.
 
     def planned(self, planner: str, options: dict[str, Any], op: Op) -> None:
         origin = arguments.described(planner, options, op)
@@ -56,9 +57,10 @@ class Recorder:
         with self.lock:
             self.seconds, self.last = self.seconds + max(now - (self.last or now), 0), now
             self.counts[op] += 1
-            if new := op not in self.fields:
+            new = op not in self.fields
+            if new:
                 self.fields[op] = next(self._descriptions(op), {"op": entries.KERNEL, entries.KERNEL: op.to_json()})
-            if new or self.counts[op] >= 1000:  # a program that is killed, or a worker, skips atexit
+            if new or self.counts[op] >= 1000:  # A program that is killed, or a worker, skips atexit.
                 self.save()
 
     def _descriptions(self, op: Op) -> Iterator[dict[str, Any]]:
@@ -86,8 +88,11 @@ class Recorder:
         if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
             raise ValueError("it is not a workload file")
         for op, count in counts.items():
-            if (entry := _find(listed, fields := self.fields[op])) is None:
-                listed.append(entry := {"name": _new_name(listed, fields, op), **fields})
+            fields = self.fields[op]
+            entry = _find(listed, fields)
+            if entry is None:
+                entry = {"name": _new_name(listed, fields, op), **fields}
+                listed.append(entry)
             entry["calls"] = entry.get("calls", 0) + count
         listed[0]["program_seconds"] = round(listed[0].get("program_seconds", 0) + seconds, 6)
         write_whole(self.path, ("[\n" + ",\n".join(f" {json.dumps(each)}" for each in listed) + "\n]\n").encode())
@@ -103,4 +108,5 @@ def _new_name(listed: list[dict[str, Any]], fields: dict[str, Any], op: Op) -> s
     suffix = f"-grad{fields['grad']}" if "grad" in fields else ""
     forward = _find(listed, {key: value for key, value in fields.items() if key != "grad"})
     stems = itertools.chain([forward.get("name")] if forward else [], (f"{stem}-{i}" for i in itertools.count(1)))
-    return next(name for each in stems if (name := f"{each}{suffix}") not in taken)
+    names = (f"{each}{suffix}" for each in stems)
+    return next(name for name in names if name not in taken)

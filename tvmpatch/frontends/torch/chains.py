@@ -14,7 +14,7 @@ from torch import Tensor
 from ...core.op import Op
 from ...core.plan import REMEMBERED, Spec, remembered_plan
 from . import autograd
-from .tensors import TORCH
+from .tensors import TENSORS
 
 
 class Link(torch.autograd.Function):
@@ -24,7 +24,7 @@ class Link(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(coords)
-        ctx.call = lookup.__name__, Spec(tuple(pairs.shape), TORCH.dtype(pairs)), options
+        ctx.call = lookup.__name__, Spec(tuple(pairs.shape), TENSORS.dtype(pairs)), options
         return lookup(pairs, coords, *options), pairs.detach()
 
     @staticmethod
@@ -32,13 +32,13 @@ class Link(torch.autograd.Function):
         if d_costs is None:
             return None, d_pairs, None, None
         (name, pairs, options), (coords,) = ctx.call, ctx.saved_tensors
-        specs = {"pairs": pairs, "coords": (tuple(coords.shape), TORCH.dtype(coords))}
+        specs = {"pairs": pairs, "coords": (tuple(coords.shape), TENSORS.dtype(coords))}
         op = remembered_plan(name, specs, dict(zip(("size", "levels", "radius", "dtype"), options))).op
         gradient, adding = _gradients(op)
-        if d_pairs is not None and not TORCH.is_watched(d_costs, d_pairs):
-            TORCH.run(adding, [d_costs, coords], [d_pairs])
+        if d_pairs is not None and not TENSORS.is_watched(d_costs, d_pairs):
+            TENSORS.run(adding, [d_costs, coords], [d_pairs])
             return None, d_pairs, None, None
-        (own,) = autograd.run(gradient, [d_costs, coords], [pairs], TORCH.is_plain(d_costs))
+        (own,) = autograd.run(gradient, [d_costs, coords], [pairs], TENSORS.is_plain(d_costs))
         return None, own if d_pairs is None else own + d_pairs, None, None
 
 

@@ -1,4 +1,4 @@
-"""`torch.onnx.export`, by either exporter. Each is handed the nodes of `ops.portable`."""
+"""`torch.onnx.export`, by either exporter. Each is handed the nodes of `ops.onnx`."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -11,9 +11,9 @@ from torch import Tensor
 from ...core import symbol
 from ...core.geometry import Dim
 from ...core.op import Op
-from ...ops.portable.values import CODES, expressed
+from ...ops.onnx.values import CODES, expressed
 from . import ops, private
-from .tensors import TORCH
+from .tensors import TENSORS
 
 
 def is_exporting() -> bool:
@@ -23,7 +23,7 @@ def is_exporting() -> bool:
 class _Exported:
     """The default exporter decomposes the operators that it does not know."""
 
-    opset = 18  # which it then converts
+    opset = 18  # The exporter converts the graph from this to the one that is asked for.
 
     def node(self, kind: str, inputs: Sequence[Any], dtype: str, shape: Sequence[Dim], **attributes: Any) -> Tensor:
         return torch.onnx.ops.symbolic(kind, inputs, attributes, dtype=getattr(torch, dtype), shape=shape)
@@ -47,11 +47,12 @@ class _Exported:
             return self.node(
                 "Mul", [digits, self.node("Pow", [two, power], "float64", array.shape)], "float64", array.shape
             )
-        made = self.node("Constant", [], narrow.dtype.name, array.shape, **{kind + "s" * array.ndim: narrow.tolist()})
+        attribute = f"{kind}s" if array.ndim else kind
+        made = self.node("Constant", [], narrow.dtype.name, array.shape, **{attribute: narrow.tolist()})
         return self._as(made, array.dtype.name)
 
     def _as(self, x: Tensor, dtype: str) -> Tensor:
-        return x if TORCH.dtype(x) == dtype else self.node("Cast", [x], dtype, x.shape, to=CODES[dtype])
+        return x if TENSORS.dtype(x) == dtype else self.node("Cast", [x], dtype, x.shape, to=CODES[dtype])
 
 
 class _Unbuilt:
@@ -69,14 +70,14 @@ def check(op: Op, inputs: Sequence[Tensor]) -> None:
     """The default exporter would only refuse it later, when the function's name is lost."""
     if not hasattr(torch.onnx, "ops"):
         raise ValueError(f"ONNX export with dynamo=True needs PyTorch 2.8, and this is {torch.__version__}")
-    expressed(_Unbuilt(), op, [(None, TORCH.dtype(x)) for x in inputs])
+    expressed(_Unbuilt(), op, [(None, TENSORS.dtype(x)) for x in inputs])
 
 
 def _decomposition(name: str) -> Callable[..., Any]:
     def decompose(inputs: list[Tensor], family: str, dims: list[Dim]) -> Any:
         if not is_exporting():
             return NotImplemented
-        results = expressed(_Exported(), ops.unpack(family, dims), [(x, TORCH.dtype(x)) for x in inputs])
+        results = expressed(_Exported(), ops.unpack(family, dims), [(x, TENSORS.dtype(x)) for x in inputs])
         return results if name == "any" else results[0]
 
     return decompose
@@ -126,5 +127,5 @@ class _Traced:
 
 def traced(op: Op, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
     """Record the nodes. The rest of the run goes on with the true `results`."""
-    nodes = expressed(_Traced(), op, [(x, TORCH.dtype(x)) for x in inputs])  # type: ignore[arg-type]
+    nodes = expressed(_Traced(), op, [(x, TENSORS.dtype(x)) for x in inputs])  # type: ignore[arg-type]
     return [_Node.apply("Identity", {}, result.clone, node) for node, result in zip(nodes, results)]

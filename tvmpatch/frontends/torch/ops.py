@@ -17,13 +17,13 @@ from torch.utils import flop_counter
 from ...core.geometry import Dim
 from ...core.op import OPS, Op
 from ...core.plan import REMEMBERED, Plan, Shape, Spec
-from .. import arrays, batching
-from ..base import Frontend
+from .. import batching
+from ..direct import DirectFrontend
 from . import private
-from .tensors import TORCH
+from .tensors import TENSORS
 
 NAMES = (*(name for name, kind in OPS.items() if kind.__module__.startswith("tvmpatch.")), "any")
-APART = 8  # the most inputs of the operator `apart`
+MOST_INPUTS = 8  # The operator `one_result` takes so many.
 
 library = torch.library.Library("tvmpatch", "DEF")
 
@@ -52,8 +52,8 @@ def listed(results: Any) -> Sequence[Tensor]:
 
 def call(op: Op, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     if any(map(private.is_legacy_batched, inputs)):
-        apart = [*inputs, *[None] * (APART - len(inputs))]
-        return [torch.ops.tvmpatch.apart(*apart, *pack(op), i) for i in range(len(op.results))]
+        padded = [*inputs, *[None] * (MOST_INPUTS - len(inputs))]
+        return [torch.ops.tvmpatch.one_result(*padded, *pack(op), i) for i in range(len(op.results))]
     tell_counters()
     name = op.name if op.name in NAMES and len(op.results) == 1 else "any"
     return listed(getattr(torch.ops.tvmpatch, name).default(list(inputs), *pack(op)))
@@ -77,22 +77,22 @@ def _run(inputs: list[Tensor], family: str, dims: list[int], out: Tensor | None 
     op, wanted = checked(inputs, family, dims)
     if any(x.device != inputs[0].device for x in inputs[1:]):
         raise ValueError(f"the inputs must be on one device, got {[str(x.device) for x in inputs]}")
-    results = arrays.results(TORCH, wanted if out is None else [Spec(tuple(out.shape), wanted[0].dtype)], inputs, out)
-    Frontend.run(TORCH, op, inputs, results)  # the dispatcher has told the profiler
+    results = TENSORS.results(wanted if out is None else [Spec(tuple(out.shape), wanted[0].dtype)], inputs, out)
+    DirectFrontend.run(TENSORS, op, inputs, results)  # The dispatcher has told the profiler.
     return results
 
 
 def _fake(inputs: list[Tensor], family: str, dims: list[Dim]) -> list[Tensor]:
-    private.tell_inductor(
-        getattr(torch.ops.tvmpatch, name).default for name in NAMES
-    )  # it comes here before it compiles
+    # Inductor always comes here before it compiles a call.
+    private.tell_inductor(getattr(torch.ops.tvmpatch, name).default for name in NAMES)
     return [inputs[0].new_empty(each.shape, dtype=getattr(torch, each.dtype)) for each in unpack(family, dims).results]
 
 
 def _vmap(
     info: Any, in_dims: Any, inputs: list[Tensor], family: str, dims: list[Dim]
 ) -> tuple[list[Tensor], list[int]]:
-    xp = SimpleNamespace(moveaxis=torch.movedim, broadcast_to=Tensor.expand, stack=torch.stack)  # aliases have no rules
+    # PyTorch's aliases for these have no rules under vmap.
+    xp = SimpleNamespace(moveaxis=torch.movedim, broadcast_to=Tensor.expand, stack=torch.stack)
     return batching.mapped(xp, call, unpack(family, dims), inputs, in_dims[0])
 
 
@@ -138,17 +138,17 @@ flop_counter.register_flop_formula(_counted)(_flops)
 def tell_counters() -> None:
     """A running `FlopCounterMode` may have copied the formulas before the first call registered ours."""
     for mode in private.dispatch_modes():
-        if isinstance(counter := getattr(mode, "counter", None), flop_counter.FlopCounterMode):
+        counter = getattr(mode, "counter", None)
+        if isinstance(counter, flop_counter.FlopCounterMode):
             counter.flop_registry = {op: flop_counter.flop_registry[op] for op in _counted} | counter.flop_registry
 
 
-def _apart(*arguments: Any) -> Tensor:
+def _one_result(*arguments: Any) -> Tensor:
     """One result of any operator, on inputs that are not in a list. Autograd's own vmap can loop over no other kind."""
     *inputs, family, dims, result = arguments
     return call(unpack(family, dims), [x for x in inputs if x is not None])[result]
 
 
-library.define(
-    f"apart({''.join(f'Tensor? x{i}, ' for i in range(APART))}str family, SymInt[] dims, int result) -> Tensor"
-)
-library.impl("apart", _apart, "CompositeImplicitAutograd")
+_inputs = ", ".join(f"Tensor? x{i}" for i in range(MOST_INPUTS))
+library.define(f"one_result({_inputs}, str family, SymInt[] dims, int result) -> Tensor")
+library.impl("one_result", _one_result, "CompositeImplicitAutograd")

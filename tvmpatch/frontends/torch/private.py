@@ -43,6 +43,19 @@ _in_a_function_mode = _find("torch._C:_is_torch_function_mode_enabled", _perhaps
 dispatch_modes = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", list)
 
 
+check = _find("torch:_check", lambda *_: None)  # It tells a compiler a fact about sizes that come from data.
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """An `autograd.Function`'s `apply`, without the time that it spends on `torch.func`."""
+    return super(torch.autograd.Function, function).apply
+
+
+def keep_stream_busy(cycles: int) -> None:
+    """Delay the current CUDA stream, for the checks of a kernel's order in it."""
+    _find("torch.cuda:_sleep", lambda _: None)(cycles)
+
+
 def is_observed() -> bool:
     """Whether something is tracing or transforming the running code."""
     return bool(_in_a_transform() or _in_a_dispatch_mode() or _in_a_function_mode() or is_tracing())
@@ -74,7 +87,8 @@ def _has_an_address(x: Tensor) -> bool:
 
 
 has_storage = _find("torch._C:_has_storage", _has_an_address)
-is_zero_tensor = _find("torch:Tensor._is_zerotensor", lambda x: False)  # one that has no memory, in forward mode
+# Forward mode makes such tensors, with no memory.
+is_zero_tensor = _find("torch:Tensor._is_zerotensor", lambda x: False)
 is_legacy_batched = _find("torch._C:_functorch.is_legacy_batchedtensor", lambda x: False)
 profiled = _find("torch._C:_profiler._RecordFunctionFast", contextlib.nullcontext)
 
@@ -83,26 +97,27 @@ def _current_stream(device: int) -> int:
     return torch.cuda.current_stream(device).cuda_stream
 
 
-current_stream = _find("torch._C:_cuda_getCurrentRawStream", _current_stream)  # it makes no `Stream` object
+current_stream = _find("torch._C:_cuda_getCurrentRawStream", _current_stream)  # It makes no `Stream` object.
 
 
 def _empty_strided(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
     return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
 
 
-empty_on_cpu = _find("torch._C:_dynamo.guards._empty_strided_cpu", _empty_strided)  # twice as fast as the public one
+# It is twice as fast as the public one.
+empty_on_cpu = _find("torch._C:_dynamo.guards._empty_strided_cpu", _empty_strided)
 _use_count = _find("torch._C:_storage_Use_Count")
 counts_storage_users = _use_count is not None and hasattr(torch.UntypedStorage(), "_cdata")
 
 
 def storage_users(storage: Any) -> int:
-    """Its tensors, and one for its Python object."""
+    """Count a storage's tensors, and one more for its Python object."""
     return _use_count(storage._cdata)
 
 
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
-    """Out of the sight of `torch.jit.trace`."""
+    """Hide some code from `torch.jit.trace`."""
     current, change = _find("torch._C:_get_tracing_state"), _find("torch._C:_set_tracing_state")
     if not (current and change):
         raise NotImplementedError(f"tvmpatch cannot be traced by PyTorch {torch.__version__}; use torch.export")
@@ -151,8 +166,8 @@ INDUCTOR = "torch._inductor.lowering"
 
 
 def tell_inductor(operators: Iterable[Any]) -> None:
-    """To call the operators as they are. Where `CI` is set, it would refuse them for their decompositions into ONNX.
-    It takes seconds to import, so it is told only once it is there."""
+    """Tell Inductor to call the operators as they are. Where `CI` is set, it would refuse them for their decompositions
+    into ONNX. It takes seconds to import, so it is told only once it is there."""
     if INDUCTOR in sys.modules:
         for operator in operators:
             _make_fallback(operator)
@@ -160,7 +175,7 @@ def tell_inductor(operators: Iterable[Any]) -> None:
 
 @functools.cache
 def _make_fallback(operator: Any) -> None:
-    lowering = importlib.import_module(INDUCTOR)  # another thread may still be importing it
+    lowering = importlib.import_module(INDUCTOR)  # Another thread may still be importing it.
     # Keeping the eager layouts only spares copies. Before 2.8 that name is missing, or means something else.
     keep_layouts = getattr(lowering, "constrain_to_fake_tensors", None) if VERSION >= (2, 8) else None
     if hasattr(lowering, "make_fallback"):

@@ -31,7 +31,7 @@ class Product(torch.autograd.Function):
             if not learned:
                 return None, d_weight, *[None] * len(inputs)
             edge = torch.autograd.graph.get_gradient_edge(factor)
-            del factor  # its gradient can take its memory
+            del factor  # Its gradient can take its memory.
             found = iter(torch.autograd.grad([edge], learned, [weight.mT @ d_result], create_graph=is_differentiated))
         return None, d_weight, *(next(found) if is_needed else None for is_needed in needed)
 

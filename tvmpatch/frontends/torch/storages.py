@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from ...core.plan import Shape
 from .. import pages
-from ..base import Array, Shape
+from ..libraries import Array
 from ..recycling import Block
 from . import private
 
@@ -15,7 +16,7 @@ from . import private
 class _Storage(Block):
     def __init__(self, nbytes: int) -> None:
         self.nbytes, self.storage = nbytes, torch.UntypedStorage(nbytes, device="cpu")
-        self._held_once = object()  # to compare counts of references with, as they differ between Pythons
+        self._held_once = object()  # Counts of references differ between Pythons, so they are compared with this one's.
         pages.ask_for_huge(self.storage.data_ptr(), nbytes)
 
     def is_spoilt(self) -> bool:
@@ -23,7 +24,8 @@ class _Storage(Block):
         return self.storage.nbytes() != self.nbytes or not self.storage.resizable() or self.storage.is_shared()
 
     def serves(self, nbytes: int) -> bool:
-        """Not a smaller result, as `torch.save` writes all of a storage. A program may hold one with no tensor."""
+        """A smaller result may not use it, as `torch.save` writes all of a storage. A program may hold a storage with
+        no tensor."""
         return (
             nbytes == self.nbytes
             and private.storage_users(self.storage) == 1
@@ -33,11 +35,11 @@ class _Storage(Block):
 
 
 def recycled(shape: Shape, strides: Shape, dtype: Any) -> Array:
-    """With no strides, it is contiguous."""
+    """A new tensor on a recycled storage. With no strides, it is contiguous."""
     nbytes = math.prod(shape) * dtype.itemsize
-    _Storage.forget(_Storage.is_spoilt)  # one may have grown, or hold shared memory
+    _Storage.forget(_Storage.is_spoilt)  # One may have grown, or hold shared memory.
     block = _Storage.claim(nbytes) or _Storage(nbytes)
     result = torch.empty(0, dtype=dtype, device="cpu").set_(block.storage, 0, shape, strides)
-    if private.counts_storage_users:  # or nothing would tell when it is free again
+    if private.counts_storage_users:  # Otherwise nothing would tell when it is free again.
         block.remember()
     return result

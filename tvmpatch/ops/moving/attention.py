@@ -10,17 +10,18 @@ import numpy as np
 from ...core.dtypes import real_type
 from ...core.geometry import Dim
 from ...core.op import Buffer, Gradient
-from ..parts.late import tirx
+from ..algorithms import Algorithm
+from ..onnx import moving
+from ..parts.lazy_tvm import tirx
 from ..parts.numerics import bits_type, decay
 from ..parts.padding import source
 from ..parts.stages import Array, Expr, Index, Term, greatest, long, stage, summed, when
-from ..portable import moving
-from .form import Multilinear
-from .rows import Rows, Window
+from .multilinear import Multilinear
+from .operands import Operands, Window
 
 
 class Neighbours(NamedTuple):
-    """Along one axis."""
+    """A query's neighbourhood along one axis."""
 
     kernel: int
     stride: int
@@ -82,7 +83,9 @@ class Attention(Multilinear, name="attention"):
 
     @property
     def algorithms(self) -> dict[str, Callable[..., list[Array]]]:
-        return {"planes": functools.partial(self.define, dense=True, planes=True)} | super().algorithms
+        return {
+            Algorithm.HEAD_PLANES: functools.partial(self.define, channels_inner=True, planes=True)
+        } | super().algorithms
 
     @property
     def reach(self) -> Dim:
@@ -104,58 +107,69 @@ class Attention(Multilinear, name="attention"):
         if not all(1 <= a.stride <= a.kernel <= a.kernel * a.dilation <= n for a, n in zip(self.along, self.size)):
             raise ValueError(f"the neighbours {self.neighbours} do not fit the size {self.size}")
 
-    def sample(self, buffer: Buffer, generator: np.random.Generator) -> np.ndarray:
-        """Small, as the softmax would magnify the rounding of large scores."""
-        return super().sample(buffer, generator) / 8
+    def example_input(self, buffer: Buffer, generator: np.random.Generator) -> np.ndarray:
+        """The values are small, as the softmax would magnify the rounding of large scores."""
+        return super().example_input(buffer, generator) / 8
 
-    def portable(self, *inputs: Any) -> list[Any]:
-        return [moving.attention(self, *inputs)] if self.result == "mixed" and not self.moving else super().portable()
+    def to_onnx(self, *inputs: Any) -> list[Any]:
+        return [moving.attention(self, *inputs)] if self.result == "mixed" and not self.moving else super().to_onnx()
 
-    def stages(self, rows: Rows, *words: Any) -> list[Array]:
-        """Stages: those of `window` and `softmax`, then the taps' `weights`."""
+    def stages(self, operands: Operands, *words: Any) -> list[Array]:
+        """The stages are those of `window` and `softmax`, then the taps' `weights`."""
         pair = {None: None, "query": ("direction", "key"), "key": ("query", "direction")}[self.moving]
         pair = ("mixed", "value") if self.result == "direction" else pair
-        plain, changed = self.softmax(rows, window := self.window(rows), words[0], pair)
+        window = self.window(operands)
+        plain, changed = self.softmax(operands, window, words[0], pair)
         other = {"mixed": "value", "value": "mixed", "direction": "key" if self.moving == "query" else "query"}
-        weights = stage("weights", rows.per_query(self.taps), changed if pair else plain).__getitem__
+        weights = stage("weights", operands.per_query(self.taps), changed if pair else plain).__getitem__
         if self.scatters:
-            return [rows.scatter(weights, rows.read(other[self.result]), window)]
-        return [rows.mix(weights, other[self.result], window)]
+            return [operands.scatter(weights, operands.read(other[self.result]), window)]
+        return [operands.mix(weights, other[self.result], window)]
 
-    def softmax(self, rows: Rows, window: Window, word: Expr, pair: tuple[str, str] | None) -> tuple[Term, Term]:
-        """It, and its derivative along the dot products of a `pair` of inputs. Stages: the `scores`, their `peak`, the
-        `odds` and their `total`; those `changes`, and their `mean`."""
-        scale = tirx.reinterpret(rows.real, word.astype(bits_type(rows.real)))
-        scores, axes, query = rows.dots("scores", "query", "key", window), rows.per_query(self.taps), rows.per_query({})
+    def softmax(
+        self, operands: Operands, window: Window, word: Expr, pair: tuple[str, str] | None
+    ) -> tuple[Term, Term]:
+        """The softmax, and its derivative along the dot products of a `pair` of inputs.
+
+        Its stages are the `scores`, their `peak`, the `exp_scores` and their `total`. The derivative adds the pair's
+        `changes`, and their `mean`.
+        """
+        scale = tirx.reinterpret(operands.real, word.astype(bits_type(operands.real)))
+        scores, axes, query = (
+            operands.dots("scores", "query", "key", window),
+            operands.per_query(self.taps),
+            operands.per_query({}),
+        )
 
         # The scale's size is applied after the peak is taken off. A processor may fuse `score * scale - peak`, and
         # then a large peak would not cancel.
-        one = tirx.const(1, rows.real)
+        one = tirx.const(1, operands.real)
         sign = tirx.Select(scale < 0, -one, one)
 
         def if_seen(index: Index, score: Expr) -> Expr:
-            return when(window.conditions(index), score, tirx.const(-math.inf, rows.real))
+            return when(window.conditions(index), score, tirx.const(-math.inf, operands.real))
 
         def below_peak(index: Index) -> Expr:
             return if_seen(index, (scores(index) * sign - peak[index]) * tirx.abs(scale))
 
         peak = greatest("peak", query, self.taps, lambda index: if_seen(index, scores(index) * sign))
-        odds = stage("odds", axes, lambda index: decay(below_peak(index)))
-        total = summed("total", query, self.taps, odds.__getitem__)
+        exp_scores = stage("exp_scores", axes, lambda index: decay(below_peak(index)))
+        total = summed("total", query, self.taps, exp_scores.__getitem__)
         share = stage("share", query, lambda index: one / total[index])
         if pair:
-            changes = rows.dots("changes", *pair, window)
-            mean = summed("mean", query, self.taps, lambda index: odds[index] * changes(index))
+            changes = operands.dots("changes", *pair, window)
+            mean = summed("mean", query, self.taps, lambda index: exp_scores[index] * changes(index))
 
         def plain(index: Index) -> Expr:
-            return odds[index] * share[index]
+            return exp_scores[index] * share[index]
 
         return plain, lambda index: plain(index) * (changes(index) - mean[index] * share[index]) * scale
 
     def window(
-        self, rows: Rows, suffix: str = "", axes: dict[str, Dim] | None = None, at_query: Term | None = None
+        self, operands: Operands, suffix: str = "", axes: dict[str, Dim] | None = None, at_query: Term | None = None
     ) -> Window:
-        """Stages: `cornerI` and `endI`. The first may have more `axes`, and be the query where `at_query` holds."""
+        """The keys that each query sees, from the stages `cornerI` and `endI`. A corner may have more `axes`, and is
+        the query itself where `at_query` holds."""
 
         def own(index: Index, i: int) -> Expr:
             sizes = [tirx.max(long(size), long(1)) for size in self.size]
@@ -170,9 +184,9 @@ class Attention(Multilinear, name="attention"):
 
         def place(index: Index) -> Index:
             positions = [position(index, i) for i in range(self.rank)]
-            if any(axis.causal for axis in self.along):  # such a window may start before the image
+            if any(axis.causal for axis in self.along):  # Such a window may start before the image.
                 positions = [source(each, size, "replicate") for each, size in zip(positions, self.size)]
-            return rows.place(positions, self.size)
+            return operands.place(positions, self.size)
 
         def counts(index: Index, i: int) -> list[Expr]:
             return [position(index, i) >= 0, position(index, i) <= ends[i][index]] if self.along[i].causal else []

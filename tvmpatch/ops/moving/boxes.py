@@ -12,22 +12,23 @@ import math
 from typing import Any
 
 from ...core.geometry import Dim
-from ..parts.late import tirx
+from ..parts.lazy_tvm import tirx
 from ..parts.numerics import narrow
+from ..parts.roles import Role
 from ..parts.stages import Array, Expr, Index, Term, greatest, long, scattered, stage, summed, when, within
-from .between import Points
-from .rows import Rows
+from .interpolation import Points
+from .operands import Operands
 
-SIDE = 8  # queries
+SIDE = 8  # A tile is a square of so many queries by so many.
 TILE = SIDE * SIDE
-TOP, LEFT, WIDTH, PIXELS, CHUNKS = range(5)  # what is known of a box
+TOP, LEFT, WIDTH, PIXELS, CHUNKS = range(5)  # The stage `box` holds these numbers.
 
 
-class TiledRows(Rows):
-    """Its stages number the queries tile by tile. A tile at an edge is filled with repeats."""
+class TiledOperands(Operands):
+    """The operands with their queries numbered tile by tile. A tile at an edge is filled with repeats."""
 
     def __init__(self, op: Any) -> None:
-        super().__init__(op, dense=True, flat=True)
+        super().__init__(op, channels_inner=True, flat=True)
         self.grid = op.query_grid
         down, self.across = ((extent + (SIDE - 1)) // SIDE for extent in self.grid)
         self.tiles = down * self.across
@@ -57,19 +58,23 @@ class TiledRows(Rows):
 
 
 class Boxes:
-    """Stages: the windows' `bounds`, the `box`, and for each pixel of it `cell0`, `cell1` and `cells`: its row, its
-    column, and its place in the image or -1. Then a query's `own` channels, and those of the pixels `under` a box."""
+    """The box of each tile of queries.
 
-    def __init__(self, op: Any, rows: TiledRows, points: Points, chunk: int) -> None:
-        self.op, self.rows, self.points = op, rows, points
-        self.tiles: dict[str, Dim] = {"n": op.batch, **op.levels_axis, "b": rows.tiles}
+    Its stages are the windows' `bounds` and the `box`. For each pixel of that, `cell0`, `cell1` and `cells` hold its
+    row, its column, and its place in the image or -1. Then come a query's `own` channels, and those of the pixels
+    `under` a box.
+    """
+
+    def __init__(self, op: Any, operands: TiledOperands, points: Points, chunk: int) -> None:
+        self.op, self.operands, self.points = op, operands, points
+        self.tiles: dict[str, Dim] = {"n": op.batch, **op.levels_axis, "b": operands.tiles}
         self.pixels: dict[str, Dim] = {"m": (math.prod(op.size) + (chunk - 1)) // chunk, "p": chunk}
         self.channels = {"c": op.channels}
         bounds = greatest("bounds", self.tiles | {"e": 4}, {"j": TILE}, self._bound)
         self.box = stage("box", self.tiles | {"e": 5}, functools.partial(self._box, bounds, chunk))
         axes = self.tiles | self.pixels
-        self.cell = [stage(f"cell{i}", axes, functools.partial(self._cell, i)) for i in range(2)]
-        self.cells = stage("cells", axes, self._place)
+        self.cell = [stage(f"cell{i}", axes, functools.partial(self._cell, i), Role.BOX_POSITIONS) for i in range(2)]
+        self.cells = stage("cells", axes, self._place, Role.PIXEL_NUMBERS)
 
     def _start(self, index: Index, i: int) -> Expr:
         """Where a query's window starts."""
@@ -81,7 +86,7 @@ class Boxes:
         index, op = index | {"q": index["b"] * TILE + index["j"]}, self.op
         starts = [self._start(index, i) for i in range(2)]
         ends = [start + taps for start, taps in zip(starts, op.taps.values())]
-        meets = [tirx.all(ends[i] > 0, starts[i] < op.extent(self.rows, index, i)) for i in range(2)]
+        meets = [tirx.all(ends[i] > 0, starts[i] < op.extent(self.operands, index, i)) for i in range(2)]
         bound = _chosen(index["e"], [-starts[0], -starts[1], *ends])
         return tirx.Select(tirx.all(*meets), bound, -long(op.margin)).astype("int32")
 
@@ -90,7 +95,7 @@ class Boxes:
             return bounds[index | {"e": e}].astype("int64")
 
         top, left = (tirx.max(-bound(i), long(0)) for i in range(2))
-        bottom, right = (tirx.min(bound(2 + i), long(self.op.extent(self.rows, index, i))) for i in range(2))
+        bottom, right = (tirx.min(bound(2 + i), long(self.op.extent(self.operands, index, i))) for i in range(2))
         height, width = tirx.max(bottom - top, long(0)), tirx.max(right - left, long(1))
         return _chosen(index["e"], [top, left, width, height * width, (height * width + (chunk - 1)) // chunk])
 
@@ -100,7 +105,7 @@ class Boxes:
         return self.box[index | {"e": (TOP, LEFT)[i]}] + within_box
 
     def _place(self, index: Index) -> Expr:
-        place = self.op.pixel_index(self.rows, index, [self._cell(i, index) for i in range(2)])["x0"]
+        place = self.op.pixel_index(self.operands, index, [self._cell(i, index) for i in range(2)])["x0"]
         exists = index["m"] * self.pixels["p"] + index["p"] < self.box[index | {"e": PIXELS}]
         return tirx.Select(exists, place, long(-1))
 
@@ -112,52 +117,56 @@ class Boxes:
         return index["m"] < self.box[index | {"e": CHUNKS}]
 
     def _own(self) -> Array:
-        axes = {"n": self.op.batch, "g": self.op.groups, "q": self.rows.queries} | self.channels
-        return stage("own", axes, lambda index: self.rows.read("a")(self.rows.in_arrays(index)))
+        axes = {"n": self.op.batch, "g": self.op.groups, "q": self.operands.queries} | self.channels
+        return stage("own", axes, lambda index: self.operands.read("a")(self.operands.in_arrays(index)))
 
     def _under(self) -> Array:
         def pixel(index: Index) -> Expr:
-            return when([self.cells[index] >= 0], self.rows.read("b")(index | {"x0": self.cells[index]}))
+            return when([self.cells[index] >= 0], self.operands.read("b")(index | {"x0": self.cells[index]}))
 
         return stage("under", {"g": self.op.groups} | self.tiles | self.pixels | self.channels, pixel)
 
     def dots(self) -> Term:
-        """Stages: all the `products`, and the `dots` that keep some."""
+        """The dot product at each tap. The stage `products` has them all, and `dots` keeps those that lie in a
+        window."""
         own, under, op = self._own(), self._under(), self.op
-        axes = self.rows.per_query(op.levels_axis) | self.pixels
+        axes = self.operands.per_query(op.levels_axis) | self.pixels
         products = summed("products", axes, self.channels, lambda index: own[index] * under[_in_tile(index)])
 
         def needs(index: Index) -> list[Expr]:
             return [self._has_chunk(_in_tile(index)), self.cells[_in_tile(index)] >= 0]
 
         taps = {name: functools.partial(self._tap, i=i) for i, name in enumerate(op.taps)}
-        axes = self.rows.per_query(op.levels_axis | op.taps)
+        axes = self.operands.per_query(op.levels_axis | op.taps)
         return scattered("dots", axes, self.pixels, taps, products.__getitem__, needs).__getitem__
 
     def spread(self, weight: Term) -> Array:
-        """An image's gradient. Stages: `dense`, the taps' weights at the pixels of the box; and its `products` with
-        the other image. As in any dense product, a NaN in that image spreads through a weight of 0."""
-        op, rows = self.op, self.rows
+        """An image's gradient. The stages are `dense`, the taps' weights at the pixels of the box; and its `products`
+        with the other image. As in any dense product, a NaN in that image spreads through a weight of 0."""
+        op, operands = self.op, self.operands
 
         def at_pixel(index: Index) -> Expr:
             taps = {name: self._tap(index, i) for i, name in enumerate(op.taps)}
             return when([*map(within, taps.values(), op.taps.values())], weight(index | taps))
 
-        dense = stage("dense", rows.per_query(op.levels_axis) | self.pixels, at_pixel)
+        dense = stage("dense", operands.per_query(op.levels_axis) | self.pixels, at_pixel)
         return self._to_queries(dense) if op.result == "a" else self._to_pixels(dense)
 
     def _to_queries(self, dense: Array) -> Array:
-        under, rows = self._under(), self.rows
+        under, operands = self._under(), self.operands
 
         def term(index: Index) -> Expr:
             return when([self._has_chunk(_in_tile(index))], dense[index] * under[_in_tile(index)])
 
         products = summed(
-            "products", rows.per_query(self.op.levels_axis) | self.channels, self.pixels, term, sparse=True
+            "products", operands.per_query(self.op.levels_axis) | self.channels, self.pixels, term, sparse=True
         )
-        axes = {"x0" if name == "q" else name: extent for name, extent in rows.output.axes.items()}
-        over, places = self.op.levels_axis | {"q": rows.queries}, {"x0": lambda index: rows.in_arrays(index)["q"]}
-        return scattered("out", axes, over, places, products.__getitem__, rows.is_real)
+        axes = {"x0" if name == "q" else name: extent for name, extent in operands.output.axes.items()}
+        over, places = (
+            self.op.levels_axis | {"q": operands.queries},
+            {"x0": lambda index: operands.in_arrays(index)["q"]},
+        )
+        return scattered("out", axes, over, places, products.__getitem__, operands.is_real)
 
     def _to_pixels(self, dense: Array) -> Array:
         own = self._own()
@@ -169,9 +178,9 @@ class Boxes:
         products = summed(
             "products", {"g": self.op.groups} | self.tiles | self.pixels | self.channels, {"j": TILE}, term
         )
-        over, places = self.op.levels_axis | {"b": self.rows.tiles} | self.pixels, {"x0": self.cells.__getitem__}
+        over, places = self.op.levels_axis | {"b": self.operands.tiles} | self.pixels, {"x0": self.cells.__getitem__}
         return scattered(
-            "out", self.rows.output.axes, over, places, products.__getitem__, lambda at: [self._has_chunk(at)]
+            "out", self.operands.output.axes, over, places, products.__getitem__, lambda at: [self._has_chunk(at)]
         )
 
 

@@ -5,10 +5,12 @@ from typing import Any, ClassVar
 
 from ...core.geometry import Dim
 from ...core.op import Buffer, Gradient
+from ..algorithms import Algorithm
+from ..parts.roles import Role
 from ..parts.stages import Array, Expr, Index, stage, summed
-from .between import Points
 from .deformable import DeformableColumns
-from .rows import Rows
+from .interpolation import Points
+from .operands import Operands
 
 
 class DeformableConvolution(DeformableColumns, name="deformable_convolution"):
@@ -47,7 +49,8 @@ class DeformableConvolution(DeformableColumns, name="deformable_convolution"):
 
     @property
     def algorithms(self) -> dict[str, Callable[..., list[Array]]]:
-        return {name: each for name, each in super().algorithms.items() if not name.startswith("flat")}
+        every = super().algorithms
+        return {name: every[name] for name in (Algorithm.CHANNELS_INNER, Algorithm.DIRECT)}
 
     @property
     def flops(self) -> Dim:
@@ -63,24 +66,26 @@ class DeformableConvolution(DeformableColumns, name="deformable_convolution"):
         if not counts or self.groups * self.channels % self.filter_groups or self.reduced:
             raise ValueError(f"{self.filter_groups!r} groups of {self.filters!r} filters do not suit these columns")
 
-    def portable(self, *inputs: Any) -> list[Any]:
+    def to_onnx(self, *inputs: Any) -> list[Any]:
         raise ValueError(f"{self.name} has no form in ONNX")
 
-    def stages(self, rows: Rows, *words: Any) -> list[Array]:
-        """Stages: those of `sample` up to its `sums`, the `columns` that copy them, and their `products`."""
-        points = Points(self, rows)
+    def stages(self, operands: Operands, *words: Any) -> list[Array]:
+        """The stages are those of `sample` up to its `sums`, the `columns` that copy them, and their `products`."""
+        points = Points(self, operands)
         leading, queries = {"n": self.batch, "g": self.groups, "k": self.taps}, {"q": self.points}
         axes = leading | {"c": self.channels} | queries
-        weight, window = self.weighted_shares(rows, points.own_shares()), self.window_of(rows, points)
-        sums = rows.mixed("sums", leading | queries | axes if rows.dense else axes, weight, "image", window)
-        columns, filters = stage("columns", axes, sums.__getitem__, whole=True), rows.read("filters")
+        weight, window = self.weighted_shares(operands, points.own_shares()), self.window_of(operands, points)
+        sums = operands.mixed(
+            "sums", leading | queries | axes if operands.channels_inner else axes, weight, "image", window
+        )
+        columns, filters = stage("columns", axes, sums.__getitem__, Role.COLUMNS, whole=True), operands.read("filters")
 
         def term(index: Index) -> Expr:
             channel = index["h"] * self.depth + index["d"]
             return filters(index) * columns[index | {"g": channel // self.channels, "c": channel % self.channels}]
 
         def with_bias(index: Index) -> Expr:
-            return products[index] + rows.read("bias")(index) if self.biased else products[index]
+            return products[index] + operands.read("bias")(index) if self.biased else products[index]
 
         products = summed("products", self.output.axes, {"d": self.depth, "k": self.taps}, term)
-        return [rows.out(with_bias)]
+        return [operands.out(with_bias)]

@@ -11,12 +11,12 @@ import numpy as np
 
 from ...core.geometry import Dim
 from ...core.op import Buffer, Op
-from ..parts.late import tirx
+from ..onnx import layers
+from ..parts.lazy_tvm import tirx
 from ..parts.padding import source
 from ..parts.stages import Array, Expr, Index, by_range, long, placeholder
-from ..portable import layers
-from .form import FLOATS
-from .rows import Rows, raveled
+from .multilinear import FLOATS
+from .operands import Operands, raveled
 from .sample import Sample
 
 
@@ -30,12 +30,12 @@ class _Layer(Sample):
     def type_of_weights(self) -> str:
         return self.weights_type
 
-    def portable(self, *inputs: Any) -> list[Any]:
+    def to_onnx(self, *inputs: Any) -> list[Any]:
         if (self.result, self.directions) != ("values", 0):
-            return Op.portable(self)
-        return [self.in_onnx(*inputs)]
+            return Op.to_onnx(self)
+        return [self.forward_to_onnx(*inputs)]
 
-    def in_onnx(self, *inputs: Any) -> Any:
+    def forward_to_onnx(self, *inputs: Any) -> Any:
         raise NotImplementedError
 
 
@@ -74,11 +74,19 @@ class DeformableAttention(_Layer, name="deformable_attention"):
             return placeholder(buffer)
         return placeholder(Buffer(buffer.name, "int32", buffer.axes | {"h": 2}))
 
-    def _shapes(self, rows: Rows) -> list[list[Expr]]:
+    def _shapes(self, operands: Operands) -> list[list[Expr]]:
         if self.shapes:
             return [[*map(long, shape)] for shape in self.shapes]
-        table, levels = rows.inputs["shapes"], range(len(self.counts))
+        table, levels = operands.inputs["shapes"], range(len(self.counts))
         return [[table[{"l": level, "j": j, "h": 0}].astype("int64") for j in range(2)] for level in levels]
+
+    def _too_long(self, operands: Operands) -> list[Expr]:
+        """The conditions for a side in the table to need its upper half, which `_shapes` does not read."""
+        if self.shapes:
+            return []
+        sides = itertools.product(range(len(self.counts)), range(2))
+        halves = (operands.inputs["shapes"][{"l": level, "j": j, "h": 1}] for level, j in sides)
+        return [tirx.NE(functools.reduce(tirx.bitwise_or, halves), tirx.const(0, "int32"))]
 
     def _of_level(self, index: Index, values: list[Expr]) -> Expr:
         return by_range(index["k"], itertools.accumulate(self.counts), values)
@@ -86,28 +94,28 @@ class DeformableAttention(_Layer, name="deformable_attention"):
     def component(self, i: int) -> int:
         return 1 - i
 
-    def extent(self, rows: Rows, index: Index, i: int) -> Dim:
-        return self._of_level(index, [shape[i] for shape in self._shapes(rows)])
+    def extent(self, operands: Operands, index: Index, i: int) -> Dim:
+        return self._of_level(index, [shape[i] for shape in self._shapes(operands)])
 
-    def gain(self, rows: Rows, index: Index, i: int) -> Expr:
-        return self.extent(rows, index, i).astype(self.position_type)
+    def gain(self, operands: Operands, index: Index, i: int) -> Expr:
+        return self.extent(operands, index, i).astype(self.position_type)
 
-    def position(self, rows: Rows, index: Index, i: int, coordinate: Expr) -> Expr:
-        shapes = self._shapes(rows)
+    def position(self, operands: Operands, index: Index, i: int, coordinate: Expr) -> Expr:
+        shapes = self._shapes(operands)
         total = functools.reduce(tirx.Add, (height * width for height, width in shapes))
         shortest = functools.reduce(tirx.min, (side for shape in shapes for side in shape))
         gap = total - self.size[0]
-        is_wrong = tirx.max(tirx.max(gap, -gap), 1 - shortest) > 0
+        is_wrong = tirx.any(tirx.max(tirx.max(gap, -gap), 1 - shortest) > 0, *self._too_long(operands))
         half, nan = (tirx.const(each, self.position_type) for each in (0.5, math.nan))
-        return coordinate * self.gain(rows, index, i) - tirx.Select(is_wrong, nan, half)
+        return coordinate * self.gain(operands, index, i) - tirx.Select(is_wrong, nan, half)
 
-    def pixel_index(self, rows: Rows, index: Index, positions: list[Expr]) -> Index:
-        areas = [height * width for height, width in self._shapes(rows)]
+    def pixel_index(self, operands: Operands, index: Index, positions: list[Expr]) -> Index:
+        areas = [height * width for height, width in self._shapes(operands)]
         start = self._of_level(index, [*itertools.accumulate(areas[:-1], initial=long(0))])
-        pixel = start + raveled(positions, [self.extent(rows, index, i) for i in range(2)])
-        return {"x0": source(pixel, self.size[0], "replicate")}  # even if the shapes are wrong
+        pixel = start + raveled(positions, [self.extent(operands, index, i) for i in range(2)])
+        return {"x0": source(pixel, self.size[0], "replicate")}  # It stays in the image even if the shapes are wrong.
 
-    def numbers_its_pixels(self, rows: Rows) -> bool:
+    def numbers_its_pixels(self, operands: Operands) -> bool:
         return True
 
     def check_fields(self) -> None:
@@ -120,17 +128,17 @@ class DeformableAttention(_Layer, name="deformable_attention"):
         if self.shapes and (len(areas), sum(areas)) != (len(self.counts), self.size[0]):
             raise ValueError(f"the levels' shapes must add up to the {self.size[0]} pixels, got {self.shapes}")
 
-    def sample(self, buffer: Buffer, generator: np.random.Generator) -> np.ndarray:
+    def example_input(self, buffer: Buffer, generator: np.random.Generator) -> np.ndarray:
         """The queries sweep a square, and their points lie near them. Multiples of 1/256 keep sums exact."""
         if buffer.name == "shapes":
             return np.array(self.shapes or _pyramid_of(self.size[0], len(self.counts)))
         if buffer.name != "positions":
-            return super().sample(buffer, generator)
+            return super().example_input(buffer, generator)
         side = math.isqrt(self.points) + 1
         own = np.stack(np.divmod(np.arange(self.points), side)[::-1], -1) * 256 // side
         return (own[:, None, None] + generator.integers(-12, 13, buffer.shape)) / 256
 
-    def in_onnx(self, *inputs: Any) -> Any:
+    def forward_to_onnx(self, *inputs: Any) -> Any:
         return layers.deformable_attention(self, *inputs)
 
 
@@ -152,9 +160,10 @@ class DeformableColumns(_Layer, name="deformable_columns"):
 
     width: Dim = 1
     first_row: Dim = 0
-    window: tuple[tuple[int, int, int, int], ...] = ()  # for each axis: the kernel size, stride, padding and dilation
+    # Each axis has a kernel size, a stride, a padding and a dilation.
+    window: tuple[tuple[int, int, int, int], ...] = ()
 
-    def position(self, rows: Rows, index: Index, i: int, coordinate: Expr) -> Expr:
+    def position(self, operands: Operands, index: Index, i: int, coordinate: Expr) -> Expr:
         (_, stride, padding, dilation), columns = self.window[i], self.window[1][0]
         width = tirx.max(long(self.width), long(1))
         window = index["q"] % width if i else index["q"] // width + self.first_row
@@ -180,10 +189,10 @@ class DeformableColumns(_Layer, name="deformable_columns"):
         if not (whole and len(self.window) == self.rank == 2 and self.window[0][0] * self.window[1][0] == self.taps):
             raise ValueError(f"window must hold 4 integers for each of 2 axes, and {self.taps} taps; got {self.window}")
 
-    def sample(self, buffer: Buffer, generator: np.random.Generator) -> np.ndarray:
+    def example_input(self, buffer: Buffer, generator: np.random.Generator) -> np.ndarray:
         if buffer.name == "positions":
             return generator.integers(-8, 9, buffer.shape) / 4
-        return super().sample(buffer, generator)
+        return super().example_input(buffer, generator)
 
-    def in_onnx(self, *inputs: Any) -> Any:
+    def forward_to_onnx(self, *inputs: Any) -> Any:
         return layers.deformable_columns(self, *inputs)

@@ -7,14 +7,16 @@ from typing import Any, ClassVar, Self
 
 from ...core.geometry import Dim
 from ...core.op import Buffer
-from ..parts.late import tirx
+from ..algorithms import Algorithm
+from ..onnx import moving
+from ..parts.lazy_tvm import tirx
+from ..parts.roles import Role
 from ..parts.stages import Array, Expr, Index, Term, long, stage, summed, when, within
-from ..portable import moving
-from .between import Interpolating, Points
-from .boxes import TILE, Boxes, TiledRows
-from .rows import Rows, Window
+from .boxes import TILE, Boxes, TiledOperands
+from .interpolation import Interpolating, Points
+from .operands import Operands, Window
 
-MOST_BOXED_TAPS = 100  # a tile holds the dot products of all its taps at once
+MOST_BOXED_TAPS = 100  # A tile holds the dot products of all its taps at once.
 
 
 class Lookup(Interpolating, name="lookup"):
@@ -23,7 +25,7 @@ class Lookup(Interpolating, name="lookup"):
 
     images: ClassVar[tuple[str, ...]] = "a", "b"
 
-    shifts: tuple[tuple[int, int, int], ...] = ()  # for each axis: the first, the step and their number
+    shifts: tuple[tuple[int, int, int], ...] = ()  # Each axis has a first shift, a step and a count.
     normalize: bool = False
     channels_last: bool = False
 
@@ -67,7 +69,7 @@ class Lookup(Interpolating, name="lookup"):
         return max(abs(first) + abs(step) * count for first, step, count in self.shifts) + 1
 
     def offset(self, i: int, tap: Any) -> Any:
-        """From a query's corner."""
+        """How far a tap lies from its query's corner."""
         first, step, _ = self.shifts[i]
         return first + (tap if step == 1 else tap // 2 * step + tap % 2)
 
@@ -81,8 +83,8 @@ class Lookup(Interpolating, name="lookup"):
             raise ValueError(f"shifts must hold a first, a step and a count for each axis, got {self.shifts}")
         super().check_fields()
 
-    def portable(self, *inputs: Any) -> list[Any]:
-        return [moving.lookup(self, *inputs)] if (self.result, self.directions) == ("costs", 0) else super().portable()
+    def to_onnx(self, *inputs: Any) -> list[Any]:
+        return [moving.lookup(self, *inputs)] if (self.result, self.directions) == ("costs", 0) else super().to_onnx()
 
     @property
     def query_grid(self) -> tuple[Dim, ...] | None:
@@ -99,67 +101,64 @@ class Lookup(Interpolating, name="lookup"):
     def algorithms(self) -> dict[str, Callable[..., list[Array]]]:
         is_square = self.rank == 2 and self.hops == [1, 1] and math.prod(self.taps.values()) <= MOST_BOXED_TAPS
         is_plain = self.pad_mode == "zeros" and not (self.directions or self.ordered) and self.dtype != "float64"
-        if (
-            is_square
-            and is_plain
-            and self.channels % 32 == 0
-            and self.result in self.results_by_boxes
-            and self.query_grid
-        ):
-            return {"boxes": self._define_by_boxes} | super().algorithms
+        fills_tiles = self.channels % 32 == 0 and self.query_grid
+        if is_square and is_plain and fills_tiles and self.result in self.results_by_boxes:
+            return {Algorithm.BOX_PRODUCTS: self._define_by_boxes} | super().algorithms
         return super().algorithms
 
     def _define_by_boxes(self, *words: Any) -> list[Array]:
-        rows = TiledRows(self)
-        points = Points(self, rows)
+        operands = TiledOperands(self)
+        points = Points(self, operands)
         shares = points.own_shares()
         if self.result == "costs":
-            result = rows.out(self._costs(rows, shares, Boxes(self, rows, points, 2 * TILE).dots()))
+            result = operands.out(self._costs(operands, shares, Boxes(self, operands, points, 2 * TILE).dots()))
         else:
-            result = Boxes(self, rows, points, TILE).spread(self._weights(rows, shares))
-        return [*rows.inputs.values(), result]
+            result = Boxes(self, operands, points, TILE).spread(self._weights(operands, shares))
+        return [*operands.inputs.values(), result]
 
-    def stages(self, rows: Rows, *words: Any) -> list[Array]:
-        """Stages: those of `Points` and the `shares`; then `dots` at the taps, or for an image's gradient the taps'
-        `weights`."""
-        points = Points(self, rows)
+    def stages(self, operands: Operands, *words: Any) -> list[Array]:
+        """The stages are those of `Points` and the `shares`; then `dots` at the taps, or for an image's gradient the
+        taps' `weights`."""
+        points = Points(self, operands)
         shares, taps = points.own_shares(), {**self.levels_axis, **self.taps}
         window = points.window(taps, lambda index, i: self.offset(i, index[f"t{i}"]))
         if self.result in self.images:
-            weights = stage("weights", rows.per_query(window.taps), self._weights(rows, shares))
-            return [self.spread(rows, weights.__getitem__, window)]
+            weights = stage("weights", operands.per_query(window.taps), self._weights(operands, shares))
+            return [self.spread(operands, weights.__getitem__, window)]
 
-        cost = self._costs(rows, shares, self.dots(rows, window))
+        cost = self._costs(operands, shares, self.dots(operands, window))
         if self.result == "costs":
-            return [rows.out(cost)]
-        given = rows.read("costs")
+            return [operands.out(cost)]
+        given = operands.read("costs")
         over: dict[str, Dim] = {"g": self.groups, **self.levels_axis, **self.counts}
-        sums = summed("sums", self.output.axes, over, lambda index: given(index) * cost(index))
-        return [rows.out(sums.__getitem__)]
+        sums = summed("sums", self.output.axes, over, lambda index: given(index) * cost(index), role=Role.SUMS)
+        return [operands.out(sums.__getitem__)]
 
-    def _total(self, rows: Rows, terms: Iterable[Expr]) -> Expr:
+    def _total(self, operands: Operands, terms: Iterable[Expr]) -> Expr:
         found = functools.reduce(tirx.Add, terms)
-        return found * tirx.const(1 / self.channels, rows.real) if self.normalize else found
+        return found * tirx.const(1 / self.channels, operands.real) if self.normalize else found
 
-    def _costs(self, rows: Rows, shares: Array, dots: Term) -> Term:
-        """Each is between the `dots` of some taps."""
+    def _costs(self, operands: Operands, shares: Array, dots: Term) -> Term:
+        """Each cost is interpolated between the `dots` of some taps."""
 
         def at_corner(index: Index) -> Expr:
             taps = {f"t{i}": index[f"s{i}"] * long(hop) + index[f"u{i}"] for i, hop in enumerate(self.hops)}
             return shares[index] * dots(index | taps)
 
-        return lambda index: self._total(rows, (at_corner(index | corner) for corner in self.corners))
+        return lambda index: self._total(operands, (at_corner(index | corner) for corner in self.corners))
 
-    def _weights(self, rows: Rows, shares: Array) -> Term:
-        """The other way round: what a tap gets from the costs around it."""
+    def _weights(self, operands: Operands, shares: Array) -> Term:
+        """The adjoint of `_costs`: what a tap gets from the costs around it."""
 
         def stored(index: Index) -> Expr:
-            return when(rows.is_real(index), rows.read("costs")(rows.in_arrays(index)))
+            return when(operands.is_real(index), operands.read("costs")(operands.in_arrays(index)))
 
         # Each cost is read for several taps, so it may have a stage of its own.
-        costs = (
-            stage("given", rows.per_query(self.levels_axis | self.counts), stored).__getitem__ if rows.flat else stored
-        )
+        costs: Term = stored
+        if operands.flat:
+            costs = stage(
+                "given", operands.per_query(self.levels_axis | self.counts), stored, Role.PLAIN_COPY
+            ).__getitem__
 
         def reaching(index: Index) -> Expr:
             """The cost of which this tap is that corner."""
@@ -169,14 +168,14 @@ class Lookup(Interpolating, name="lookup"):
             exists += [gap % hop <= 0 for gap, hop in zip(gaps, self.hops) if hop > 1]
             return when(exists, shares[index] * costs(index | at))
 
-        return lambda index: self._total(rows, (reaching(index | corner) for corner in self.corners))
+        return lambda index: self._total(operands, (reaching(index | corner) for corner in self.corners))
 
-    def dots(self, rows: Rows, window: Window) -> Term:
+    def dots(self, operands: Operands, window: Window) -> Term:
         """The cost at each tap."""
-        return rows.dots("dots", "a", "b", window)
+        return operands.dots("dots", "a", "b", window)
 
-    def spread(self, rows: Rows, weight: Term, window: Window) -> Array:
+    def spread(self, operands: Operands, weight: Term, window: Window) -> Array:
         """An image's gradient, from those of the `dots`."""
         if self.result == "a":
-            return rows.mix(weight, "b", window)
-        return rows.scatter(weight, rows.read("a"), window)
+            return operands.mix(weight, "b", window)
+        return operands.scatter(weight, operands.read("a"), window)

@@ -8,17 +8,17 @@ from typing import Any, ClassVar, NamedTuple
 from ...core.dtypes import real_type
 from ...core.geometry import Dim
 from ...core.op import Buffer, Gradient, Op
-from ..parts.late import tirx
+from ..onnx import layers
+from ..parts.lazy_tvm import tirx
 from ..parts.numerics import narrow, widen
 from ..parts.stages import Array, Expr, Index, Term, long, placeholder, stage, summed, when
-from ..portable import layers
-from .form import FLOATS
-from .rows import raveled
+from .multilinear import FLOATS
+from .operands import raveled
 
 
 class Level(NamedTuple):
     start: Dim
-    size: tuple[Dim, ...]  # a pixel that is left over is dropped
+    size: tuple[Dim, ...]  # A pixel that is left over is dropped.
 
 
 def levels_of(size: tuple[Dim, ...], count: int) -> list[Level]:
@@ -43,8 +43,8 @@ class Pyramid(Op, name="pyramid"):
     rows: Dim
     size: tuple[Dim, ...]
     levels: int
-    scaled: bool = False  # whether it is divided by the root of the channels
-    channels_last: bool = False  # of the pyramid
+    scaled: bool = False  # If so, it is divided by the root of the channels.
+    channels_last: bool = False  # This is the pyramid's layout. The image's channels always come first.
     adjoint: bool = False
 
     @property
@@ -82,8 +82,8 @@ class Pyramid(Op, name="pyramid"):
         if not (counts and self.dtype in FLOATS and len(self.size) in (1, 2) and min(self.size) >> self.levels - 1 > 0):
             raise ValueError(f"a pyramid of {self.levels} levels needs floats in 1 or 2 axes, got the size {self.size}")
 
-    def portable(self, *inputs: Any) -> list[Any]:
-        return super().portable() if self.adjoint else [layers.pyramid(self, *inputs)]
+    def to_onnx(self, *inputs: Any) -> list[Any]:
+        return super().to_onnx() if self.adjoint else [layers.pyramid(self, *inputs)]
 
     def define(self, *words: Any) -> list[Array]:
         given, real = placeholder(self.inputs[0]), real_type(self.dtype)
@@ -95,9 +95,9 @@ class Pyramid(Op, name="pyramid"):
         return [given, stage("out", self.output.axes, lambda index: narrow(element(index), self.output.dtype))]
 
     def _pooled(self, image: Term) -> Term:
-        """Stages: `levelI`, for each but the first."""
+        """An element of the pyramid. Each level but the first has a stage, `levelI`."""
         levels, readers, rank = levels_of(self.size, self.levels), [image], len(self.size)
-        share = tirx.const(0.5**rank, real_type(self.dtype))  # it comes first, as the sum could overflow
+        share = tirx.const(0.5**rank, real_type(self.dtype))  # It comes first, as the sum could overflow.
 
         def term(finer: Term, index: Index) -> Expr:
             return share * finer(index | {f"x{i}": 2 * index[f"x{i}"] + index[f"u{i}"] for i in range(rank)})

@@ -9,13 +9,14 @@ import numpy as np
 from ...core.dtypes import real_type
 from ...core.geometry import Dim
 from ...core.op import Buffer, Op
-from ..parts.late import tirx
+from ..onnx import layers
+from ..parts.lazy_tvm import tirx
+from ..parts.roles import Role
 from ..parts.stages import Array, Expr, Index, Term, by_range, long, scattered, stage, when
-from ..portable import layers
-from .form import FLOATS
 from .lookup import Lookup
+from .multilinear import FLOATS
+from .operands import Operands, Window, raveled
 from .pyramid import length_of, levels_of
-from .rows import Rows, Window, raveled
 
 
 class _InPyramid(Lookup):
@@ -58,20 +59,20 @@ class _InPyramid(Lookup):
     def component(self, i: int) -> int:
         return self.rank - 1 - i
 
-    def gain(self, rows: Rows, index: Index, i: int) -> Expr:
+    def gain(self, operands: Operands, index: Index, i: int) -> Expr:
         coarsest = self.levels - 1
         steps = self._of_level(index, [2 ** (coarsest - level) for level in range(self.levels)])
         return steps.astype(self.position_type) * tirx.const(0.5**coarsest, self.position_type)
 
-    def position(self, rows: Rows, index: Index, i: int, coordinate: Expr) -> Expr:
-        return coordinate * self.gain(rows, index, i)
+    def position(self, operands: Operands, index: Index, i: int, coordinate: Expr) -> Expr:
+        return coordinate * self.gain(operands, index, i)
 
-    def extent(self, rows: Rows, index: Index, i: int) -> Dim:
+    def extent(self, operands: Operands, index: Index, i: int) -> Dim:
         return self._of_level(index, [level.size[i] for level in levels_of(self.size, self.levels)])
 
-    def pixel_index(self, rows: Rows, index: Index, positions: list[Expr]) -> Index:
+    def pixel_index(self, operands: Operands, index: Index, positions: list[Expr]) -> Index:
         start = self._of_level(index, [level.start for level in levels_of(self.size, self.levels)])
-        return {"x0": start + raveled(positions, [self.extent(rows, index, i) for i in range(self.rank)])}
+        return {"x0": start + raveled(positions, [self.extent(operands, index, i) for i in range(self.rank)])}
 
     def check_fields(self) -> None:
         super().check_fields()
@@ -80,15 +81,15 @@ class _InPyramid(Lookup):
         if self.rank > self.components:
             raise ValueError(f"{self.components} components cannot give a place in {self.rank} axes")
 
-    def sample(self, buffer: Buffer, generator: np.random.Generator) -> np.ndarray:
+    def example_input(self, buffer: Buffer, generator: np.random.Generator) -> np.ndarray:
         if buffer.name != "centres":
-            return super().sample(buffer, generator)
+            return super().example_input(buffer, generator)
         rows, columns = np.divmod(np.arange(self.points), self.size[-1])
         return np.stack([columns, rows])[: self.components] + generator.integers(-4, 5, buffer.shape) / 2
 
-    def portable(self, *inputs: Any) -> list[Any]:
+    def to_onnx(self, *inputs: Any) -> list[Any]:
         if (self.result, self.directions) != ("costs", 0):
-            return Op.portable(self)
+            return Op.to_onnx(self)
         return [layers.pyramid_lookup(self, *inputs)]
 
 
@@ -121,19 +122,19 @@ class PyramidLookup(_InPyramid, name="pyramid_lookup"):
 
     @property
     def slots(self) -> list[Buffer]:
-        real, is_free = real_type(self.dtype), self.pyramids is None or self.length is None
+        real, is_dynamic = real_type(self.dtype), self.pyramids is None or self.length is None
         return [
             self.costs,
             Buffer("a", real, self.channels_at({"q": self.points}, True)),
-            Buffer("b", real, self.channels_at({"x0": None if is_free else self.pyramids * self.length}, True)),
+            Buffer("b", real, self.channels_at({"x0": None if is_dynamic else self.pyramids * self.length}, True)),
             *self.direction_slots,
         ]
 
-    def pixel_index(self, rows: Rows, index: Index, positions: list[Expr]) -> Index:
+    def pixel_index(self, operands: Operands, index: Index, positions: list[Expr]) -> Index:
         if self.rank == 2:
-            return super().pixel_index(rows, index, positions)
+            return super().pixel_index(operands, index, positions)
         row = index["q"] // tirx.max(long(self.width), long(1))
-        return {"x0": row * self.length + super().pixel_index(rows, index, positions)["x0"]}
+        return {"x0": row * self.length + super().pixel_index(operands, index, positions)["x0"]}
 
     def check_fields(self) -> None:
         super().check_fields()
@@ -167,13 +168,13 @@ class PairsLookup(_InPyramid, name="pairs_lookup"):
             return super().nbytes
         return self.costs.nbytes + self.costs.nbytes * self.terms // (self.levels * math.prod(self.counts.values()))
 
-    def dots(self, rows: Rows, window: Window) -> Term:
+    def dots(self, operands: Operands, window: Window) -> Term:
         def stored(index: Index) -> Expr:
-            return when(window.conditions(index), rows.read("pairs")(window.pixel(index)))
+            return when(window.conditions(index), operands.read("pairs")(window.pixel(index)))
 
-        return stage("dots", rows.per_query(window.taps), stored).__getitem__
+        return stage("dots", operands.per_query(window.taps), stored, Role.PLAIN_COPY).__getitem__
 
-    def spread(self, rows: Rows, weight: Term, window: Window) -> Array:
+    def spread(self, operands: Operands, weight: Term, window: Window) -> Array:
         places = {"x0": lambda index: window.place(index)["x0"]}
         return scattered("out", self.output.axes, {"g": 1} | window.taps, places, weight, window.conditions)
 

@@ -9,13 +9,12 @@ import numpy as np
 from ...core.dtypes import real_type
 from ...core.geometry import Dim
 from ...core.op import Buffer, Gradient
-from ..parts.late import tirx
-from ..parts.stages import Array, Expr, Index, Term, long, stage, when
-from ..portable import moving
-from .between import Interpolating, Points
-from .rows import Rows, Window
-
-OWN = "own_"  # it starts the names of the stages that only the gradients of the weights and positions need
+from ..onnx import moving
+from ..parts.lazy_tvm import tirx
+from ..parts.roles import Role
+from ..parts.stages import Array, Expr, Index, Term, long, when
+from .interpolation import Interpolating, Points
+from .operands import Operands, Window
 
 
 class Sample(Interpolating, name="sample"):
@@ -27,7 +26,7 @@ class Sample(Interpolating, name="sample"):
     taps: int = 1
     weighted: bool = False
     reduced: bool = False
-    channels_last: bool = False  # of the image
+    channels_last: bool = False  # This is the image's layout, and the next field is that of the values.
     values_last: bool = False
 
     @property
@@ -61,10 +60,6 @@ class Sample(Interpolating, name="sample"):
             return None
         return Gradient(self.replace(result="all"), ("d_out", *(buffer.name for buffer in self.inputs)))
 
-    def all_gradients_pay(self, on_gpu: bool) -> bool:
-        """On a CPU, only the weights and the positions share their reads."""
-        return on_gpu or self.weighted
-
     @property
     def places(self) -> list[Buffer]:
         axes = {"n": self.batch, "g": self.groups, "k": self.taps, "i": self.rank, "q": self.points}
@@ -87,72 +82,79 @@ class Sample(Interpolating, name="sample"):
             raise ValueError(f"taps must be a positive integer, got {self.taps!r}")
         super().check_fields()
 
-    def sample(self, buffer: Buffer, generator: np.random.Generator) -> np.ndarray:
-        values = super().sample(buffer, generator)
+    def example_input(self, buffer: Buffer, generator: np.random.Generator) -> np.ndarray:
+        values = super().example_input(buffer, generator)
         return values if buffer.name != "weights" else values // 2
 
-    def portable(self, *inputs: Any) -> list[Any]:
+    def to_onnx(self, *inputs: Any) -> list[Any]:
         if self.directions or self.result in ("weights", "all"):
-            return super().portable()
+            return super().to_onnx()
         return [(moving.splat if self.scatters else moving.sample)(self, *inputs)]
 
-    def stages(self, rows: Rows, *words: Any) -> list[Array]:
-        """Stages: those of `Points`, the `shares`, perhaps `pixels` and `weighted`, and for a gradient that has no
-        channels the `dots`."""
-        points = Points(self, rows)
-        window = self.window_of(rows, points)
+    def stages(self, operands: Operands, *words: Any) -> list[Array]:
+        """The stages are those of `Points`, the `shares`, perhaps `pixels` and `weighted`, and for a gradient that has
+        no channels the `dots`."""
+        points = Points(self, operands)
+        window = self.window_of(operands, points)
         if self.result == "all":
-            return self._all_gradients(rows, points, window)
+            return self._all_gradients(operands, points, window)
         shares = points.own_shares()
         if self.result == "values":
-            return [rows.mix(self.weighted_shares(rows, shares), "image", window)]
+            return [operands.mix(self.weighted_shares(operands, shares), "image", window)]
         if self.result == "image":
-            return [rows.scatter(self.weighted_shares(rows, shares), rows.read("values"), window)]
-        dots = rows.dots("dots", "values", "image", window)
-        return [rows.out(self._interpolated(rows, dots, shares, self.weighted and self.result != "weights"))]
+            return [operands.scatter(self.weighted_shares(operands, shares), operands.read("values"), window)]
+        dots = operands.dots("dots", "values", "image", window)
+        return [operands.out(self._interpolated(operands, dots, shares, self.weighted and self.result != "weights"))]
 
-    def window_of(self, rows: Rows, points: Points) -> Window:
+    def window_of(self, operands: Operands, points: Points) -> Window:
         taps = {"k": self.taps} | {f"u{i}": 2 for i in range(self.rank)}
         window = points.window(taps, lambda index, i: index[f"u{i}"])
-        return self._numbered(rows, window) if self.numbers_its_pixels(rows) else window
+        return self._numbered(operands, window) if self.numbers_its_pixels(operands) else window
 
-    def numbers_its_pixels(self, rows: Rows) -> bool:
-        return rows.flat
+    def numbers_its_pixels(self, operands: Operands) -> bool:
+        return operands.flat
 
-    def _all_gradients(self, rows: Rows, points: Points, window: Window) -> list[Array]:
+    def _all_gradients(self, operands: Operands, points: Points, window: Window) -> list[Array]:
         """A point at NaN is left out of the window, and keeps NaN in its shares. So it adds nothing to the image's
         gradient, and has NaN for its own."""
         shares = points.shares("shares", [], "", False)
-        d_image = rows.scatter(self.weighted_shares(rows, shares), rows.read("values"), window)
-        if not rows.flat:  # the scatter then has tasks of its own, which take all the queries in order
-            rows = rows.again(OWN)
-            points = Points(self, rows)
-            shares, window = points.shares("shares", [], "", False), self.window_of(rows, points)
+        d_image = operands.scatter(self.weighted_shares(operands, shares), operands.read("values"), window)
+        if not operands.flat:  # The scatter then has tasks of its own, which take all the queries in order.
+            operands = operands.for_second_pass()
+            points = Points(self, operands)
+            shares, window = points.shares("shares", [], "", False), self.window_of(operands, points)
         dots, slopes = (
-            rows.dots(f"{rows.prefix}dots", "values", "image", window),
+            operands.dots("dots", "values", "image", window),
             points.shares("slopes", ["out"], "out", False),
         )
-        d_positions = rows.out(self._interpolated(rows, dots, slopes, self.weighted), -1)
-        d_weights = [rows.out(self._interpolated(rows, dots, shares, False), 1)] if self.weighted else []
-        return [*d_weights, d_positions, d_image]  # the image comes last, as a later pass may copy its sums
+        d_positions = operands.out(self._interpolated(operands, dots, slopes, self.weighted), -1)
+        d_weights = [operands.out(self._interpolated(operands, dots, shares, False), 1)] if self.weighted else []
+        return [*d_weights, d_positions, d_image]  # The image comes last, as a later pass may copy its sums.
 
-    def _interpolated(self, rows: Rows, dots: Term, shares: Array, weighted: bool) -> Term:
+    def _interpolated(self, operands: Operands, dots: Term, shares: Array, weighted: bool) -> Term:
         def total(index: Index) -> Expr:
             found = functools.reduce(tirx.Add, (shares[index | u] * dots(index | u) for u in self.corners))
-            return found * rows.read("weights")(index) if weighted else found
+            return found * operands.read("weights")(index) if weighted else found
 
         return total
 
-    def weighted_shares(self, rows: Rows, shares: Array) -> Term:
+    def weighted_shares(self, operands: Operands, shares: Array) -> Term:
         def weighted(index: Index) -> Expr:
-            return shares[index] * rows.read("weights")(index) if self.weighted else shares[index]
+            return shares[index] * operands.read("weights")(index) if self.weighted else shares[index]
 
-        return self._by_corner(rows, "weighted", weighted) if self.weighted or rows.flat else weighted
+        return (
+            self._by_corner(operands, "weighted", Role.WEIGHTED_SHARES, weighted)
+            if self.weighted or operands.flat
+            else weighted
+        )
 
-    def _numbered(self, rows: Rows, window: Window) -> Window:
+    def _numbered(self, operands: Operands, window: Window) -> Window:
         """The window, with each tap's pixel worked out once for all its channels. -1 is a tap that does not count."""
         pixel = self._by_corner(
-            rows, "pixels", lambda at: when(window.conditions(at), window.place(at)["x0"], long(-1))
+            operands,
+            "pixels",
+            Role.PIXEL_NUMBERS,
+            lambda at: when(window.conditions(at), window.place(at)["x0"], long(-1)),
         )
 
         def counts(index: Index, i: int) -> list[Expr]:
@@ -160,16 +162,18 @@ class Sample(Interpolating, name="sample"):
 
         return Window(window.taps, 2, lambda index: {"x0": pixel(index)}, counts)
 
-    def _by_corner(self, rows: Rows, name: str, element: Term) -> Term:
+    def _by_corner(self, operands: Operands, name: str, role: Role, element: Term) -> Term:
         """A stage with an element for each pixel around a point. If `flat`, those are one vector, along the axis u."""
-        name, bits = rows.prefix + name, {f"u{i}": 2 ** (self.rank - 1 - i) for i in range(self.rank)}
-        if not rows.flat:
-            return stage(
-                name, rows.per_query({"k": self.taps} | dict.fromkeys(bits, 2)), element, whole=True
+        bits = {f"u{i}": 2 ** (self.rank - 1 - i) for i in range(self.rank)}
+        if not operands.flat:
+            return operands.stage(
+                name, operands.per_query({"k": self.taps} | dict.fromkeys(bits, 2)), element, role, whole=True
             ).__getitem__
 
         def at_corner(index: Index) -> Expr:
             return element(index | {axis: index["u"] // bit % 2 for axis, bit in bits.items()})
 
-        vectors = stage(name, rows.per_query({"k": self.taps, "u": 2**self.rank}), at_corner, whole=True)
+        vectors = operands.stage(
+            name, operands.per_query({"k": self.taps, "u": 2**self.rank}), at_corner, role, whole=True
+        )
         return lambda index: vectors[index | {"u": sum(index[axis] * bit for axis, bit in bits.items())}]

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ...core.dtypes import DTYPES
-from .late import tirx
+from .lazy_tvm import tirx
 from .stages import Expr
 
 
@@ -14,7 +14,7 @@ def widen(value: Expr, dtype: str, to: str) -> Expr:
     if dtype == "bfloat16":
         return tirx.reinterpret("float32", value.astype("uint32") << _u32(16))
     if dtype == "bool":
-        value = tirx.min(value, tirx.const(1, "uint8"))  # any byte but 0 is true
+        value = tirx.min(value, tirx.const(1, "uint8"))  # Any byte but 0 is true.
     return value.astype(to)
 
 
@@ -58,7 +58,7 @@ def decay(x: Expr) -> Expr:
     if str(x.ty.dtype) != "float32":
         return tirx.exp(x)
     power = tirx.nearbyint(x * _f32(1 / math.log(2)))
-    short = 355 / 512  # a part of log(2) whose multiples are exact
+    short = 355 / 512  # The multiples of this part of log(2) are exact.
     rest, series = x - power * _f32(short) - power * _f32(math.log(2) - short), _f32(1 / math.factorial(7))
     for order in reversed(range(7)):
         series = series * rest + _f32(1 / math.factorial(order))

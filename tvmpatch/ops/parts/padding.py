@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ...core.geometry import Axis, Dim
-from .late import tirx
+from .lazy_tvm import tirx
 from .stages import Array, Expr, Index, long, stage, summed, when, within
 
 
@@ -31,8 +31,8 @@ def repeated(position: Expr, axis: Axis, mode: str, read: Callable[[Expr], Expr]
 
 
 def unpadded(padded: Array, i: int, axis: Axis, mode: str) -> Array:
-    """The adjoint of the padding along axis `i`. Stages: the reduction `borderI`, of the copies that only elements near
-    an end have, and `unpaddedI`."""
+    """The adjoint of the padding along axis `i`. The stages are the reduction `borderI`, of the copies that only
+    elements near an end have, and `unpaddedI`."""
     name, size, before = f"x{i}", long(axis.size), long(axis.before)
     copies, mirrors = copy_counts(axis, mode)
 
@@ -51,7 +51,8 @@ def unpadded(padded: Array, i: int, axis: Axis, mode: str) -> Array:
         return when([has_copies(axis, mode, x)], sum(terms[1:], terms[0]))
 
     shape = padded.axes | {name: axis.size}
-    border = summed(f"border{i}", shape, {f"m{i}": copies}, of_an_end if mode == "replicate" else of_a_period)
+    term = of_an_end if mode == "replicate" else of_a_period
+    border = summed(f"border{i}", shape, {f"m{i}": copies}, term, searches_padding=True)
 
     def element(index: Index) -> Expr:
         position = index[name] + before
@@ -85,12 +86,12 @@ def copy_counts(axis: Axis, mode: str) -> tuple[Dim, int]:
 def copy(axis: Axis, mode: str, x: Expr, number: Expr, mirrored: Expr) -> tuple[Expr, list[Expr]]:
     """The inverse of `source`: the position of one copy of element `x`, and the conditions for it to exist."""
     size = long(axis.size)
-    if mode == "replicate":  # as bounds on the number, so that its loop runs once for all but the two ends
+    if mode == "replicate":  # The conditions bound the number, so that its loop runs once for all but the two ends.
         start = tirx.min(x, long(1)) * axis.before
         stop = axis.before + 1 + tirx.max(x + 2 - size, long(0)) * copy_counts(axis, mode)[0]
         return x + number - axis.before, [start <= number, number < stop]
     position = (number + _first_period(axis, mode)) * _period(axis.size, mode) + x * (1 - 2 * mirrored)
-    distinct = tirx.any(mirrored <= 0, tirx.all(x > 0, x < size - 1))  # the ends are their own mirror images
+    distinct = tirx.any(mirrored <= 0, tirx.all(x > 0, x < size - 1))  # The ends are their own mirror images.
     return position, [within(position + axis.before, axis.span), distinct]
 
 

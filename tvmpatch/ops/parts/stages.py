@@ -1,4 +1,7 @@
-"""`te.compute` over named axes, so that one definition serves every rank and order."""
+"""`te.compute` over named axes, so that one definition serves every rank and order.
+
+A stage is one `te.compute`. An `Index` maps each axis's name to an expression, and a `Term` gives a value at an index.
+"""
 
 import contextvars
 import functools
@@ -10,14 +13,15 @@ from typing import Any
 from ...core.dtypes import DTYPES
 from ...core.geometry import Dim
 from ...core.op import Buffer
-from .late import te, tirx
+from .lazy_tvm import te, tirx
+from .roles import Role
 
 Expr = Any
 Index = dict[str, Expr]
 Term = Callable[[Index], Expr]
 
-# By stage and axis: how far before and after its own extent a schedule wants a stage to be defined.
-MARGINS: contextvars.ContextVar[Mapping[str, Mapping[str, tuple[int, int]]]] = contextvars.ContextVar("margins")
+# For each role and axis, a schedule may want a stage defined so far before and after its own extent.
+MARGINS: contextvars.ContextVar[Mapping[Any, Mapping[str, tuple[int, int]]]] = contextvars.ContextVar("margins")
 # By name, inputs that are a caller's own tensors: how to read one, from a type and an index.
 GIVEN: contextvars.ContextVar[Mapping[str, Callable[..., Expr]]] = contextvars.ContextVar("given")
 
@@ -26,7 +30,7 @@ GIVEN: contextvars.ContextVar[Mapping[str, Callable[..., Expr]]] = contextvars.C
 class Array:
     tensor: Any
     axes: dict[str, Dim]
-    starts: dict[str, int] = field(default_factory=dict)  # where index 0 is, after a margin
+    starts: dict[str, int] = field(default_factory=dict)  # After a margin, index 0 lies here.
 
     def __getitem__(self, index: Index) -> Expr:
         return self.tensor(*(long(index[name]) + self.starts.get(name, 0) for name in self.axes))
@@ -46,19 +50,31 @@ def placeholder(buffer: Buffer, storage: str | None = None) -> Array:
     axes = with_parts(buffer.axes, buffer.dtype)
     shape = [long(extent) for extent in axes.values()]
     storage = storage or DTYPES[buffer.dtype].storage
-    if read := GIVEN.get({}).get(buffer.name):
+    read = GIVEN.get({}).get(buffer.name)
+    if read:
         return Array(functools.partial(read, storage), axes)
     return Array(te.placeholder(shape, storage, buffer.name), axes)
 
 
-def stage(name: str, axes: dict[str, Dim], element: Term, **attributes: Any) -> Array:
-    margins = MARGINS.get({}).get(name, {})
+def stage(name: str, axes: dict[str, Dim], element: Term, role: Role | None = None, **attributes: Any) -> Array:
+    """A `te.compute` whose elements `element` gives. A schedule can read its role and these attributes:
+
+    - `of` names the input or the stage that it belongs to, and `along` is the number of its spatial axis.
+    - `whole` asks for a pass of its own, as many read it and it takes long to work out.
+    - `sparse` says that few terms of its sum are not 0.
+    - `searches_padding` says that its sum looks for an element's copies in the padding, and seldom finds one.
+    - `second_pass` says that it belongs to a second pass over a moving window's queries.
+    """
+    margins = MARGINS.get({}).get(role, {})
     starts = {key: margins.get(key, (0, 0))[0] for key in axes}
     shape = [long(extent + sum(margins.get(key, ()))) for key, extent in axes.items()]
 
     def at(*index: Expr) -> Expr:
         return element({key: value - start for (key, start), value in zip(starts.items(), index)})
 
+    attributes = {key: value for key, value in attributes.items() if value is not False}
+    if role:
+        attributes["role"] = str(role)
     return Array(te.compute(shape, at, name, attrs=attributes or None, varargs_names=list(axes)), axes, starts)
 
 
@@ -77,9 +93,9 @@ def _reduced(by: Any, name: str, axes: dict[str, Dim], over: dict[str, Dim], ter
     return stage(name, axes, lambda index: by(term(index | variables), list(reduction.values())), **attributes)
 
 
-def held(name: str, sums: Array) -> Array:
+def held(name: str, sums: Array, role: Role | None = None) -> Array:
     """A copy of a reduction, which a schedule can keep in memory while it sums in registers."""
-    return stage(name, sums.axes, sums.__getitem__)
+    return stage(name, sums.axes, sums.__getitem__, role)
 
 
 def scattered(
@@ -106,7 +122,8 @@ def within(position: Expr, size: Dim) -> Expr:
 
 def when(conditions: Iterable[Expr], value: Expr, otherwise: Expr | None = None) -> Expr:
     """`value`, which is not even read unless all the conditions hold; else `otherwise`, or zero."""
-    if not (conditions := list(conditions)):
+    conditions = list(conditions)
+    if not conditions:
         return value
     zero = tirx.const(0, str(value.ty.dtype))
     return tirx.if_then_else(tirx.all(*conditions), value, zero if otherwise is None else otherwise)

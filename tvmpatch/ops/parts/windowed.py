@@ -8,14 +8,14 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from ...core.geometry import Axis, Dim
+from ...core.geometry import Axis, Dim, kind_of
 from ...core.op import Buffer, Op
 
-USUAL_SIDES = 32, 64
+SIZE_HINTS = 32, 64
 
 
-def _freed(axis: Axis) -> Axis:
-    few = axis.kernel >= 32 and axis.windows <= 4  # then their number shapes the kernel, and seldom changes
+def _made_dynamic(axis: Axis) -> Axis:
+    few = axis.kernel >= 32 and axis.windows <= 4  # Then their number shapes the kernel, and seldom changes.
     return axis._replace(size=None, windows=axis.windows if few else None)
 
 
@@ -26,8 +26,8 @@ class Windowed(Op):
     channels: Dim
     axes: tuple[Axis, ...]
     channels_last: bool = dataclasses.field(default=False, kw_only=True)
-    # In a kernel with free sizes: the side of a square that held the first few images, if that is small.
-    usual: int | None = dataclasses.field(default=None, kw_only=True)
+    # In a kernel with dynamic sizes: the side of a square that held the first few images, if that is small.
+    size_hint: int | None = dataclasses.field(default=None, kw_only=True)
 
     def along(self, letter: str) -> dict[str, Dim]:
         """The extents of one family of spatial axes: "x", "o", "k" or "s"."""
@@ -42,7 +42,7 @@ class Windowed(Op):
 
     def volume(self, letters: str) -> Dim:
         """The product of those axes' extents."""
-        return math.prod(list(self.layout(letters).values()))  # torch.compile cannot follow a dictionary's view
+        return math.prod(list(self.layout(letters).values()))  # torch.compile cannot follow a dictionary's view.
 
     @property
     def image(self) -> dict[str, Dim]:
@@ -58,7 +58,8 @@ class Windowed(Op):
 
     @property
     def reach(self) -> Dim:
-        strides = 1024 * max(axis.stride * axis.dilation for axis in self.axes)  # for a tile that overshoots
+        # This leaves room for a tile that overshoots.
+        strides = 1024 * max(axis.stride * axis.dilation for axis in self.axes)
         return sum(abs(a.before) + a.span + abs(a.first) + abs(a.step) * a.shifts for a in self.axes) + strides
 
     @property
@@ -71,16 +72,18 @@ class Windowed(Op):
         for i, axis in enumerate(self.axes):
             if any(other.axes[i] != axis for other in others):
                 steady = all(other.axes[i].before == axis.before for other in others)
-                axis = _freed(axis) if steady else _freed(axis)._replace(before=None)
+                axis = _made_dynamic(axis) if steady else _made_dynamic(axis)._replace(before=None)
             axes.append(axis)
         side = max(size for other in others for size in other.along("x").values()) ** (1 if len(axes) > 1 else 0.5)
-        return self.exact.replace(axes=tuple(axes), usual=next((n for n in USUAL_SIDES if side <= 0.75 * n), None))
+        return self.exact.replace(axes=tuple(axes), size_hint=next((n for n in SIZE_HINTS if side <= 0.75 * n), None))
 
     @property
     def generalisations(self) -> list[Self]:
-        choices = [(axis, _freed(axis), _freed(axis)._replace(before=None)) for axis in self.axes]
+        choices = [(axis, _made_dynamic(axis), _made_dynamic(axis)._replace(before=None)) for axis in self.axes]
         freed = [axes for axes in itertools.product(*choices) if axes != self.axes]
-        return [self.exact.replace(axes=axes, usual=usual) for axes in freed for usual in (None, *USUAL_SIDES)]
+        return [
+            self.exact.replace(axes=axes, size_hint=size_hint) for axes in freed for size_hint in (None, *SIZE_HINTS)
+        ]
 
     def check_fields(self) -> None:
         super().check_fields()
@@ -95,7 +98,7 @@ class Windowed(Op):
 
 
 class Patches(Windowed):
-    """Between an image and its windows."""
+    """An operator between an image and the patches that its windows hold."""
 
     options: ClassVar = {
         "order": tuple(map("".join, itertools.permutations("ncko"))),
@@ -112,20 +115,26 @@ class Patches(Windowed):
 
     @property
     def fastest(self) -> str:
-        """The axis along which the patches are dense."""
-        return [
-            name
-            for name, extent in self.layout(self.order).items()
-            if name == "n" or type(extent) is not int or extent > 1
-        ][-1]
+        """The axis along which the patches are dense. Axes of length 1 do not count, but the batch always does."""
+        axes = self.layout(self.order).items()
+        return [name for name, extent in axes if name == "n" or type(extent) is not int or extent > 1][-1]
 
-    def sample(self, buffer: Buffer, generator: np.random.Generator) -> np.ndarray:
-        values = super().sample(buffer, generator)
+    @property
+    def fastest_kind(self) -> str:
+        """Whether the patches are dense along "n", "c", "k" or "o"."""
+        return kind_of(self.fastest)
+
+    def is_outer(self, kind: str, other: str) -> bool:
+        """Whether the patches' axes of one kind come before those of another."""
+        return self.order.index(kind) < self.order.index(other)
+
+    def example_input(self, buffer: Buffer, generator: np.random.Generator) -> np.ndarray:
+        values = super().example_input(buffer, generator)
         return abs(values) + 1 if buffer.name == "weights" else values
 
 
 class Shifts(Windowed):
-    """Between two images and their comparison at each shift."""
+    """An operator between two images and their comparison at each shift."""
 
     options: ClassVar = {"channels_last": (False, True), "metric": ("dot", "l1"), "normalize": (False, True)}
 

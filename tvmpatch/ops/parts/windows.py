@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from ...core.geometry import Axis, Dim
 from . import padding
-from .late import tirx
+from .lazy_tvm import tirx
+from .roles import Role
 from .stages import Array, Expr, Index, Term, long, summed, when, within
 from .windowed import Windowed
 
@@ -24,8 +25,9 @@ def _first_reader(axis: Axis, padded: Expr) -> tuple[Expr, Expr, int, int, list[
     common = math.gcd(axis.stride, axis.dilation)
     period, hop = axis.stride // common, axis.dilation // common
     tap = padded % axis.stride // common * pow(hop, -1, period) % period
-    window = padded // axis.stride - tap * axis.dilation // axis.stride  # as one quotient, TVM may divide by 0 on it
-    return tap, window, period, hop, [padded % common <= 0] * (common > 1)
+    # If this were one quotient, TVM might divide by 0 on it.
+    window = padded // axis.stride - tap * axis.dilation // axis.stride
+    return tap, window, period, hop, [padded % common <= 0] if common > 1 else []
 
 
 def _covering(axis: Axis, position: Expr, j: Expr) -> Reader:
@@ -36,7 +38,8 @@ def _covering(axis: Axis, position: Expr, j: Expr) -> Reader:
         return distance // axis.dilation, j, [within(distance, axis.extent), distance % axis.dilation <= 0]
     tap, window, period, hop, aligned = _first_reader(axis, padded)
     tap, window = tap + j * period, window - j * hop
-    return tap, window, [within(window, axis.windows), *[tap < axis.kernel] * (axis.kernel % period > 0), *aligned]
+    tap_exists = [tap < axis.kernel] if axis.kernel % period else []
+    return tap, window, [within(window, axis.windows), *tap_exists, *aligned]
 
 
 def block_of(axis: Axis) -> int:
@@ -45,8 +48,8 @@ def block_of(axis: Axis) -> int:
 
 
 def _by_window(axis: Axis, i: int) -> tuple[dict[str, Dim], Callable[[Expr, Index], Reader]]:
-    """Over the windows that meet a position's block. Most miss the position, but at each step the block reads
-    neighbouring taps of one window."""
+    """As `_readers`, but the reduction goes over the windows that meet a position's block. Most miss the position, but
+    at each step the block reads neighbouring taps of one window."""
     block, shift, phase = block_of(axis), axis.before // axis.stride, axis.before % axis.stride
     back = (axis.kernel - 1 - (phase if isinstance(phase, int) else 0)) // axis.stride
     ahead = (block - 1 + (phase if isinstance(phase, int) else axis.stride - 1)) // axis.stride
@@ -84,7 +87,7 @@ def _readers(axis: Axis, mode: str, i: int) -> tuple[dict[str, Dim], Callable[[E
 
 def gathered(
     name: str,
-    w: Windowed,
+    op: Windowed,
     axes: dict[str, Dim],
     term: Term,
     mode: str = "zeros",
@@ -92,6 +95,7 @@ def gathered(
     by_window: bool = False,
     only: int | None = None,
     needs: Callable[[Index], list[Expr]] = lambda _: [],
+    role: Role | None = None,
 ) -> Array:
     """A stage that sums, for each image position, `term` over the taps k of the windows o that read it.
 
@@ -101,9 +105,9 @@ def gathered(
     The last axis may go `by_window`. With `only` one axis, the others are left out. A term counts only where
     the conditions that it `needs` hold.
     """
-    readers = {i: _readers(axis, mode, i) for i, axis in enumerate(w.axes) if only in (None, i)}
+    readers = {i: _readers(axis, mode, i) for i, axis in enumerate(op.axes) if only in (None, i)}
     if by_window:
-        readers[len(w.axes) - 1] = _by_window(w.axes[-1], len(w.axes) - 1)
+        readers[len(op.axes) - 1] = _by_window(op.axes[-1], len(op.axes) - 1)
 
     def element(index: Index) -> Expr:
         conditions = []
@@ -112,20 +116,22 @@ def gathered(
             conditions += reads
         return when([*conditions, *needs(index)], term(index))
 
-    return summed(name, axes, {key: extent for over, _ in readers.values() for key, extent in over.items()}, element)
+    over = {key: extent for own, _ in readers.values() for key, extent in own.items()}
+    return summed(name, axes, over, element, role=role, searches_padding=mode != "zeros")
 
 
-def under_a_window(w: Windowed, index: Index) -> list[Expr]:
+def under_a_window(op: Windowed, index: Index) -> list[Expr]:
     """The conditions for some tap to read a position in the image."""
     conditions = []
-    for i, axis in enumerate(w.axes):
+    for i, axis in enumerate(op.axes):
         padded = index[f"x{i}"] + axis.before
         if not all(isinstance(dim, int) for dim in axis[:3]) or not 0 <= axis.before <= axis.span - axis.size:
             conditions.append(within(padded, axis.span))
         if axis.dilation == 1:
-            conditions += [padded % axis.stride < axis.kernel] * (axis.kernel < axis.stride)
+            if axis.kernel < axis.stride:
+                conditions.append(padded % axis.stride < axis.kernel)
             continue
         tap, window, period, hop, aligned = _first_reader(axis, padded)
-        last = window - (axis.kernel - 1 - tap) // period * hop  # the window of the last tap that can read it
+        last = window - (axis.kernel - 1 - tap) // period * hop  # This is the window of the last tap that can read it.
         conditions += [*aligned, tap < axis.kernel, window >= 0, last < axis.windows, window % hop < axis.windows]
     return conditions

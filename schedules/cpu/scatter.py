@@ -1,0 +1,163 @@
+"""The moving windows that add to an image, on a CPU.
+
+No two tasks add to the same element, and each takes its queries in order. So there are no atomics, and results repeat.
+"""
+
+from tvmpatch.core.geometry import of_kind
+from tvmpatch.ops import Attention, PyramidLookup
+from tvmpatch.ops.algorithms import Algorithm
+
+from ..primitives import DynamicTiles
+from ..queries import image_passes, last_of_queries, split_off_clearing
+from ..space import Loop, Loops, Space, ceil_div
+from .common import real_lanes, tile, vectorize
+from .moving import heads_fit
+from .query_stages import (
+    channel_lanes,
+    copy_images,
+    fill_tiles,
+    head_copies,
+    over_image,
+    place_head_copies,
+    queries_per_tile,
+    skip_missing_taps,
+    vectorize_tile,
+)
+
+
+def by_channels(space: Space) -> None:
+    """A task owns some of the image's channels, and adds a vector of them for each tap of every query."""
+    scatter, stages = _stages(space)
+    copy_images(space)
+    fill_tiles(space, stages, _split_by_channels(space, scatter))
+
+
+def by_queries(space: Space) -> None:
+    """Each query has stored pairs of its own, so a task takes a tile of queries."""
+    scatter, stages = _stages(space)
+    copy_images(space)
+    cleared, loops = split_off_clearing(space, scatter)
+    space.parallel(cleared["n"], cleared["q"])
+    vectorize(space, [cleared["x0"]], real_lanes(space))
+    tiles, loops["q"] = tile(space, loops["q"], queries_per_tile(space), exact=True)
+    tasks, place = [loops.pop("n"), tiles], loops.pop("x0")
+    space.sch.reorder(*tasks, *loops.values(), place)
+    skip_missing_taps(space, [loops[name] for name in of_kind(loops, "t")])
+    space.force_parallel(tasks)
+    space.mark(tasks[0], DynamicTiles())
+    fill_tiles(space, stages, tiles)
+
+
+def into_head(space: Space) -> None:
+    """A task adds up one of attention's heads in a plane that stays in the cache, and then copies it to each result."""
+    scatter, stages = _stages(space)
+    copies = head_copies(space)
+    head = _copy_results_by_head(space)
+    space.place(scatter, head)
+    cleared, loops = split_off_clearing(space, scatter)
+    vectorize_tile(space, cleared)
+    del loops["n"], loops["g"]
+    fill_tiles(space, stages, _add_terms(space, loops, []))
+    place_head_copies(space, copies, head)
+
+
+def fits_a_head(space: Space) -> bool:
+    return space.op.scatters and heads_fit(space)
+
+
+def all_gradients(space: Space) -> None:
+    """A `sample`'s gradients take two passes. The first is the image's, `by_channels`. The second gives those of the
+    weights and the positions from one set of dot products."""
+    scatter, stages = _stages(space)
+    others = [result.name for result in space.op.results[1:]]
+    second_pass = [stage for stage in stages if space.attribute(stage, "second_pass")]
+    first_pass = [stage for stage in stages if stage not in (*second_pass, *others)]
+    copy_images(space)
+    fill_tiles(space, first_pass, _split_by_channels(space, scatter))
+    fill_tiles(space, second_pass, _tile_together(space, others))
+
+
+def has_several_results(space: Space) -> bool:
+    return len(space.op.results) > 1
+
+
+def _stages(space: Space) -> tuple[str, list[str]]:
+    """The scatter, and the other stages that have the queries."""
+    scatter = last_of_queries(space)
+    return scatter, [stage for stage in space.stages() if stage not in (*image_passes(space), scatter)]
+
+
+def _split_by_channels(space: Space, scatter: str) -> Loop:
+    """This gives the loop over tiles of queries."""
+    cleared, loops = split_off_clearing(space, scatter)
+    over_image(space, cleared)
+    parts, loops["c"] = space.sch.split(loops["c"], [None, _channels_per_task(space)])
+    tasks = [loops.pop("n"), loops.pop("g"), parts]
+    if isinstance(space.op, PyramidLookup):  # No two levels share a pixel, so each may be a task.
+        tasks.append(loops.pop("k"))
+    tiles = _add_terms(space, loops, tasks)
+    space.force_parallel(tasks)
+    space.mark(tasks[0], DynamicTiles())
+    return tiles
+
+
+def _channels_per_task(space: Space) -> int:
+    op, lanes = space.op, real_lanes(space)
+    if isinstance(op, Attention):  # Each task works out the weights anew, and a softmax is most of the work.
+        return op.channels
+    parts = space.choose("parts", 1 if isinstance(op, PyramidLookup) else 4, [1, 2, 4, 8])
+    share = max(op.channels * op.groups // parts, 1)
+    if space.algorithm == Algorithm.CHANNELS_INNER:
+        if op.channels % lanes:  # The parts would share cache lines, and their threads would fight for them.
+            return op.channels
+        share = ceil_div(share, lanes) * lanes
+    return min(share, op.channels)
+
+
+def _add_terms(space: Space, loops: Loops, tasks: list[Loop]) -> Loop:
+    """Each tap of a query adds a run of channels. This gives the loop over tiles of queries."""
+    tiles, loops["q"] = tile(space, loops["q"], queries_per_tile(space), exact=True)
+    channels, places = loops.pop("c"), [loops.pop(name) for name in of_kind(loops, "x")]
+    space.sch.reorder(*tasks, tiles, *loops.values(), *places, channels)
+    skip_missing_taps(space, [loops[name] for name in of_kind(loops, "t", "u")])
+    if space.algorithm != Algorithm.DIRECT:
+        # A masked store would stall the next load, so the vectors are no wider than the channels.
+        power_of_two = 1 << ((space.extent(channels) or 1).bit_length() - 1)
+        vectorize(space, [channels], channel_lanes(space, power_of_two))
+    return tiles
+
+
+def _copy_results_by_head(space: Space) -> Loop:
+    """Give all the results one loop over heads, which are the tasks."""
+    sch, results, heads = space.sch, [result.name for result in space.op.results], []
+    for result in results:
+        loops = space.loops(result)
+        heads.append(loops.pop("g"))
+        sch.reorder(loops.pop("n"), heads[-1], *loops.values())
+    if len(heads) > 1:
+        sch.merge(*heads)
+    for result in results:
+        batch, head, *inner = sch.get_loops(result)
+        vectorize_tile(space, dict(zip(loops, inner)))
+    space.parallel(batch, head)
+    space.mark(batch, DynamicTiles())
+    return head
+
+
+def _tile_together(space: Space, results: list[str]) -> Loop:
+    """Give those results one loop over tiles of queries, which are the tasks."""
+    sch, tiles, inner_axes = space.sch, [], {}
+    for result in results:
+        loops = space.loops(result)
+        outer, loops["q"] = tile(space, loops["q"], queries_per_tile(space), exact=True)
+        sch.reorder(loops.pop("n"), loops.pop("g"), outer, *loops.values())
+        tiles.append(outer)
+        inner_axes[result] = [*loops]
+    if len(tiles) > 1:
+        sch.merge(*tiles)
+    tasks = sch.get_loops(results[0])[:3]
+    space.parallel(*tasks)
+    space.mark(tasks[0], DynamicTiles())
+    for result, names in inner_axes.items():
+        vectorize_tile(space, dict(zip(names, sch.get_loops(result)[3:])))
+    return tasks[-1]

@@ -1,0 +1,63 @@
+"""Tiles that overfill shared memory, as those of a window of thousands of taps do.
+
+The largest move to scratch memory, where a block's barriers order its accesses just the same. The grid is then only
+as large as a GPU can run at once. Each block takes several tasks in turn, and uses its own piece of scratch for all.
+"""
+
+from typing import Any
+
+from tvm import tirx
+
+from tvmpatch.lowering.nests import barrier, found_in, integer, sequence, serial, substitute
+from tvmpatch.lowering.tiles import replaced
+from tvmpatch.schedules.cuda.hardware import MULTIPROCESSORS
+
+from .banks import LIMIT
+from .grid import Launch, grid_axis
+from .wide import is_shared
+
+BLOCKS = 4 * MULTIPROCESSORS
+
+
+def spilled(launch: Launch) -> tuple[Launch, list[Any]]:
+    """The launch, whose barriers must be in place; and the scratch buffers that it now takes as its last parameters."""
+    tiles = _overflowing(launch.function.body)
+    if not tiles:
+        return launch, []
+    *declarations, grid = launch.function.body.seq
+    threads, block, step = grid.body, tirx.Var("block", "int64"), tirx.Var("turn", "int64")
+    blocks, body = tirx.min(launch.blocks, integer(BLOCKS)), threads.body
+    scratch = [tirx.decl_buffer([blocks * tile.shape[0]], tile.dtype, f"{tile.name}_spilled") for tile in tiles]
+    pointers = [tirx.Var(buffer.name, tirx.buffer_data_pointer_type(buffer)) for buffer in scratch]
+    for tile, buffer, pointer in zip(tiles, scratch, pointers):
+        body = _moved(body, tile, buffer, block * tile.shape[0])
+        declarations.append(tirx.DeclBuffer(buffer, data=pointer))
+
+    task = step * BLOCKS + block
+    body = sequence(substitute(body, {grid.node.var: task}), barrier())
+    body = serial(step, (launch.blocks - block + (BLOCKS - 1)) // BLOCKS, body)
+    for axis in (threads.node, grid_axis(block, "blockIdx.x", blocks)):
+        body = tirx.AttrStmt(axis, "thread_extent", axis.dom.extent, body)
+    # Other threads write there between barriers, which a `__restrict__` pointer would deny.
+    attributes = dict(launch.function.attrs.items()) | {"tirx.noalias": False}
+    function = tirx.PrimFunc([*launch.function.params, *pointers], tirx.stmt_seq(*declarations, body))
+    return launch._replace(function=function.with_attrs(attributes), blocks=blocks), scratch
+
+
+def _overflowing(body: tirx.Stmt) -> list[Any]:
+    """The largest tiles, without which the others fit."""
+    tiles = [each.buffer for each in found_in(body, tirx.AllocBuffer) if is_shared(each.buffer)]
+    room, moved = LIMIT, []
+    for tile in sorted(tiles, key=_nbytes):
+        room -= _nbytes(tile)
+        if room < 0:
+            moved.append(tile)
+    return moved
+
+
+def _nbytes(tile: Any) -> int:
+    return int(tile.shape[0]) * tile.dtype.bits // 8
+
+
+def _moved(body: tirx.Stmt, tile: Any, buffer: Any, start: Any) -> tirx.Stmt:
+    return replaced(body, tile, buffer, lambda indices: [start + indices[0]], tirx.Evaluate(0))

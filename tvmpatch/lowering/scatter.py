@@ -1,0 +1,54 @@
+"""Turning a scatter round.
+
+As defined, each element looks for the terms that name it. Here a `Scatter` loop goes, and the term's own place stands
+for its counter. The parallel loops around it own separate elements and take their terms in order, so results repeat. On
+a GPU the terms may run in parallel too, and are then added atomically.
+"""
+
+import tvm_ffi
+from tvm import sym, tirx
+
+from tvmpatch.schedules.primitives import Atomic, ForceParallel, NoCollisions, Scatter
+
+from .nests import barrier, changed, conditions_of, last_store, rewrite_loops, sequence, substitute, uses
+
+
+def scatter(body: tirx.Stmt) -> tirx.Stmt:
+    for primitive, lowered in ((Scatter, _to_own_place), (Atomic, _atomic), (NoCollisions, _alone)):
+        body = rewrite_loops(body, primitive, lowered)
+    return rewrite_loops(body, ForceParallel, lambda loop: changed(loop, kind=tirx.ForKind.PARALLEL))
+
+
+def _to_own_place(loop: tirx.For) -> tirx.Stmt:
+    for condition in conditions_of(last_store(loop)):
+        if isinstance(condition, tirx.EQ) and uses(condition, [loop.loop_var]):
+            slope, rest = sym.detect_linear_equation(condition.a - condition.b, [loop.loop_var])
+            place, named = rest * -int(slope), loop.loop_var  # TVM's barriers cannot take a load in a test.
+            term = substitute(loop.body, {named: place})
+            return sequence(
+                tirx.Bind(named, place), tirx.IfThenElse(tirx.all(named >= 0, named < loop.extent), term, None)
+            )
+    return loop  # It has one element, so TVM left its counter out.
+
+
+def _atomic(outermost: tirx.For) -> tirx.Stmt:
+    return _by_calls(outermost, "atomicAdd", "global")
+
+
+def _alone(outermost: tirx.For) -> tirx.Stmt:
+    """TVM would put a barrier between any two stores whose places data gives. One after them all is enough."""
+    return sequence(_by_calls(outermost, "put", "shared"), barrier())
+
+
+def _by_calls(loop: tirx.For, function: str, scope: str) -> tirx.Stmt:
+    """Hand each term that counts to that function, with its place in that scope."""
+
+    def call(store: tirx.BufferStore) -> tirx.Stmt:
+        if store.buffer.scope() != scope:
+            return store
+        address, conditions = tirx.address_of(tirx.BufferLoad(store.buffer, store.indices)), conditions_of(store)
+        term = store.value.b.args[1] if conditions else store.value.b
+        called = tirx.Evaluate(tirx.call_extern(str(store.buffer.dtype), function, address, term))
+        return tirx.IfThenElse(tirx.all(*conditions), called, None) if conditions else called
+
+    return tvm_ffi.structural_map(loop, (tirx.BufferStore, call))
