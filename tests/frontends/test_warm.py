@@ -30,6 +30,49 @@ def test_a_repeated_call_is_not_planned_again(array, monkeypatch):
         assert getattr(again, "requires_grad", None) == getattr(x, "requires_grad", None)
 
 
+@pytest.mark.parametrize("array", [np.array, torch.tensor])
+def test_a_repeated_call_fills_each_new_out(array, monkeypatch):
+    x, other = array(X), array(X[::-1].copy())
+    heads = array(X[..., None].repeat(2, -1))
+    every = [
+        lambda **out: tvmpatch.unfold(x, 3, **out),
+        lambda **out: tvmpatch.unfold(x[:, :, ::2], 2, **out),
+        lambda **out: tvmpatch.cost_volume(x, other, SHIFTS, **out),
+        lambda **out: tvmpatch.na2d(heads, 2 * heads, 3 * heads, 3, **out),
+    ]
+    first = [call(out=0 * call()) for call in every]
+    monkeypatch.setattr(calls, "call", None)
+    for call, expected in zip(every, first):
+        out = 0 * expected
+        assert call(out=out) is out and (out == expected).all() and out.any()
+
+
+@pytest.mark.parametrize("array", [np.array, torch.tensor])
+def test_a_repeated_call_still_refuses_an_out_that_overlaps(array):
+    x = array(X)
+    tvmpatch.unfold(x, 1, out=array(X).reshape(2, 3, 36))
+    with pytest.raises(ValueError, match=r"^unfold: out must not overlap"):
+        tvmpatch.unfold(x, 1, out=x.reshape(2, 3, 36))
+
+
+def test_a_repeated_call_still_refuses_a_read_only_out():
+    out = tvmpatch.unfold(X, 2, out=tvmpatch.unfold(X, 2))
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        tvmpatch.unfold(X, 2, out=out)
+
+
+def test_autograd_sees_a_repeated_call_with_out():
+    x, learned = torch.tensor(X), torch.tensor(X, requires_grad=True)
+    for _ in range(3):
+        out = tvmpatch.unfold(x, 2, out=tvmpatch.unfold(x, 2))
+        loss = (out * learned.sum()).sum()
+        tvmpatch.unfold(x, 2, out=out)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+        assert tvmpatch.unfold(learned, 2, out=out).requires_grad
+
+
 def test_equal_arguments_that_differ():
     tvmpatch.unfold(X, 2)
     with pytest.raises(TypeError):

@@ -38,18 +38,24 @@ def public(
 
 
 def _function(name: str, parameters: Parameters) -> Callable[..., Array]:
-    count, has_tables = len(parameters.arrays), bool(parameters.tables)
+    """The function that users call. A warm call finds its launcher by a key, and skips everything else."""
+    count = len(parameters.arrays)
+    has_tables = bool(parameters.tables)
+    name_with_out = f"{name} with out"
 
     def function(*args: Any, out: Array | None = None, **kwargs: Any) -> Array:
         if has_tables or len(args) < count:
             arrays, rest = parameters.split(args, kwargs)
         else:
             arrays, rest = args[:count], (args[count:], kwargs)
-        key = calls.warm_key(name, arrays, rest) if arrays and out is None else None
-        if key is not None:
-            launcher = warm.launchers.get(key)
-            if launcher:
-                return launcher(*arrays)
+        key = None
+        if arrays and out is None:
+            key = calls.warm_key(name, arrays, rest)
+        elif arrays:
+            key = calls.warm_key(name_with_out, (*arrays, out), rest)
+        launcher = None if key is None else warm.launchers.get(key)
+        if launcher:
+            return launcher(*arrays) if out is None else launcher(*arrays, out)
 
         node = calls.fx_node(function, args, kwargs if out is None else {**kwargs, "out": out})
         if node is not None:
@@ -74,7 +80,8 @@ class AdjointOf(WorkloadForm):
     """The input is the `forward` function's result, and the argument `size` comes from the image's shape."""
 
     def __init__(self, forward: str, size: str) -> None:
-        self.forward, self.implied = forward, (size,)
+        self.forward = forward
+        self.implied = (size,)
 
     def arguments(
         self, names: list[str], image: Spec, options: dict[str, Any]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.plan import PLANNERS
 from . import arrays, warm
 from .base import Arrays
 from .libraries import Array, is_tensor
@@ -26,28 +27,33 @@ def warm_key(name: str, given: Sequence[Array], options: Any) -> Hashable | None
 
 def call(name: str, given: Arrays, options: dict[str, Any], out: Any, key: Hashable | None) -> Any:
     """Check, plan and run a call. With a `key`, later calls can skip the first two."""
-    frontend: Any = arrays.frontend_of_call([*given.values()])
+    frontend: Any = arrays.frontend_of_call(list(given.values()))
     result = frontend.call(name, given, options, out)
     if key is not None and key not in warm.launchers:
-        warm.remember(key, _launcher(frontend, name, given, options, result))
+        warm.remember(key, _launcher(frontend, name, given, options, result, into_out=out is not None))
     return result
 
 
 def _launcher(
-    frontend: warm.CachingFrontend, name: str, given: Arrays, options: dict[str, Any], result: Any
+    frontend: warm.CachingFrontend, name: str, given: Arrays, options: dict[str, Any], result: Any, into_out: bool
 ) -> warm.Launcher | None:
     """The launcher takes the arrays in the function's order, which may not be the kernel's."""
-    if not warm.is_plain([*options.values()]):
+    if not warm.is_plain(list(options.values())):
         return None
     try:
         op, operands, _ = frontend.plan(name, given, options)
     except TypeError:  # Their types only agreed after autocast.
         return None
-    launcher = frontend.launcher(op, [given[operand] for operand in operands], result)
+    inputs = [given[operand] for operand in operands]
+    order = [list(given).index(operand) for operand in operands]
+    if into_out:
+        launcher = frontend.launcher_into(PLANNERS[name].label, op, inputs, result)
+        order.append(len(given))
+    else:
+        launcher = frontend.launcher(op, inputs, result)
     if launcher is None or operands == tuple(given):
         return launcher
-    order = [[*given].index(operand) for operand in operands]
-    return lambda *arrays: launcher(*(arrays[i] for i in order))
+    return lambda *arrays: launcher(*[arrays[i] for i in order])
 
 
 def fx_node(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

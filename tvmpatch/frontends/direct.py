@@ -96,7 +96,7 @@ class DirectFrontend(Frontend):
         return dict(zip(given, self.adopt_all(given)))
 
     def execute(self, plan: Plan, arrays: Arrays, out: Any) -> Any:
-        results = self.results(plan.results, [*arrays.values()], out)
+        results = self.results(plan.results, list(arrays.values()), out)
         self.run(plan.op, [arrays[operand] for operand in plan.operands], results)
         return returned(results, out)
 
@@ -109,7 +109,8 @@ class DirectFrontend(Frontend):
             if library is None:
                 raise not_an_array(name, x)
             if library != self.library:
-                kind, first_kind = type(x).__name__, type(named[first]).__name__
+                kind = type(x).__name__
+                first_kind = type(named[first]).__name__
                 raise TypeError(f"{name} is a {kind} and {first} a {first_kind}; they must be alike")
             x = self.adopt(name, x)
             if adopted and getattr(x, "device", None) != getattr(adopted[0], "device", None):
@@ -139,12 +140,16 @@ class DirectFrontend(Frontend):
         self.check_out(shape, dtype, out)
         if not self.is_dense(out):
             raise ValueError("out must be C-contiguous, aligned and in the machine's byte order")
+        self.claim(out, inputs)
+        return out
+
+    def claim(self, out: Array, inputs: Sequence[Array]) -> None:
+        """Make the checks that depend on the memory of `out`, and not on its shape. Then a kernel may fill it."""
         if not self.is_writable(out):
             raise ValueError("out must be writable, and is read-only")
         if self.overlap(out, inputs):
             raise ValueError("out must not overlap an input, in memory or in a mapped file")
         self.will_write(out)
-        return out
 
     def check_out(self, shape: Shape, dtype: str, out: Array) -> None:
         if tuple(out.shape) != shape:

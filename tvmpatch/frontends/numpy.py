@@ -27,7 +27,8 @@ class _Bytes(Block):
 
     def __init__(self, nbytes: int) -> None:
         fresh = np.empty(nbytes + 64, np.uint8)  # NumPy asks for huge pages.
-        self.nbytes, self._memory = nbytes, fresh.data[-fresh.ctypes.data % 64 :][:nbytes]
+        self.nbytes = nbytes
+        self._memory = fresh.data[-fresh.ctypes.data % 64 :][:nbytes]
 
     def serves(self, nbytes: int) -> bool:
         return nbytes <= self.nbytes <= 1.25 * nbytes and self._lease() is None
@@ -56,7 +57,7 @@ class NumPy(CachingFrontend):
         return np.asarray(values)
 
     def dtype(self, x: Array) -> str:
-        return _numpy_name(x.dtype)
+        return numpy_name(x.dtype)
 
     def device(self, x: Array) -> Device:
         return HOST
@@ -78,7 +79,7 @@ class NumPy(CachingFrontend):
         return x.flags.writeable
 
     def dense(self, x: Array, dtype: str) -> Array:
-        return x if _numpy_name(x.dtype) == dtype and self.is_dense(x) else np.array(x, dtype, order="C")
+        return x if numpy_name(x.dtype) == dtype and self.is_dense(x) else np.array(x, dtype, order="C")
 
     def empty(self, shape: Shape, dtype: str, like: Array) -> Array:
         nbytes = math.prod(shape) * DTYPES[dtype].size
@@ -122,5 +123,5 @@ def _threads() -> int:
 
 
 @functools.cache
-def _numpy_name(dtype: np.dtype) -> str:
+def numpy_name(dtype: np.dtype) -> str:
     return dtype.name  # This is slow enough to matter in a small call.

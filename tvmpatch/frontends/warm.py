@@ -8,11 +8,11 @@ from typing import Any
 
 from .. import jit
 from ..core.op import Op
-from ..core.plan import REMEMBERED
+from ..core.plan import REMEMBERED, explaining
 from .direct import DirectFrontend
 from .libraries import Array
 
-Launcher = Callable[..., Array]  # It takes a kernel's inputs, and gives a new result.
+Launcher = Callable[..., Array]  # It takes a call's arrays, and gives its result.
 
 launchers: dict[Hashable, Launcher | None] = {}  # None marks a call that cannot have one.
 jit.dependents.append(launchers)
@@ -42,7 +42,9 @@ class CachingFrontend(DirectFrontend):
         if 0 in like.shape:
             return None
         launch, in_place = self.prepare(op, inputs, [like, *more])
-        run, address, context = self.runner(launch, like), self.address, self.context_getter(like)
+        run = self.runner(launch, like)
+        address = self.address
+        context = self.context_getter(like)
         allocate, *allocate_more = map(self.allocator, (like, *more))
 
         def call(first: Array, *others: Array) -> Array:
@@ -56,10 +58,34 @@ class CachingFrontend(DirectFrontend):
                 run(context(), address(first), address(result))
             return result
 
-        checked = zip(inputs, launch.dtypes, in_place)
-        if all(as_it_is or (self.is_dense(x) and self.dtype(x) == dtype) for x, dtype, as_it_is in checked):
+        if self._are_readable(inputs, launch.dtypes, in_place):
             return call
         return lambda *inputs: call(*self.readable(inputs, launch.dtypes, in_place))
+
+    def launcher_into(self, label: str, op: Op, inputs: Sequence[Array], out: Array) -> Launcher | None:
+        """The same for a call that filled `out`. This launcher takes that array after the inputs."""
+        if 0 in out.shape or self.is_watched(*inputs, out):
+            return None
+        launch, in_place = self.prepare(op, inputs, [out])
+        run = self.runner(launch, out)
+        context = self.context_getter(out)
+        needs_copies = not self._are_readable(inputs, launch.dtypes, in_place)
+        errors = explaining(label)
+
+        def call(*arrays: Array) -> Array:
+            *inputs, out = arrays
+            with errors:
+                self.claim(out, inputs)
+            if needs_copies:
+                inputs = self.readable(inputs, launch.dtypes, in_place)
+            run(context(), *map(self.address, inputs), self.address(out))
+            return out
+
+        return call
+
+    def _are_readable(self, inputs: Sequence[Array], dtypes: Sequence[str], in_place: Sequence[bool]) -> bool:
+        checked = zip(inputs, dtypes, in_place)
+        return all(as_it_is or (self.is_dense(x) and self.dtype(x) == dtype) for x, dtype, as_it_is in checked)
 
 
 def spelling(options: Any) -> bytes | str:

@@ -12,7 +12,7 @@ from ...core.op import Buffer, Op
 from ...core.plan import REMEMBERED, Plan, Planner, Spec
 from ..base import Arrays, Frontend, returned
 from ..libraries import JAX_HAS_NO_OUT, is_jax
-from ..numpy import NUMPY
+from ..numpy import NUMPY, numpy_name
 from .primitive import run
 
 
@@ -40,7 +40,7 @@ class Jax(Frontend):
         return returned(_compiled(op, wanted)(*(arrays[operand] for operand in operands)))
 
     def dtype(self, x: jax.Array) -> str:
-        return x.dtype.name
+        return numpy_name(x.dtype)
 
 
 JAX = Jax()
@@ -55,7 +55,7 @@ def _converted(name: str, x: Any) -> jax.Array:
 
 
 def _has(dtype: str) -> bool:
-    return jax.dtypes.canonicalize_dtype(dtype).name == dtype
+    return numpy_name(jax.dtypes.canonicalize_dtype(dtype)) == dtype
 
 
 @functools.lru_cache(REMEMBERED)

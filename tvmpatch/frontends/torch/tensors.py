@@ -16,6 +16,8 @@ from ..libraries import Array, is_tensor
 from ..warm import CachingFrontend
 from . import private, storages
 
+PLAIN_TYPES = torch.Tensor, torch.nn.Parameter  # Any other subclass may want to see what is done with it.
+
 
 class Tensors(CachingFrontend):
     library = "torch"
@@ -41,8 +43,8 @@ class Tensors(CachingFrontend):
             return functools.partial(private.current_stream, like.get_device())
         return torch.get_num_threads
 
-    def address(self, x: Array) -> int:
-        return x.data_ptr()
+    # A method written in Python would slow every warm call.
+    address: Any = staticmethod(torch.Tensor.data_ptr)
 
     def is_dense(self, x: Array) -> bool:
         return x.is_contiguous() and self._is_readable(x)
@@ -63,10 +65,11 @@ class Tensors(CachingFrontend):
             return None
         found: tuple[Any, ...] = torch.is_grad_enabled(), private.in_forward_mode(), private.is_deterministic()
         for x in arrays:
-            if type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter:
+            if type(x) not in PLAIN_TYPES:
                 return None
             try:
-                start, size = x.data_ptr(), x.itemsize
+                start = x.data_ptr()
+                size = x.itemsize
                 offset = x.storage_offset() * size  # If it has no memory, this is all of its address.
                 if start <= offset or start % size or x.untyped_storage().nbytes() < offset + x.nbytes:
                     return None
@@ -130,11 +133,12 @@ class Tensors(CachingFrontend):
         return x
 
     def has_memory(self, x: Array) -> bool:
-        return type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_meta and private.has_storage(x)
+        return type(x) in PLAIN_TYPES and not x.is_meta and private.has_storage(x)
 
     def check_storage(self, x: Array) -> None:
         """A program may free or shrink the storage under a tensor, as FSDP does."""
-        held, needed = x.untyped_storage().nbytes(), x.storage_offset() * x.element_size() + self._length(x)
+        held = x.untyped_storage().nbytes()
+        needed = x.storage_offset() * x.element_size() + self._length(x)
         if held < needed and x.numel() and not private.is_zero_tensor(x):
             raise ValueError(
                 f"a tensor of shape {tuple(x.shape)} needs {needed} bytes, and its storage has only {held}"
@@ -150,10 +154,12 @@ class Tensors(CachingFrontend):
         return x.data_ptr(), x.data_ptr() + self._length(x)
 
     def overlap(self, out: Array, inputs: Sequence[Array]) -> bool:
-        written, read = self.span(out), [self.span(x) for x in inputs]
+        written = self.span(out)
+        read = [self.span(x) for x in inputs]
         if any(pages.meet(written, span) for span in read):
             return True
-        own = out.is_cuda or (out.untyped_storage().resizable() and not out.is_shared())
+        storage = out.untyped_storage()
+        own = out.is_cuda or (storage.resizable() and not storage.is_shared())
         return not own and pages.meet_in_a_file(written, read)
 
     def will_write(self, x: Array) -> None:
