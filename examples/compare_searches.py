@@ -11,7 +11,9 @@ from tvmpatch.tuning import candidates
 from tvmpatch.tuning.tuner import Tuner
 from tvmpatch.workloads import entries
 
-TRIALS, SEEDS, HOST = 24, range(5), processors.host()
+TRIALS = 24
+SEEDS = range(5)
+HOST = processors.host()
 NAMES = "resnet-14-b1", "volo-fold", "pwc-level4", "liteflownet-l4_0"
 
 
@@ -25,7 +27,8 @@ def winners(listed, seed, guided, folder):
 
 if __name__ == "__main__":
     known = [*suites.shipped()["model layers"], *entries.read(Path(suites.__file__).with_name("gradients.json"))]
-    listed, gains = [entry for entry in known if entry.name in NAMES], []
+    listed = [entry for entry in known if entry.name in NAMES]
+    gains = []
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         found = [winners(listed, seed, guided, folder) for seed in SEEDS for guided in (True, False)]

@@ -38,7 +38,8 @@ def calls():
     importlib.import_module("tvmpatch.compiler")
     seconds = []
     for entry in suites.shipped()["model layers"]:
-        inputs, out = data.inputs_of(entry.op), np.empty(entry.plan.shape, np.float32)
+        inputs = data.inputs_of(entry.op)
+        out = np.empty(entry.plan.shape, np.float32)
         start = time.perf_counter()
         NUMPY.run(entry.op, inputs, [out])
         seconds.append(time.perf_counter() - start)
@@ -80,7 +81,8 @@ def roads():
         x = data.sample(next(iter(entry.inputs.values())).shape, "float32")
         program = torch.export.export(Layer(function), (torch.from_numpy(x),))
         module = from_exported_program(program, custom_convert_map=convert_map())
-        main, jitted = tvm.relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"], jax.jit(function)
+        main = tvm.relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"]
+        jitted = jax.jit(function)
         calls = {
             "NumPy": functools.partial(function, x),
             "JAX": functools.partial(lambda f, x: f(x).block_until_ready(), jitted, jax.numpy.asarray(x)),
@@ -104,7 +106,8 @@ def tensors():
 
 
 def alternating(kernel):
-    x, convolution = torch.randn(8, 64, 56, 56), torch.nn.Conv2d(64, 64, kernel, padding="same").requires_grad_(False)
+    x = torch.randn(8, 64, 56, 56)
+    convolution = torch.nn.Conv2d(64, 64, kernel, padding="same").requires_grad_(False)
     steps = {"convolution": lambda: convolution(x), "tvmpatch": lambda: tvmpatch.correlation(x, x, 1, 3, padding=3)}
     steps["both"] = lambda: (steps["convolution"]() is None, steps["tvmpatch"]())
     totals = dict.fromkeys(steps, 0.0)
@@ -133,7 +136,8 @@ def tiles():
     tracemalloc.start()
     start = time.perf_counter()
     tvmpatch.map_tiles(lambda x: x, volume, 64, 32)
-    seconds, peak = time.perf_counter() - start, tracemalloc.get_traced_memory()[1]
+    seconds = time.perf_counter() - start
+    peak = tracemalloc.get_traced_memory()[1]
     print(f"map_tiles of 256x256x200 by 64x64x64 at stride 32: {seconds:.2f} s, {peak / volume.nbytes:.2f}x the memory")
     tracemalloc.stop()
     recycling.LIMIT = limit
@@ -142,7 +146,8 @@ def tiles():
 def exported(folder):
     x = data.sample((8, 64, 56, 56), "float32")
     entries = [{"name": "unfold", "op": "unfold", "shape": x.shape, "kernel_size": 3, "padding": 1}]
-    kernel, out = tvmpatch.load(tvmpatch.export(entries, folder))["unfold"], tvmpatch.unfold(x, 3, padding=1)
+    kernel = tvmpatch.load(tvmpatch.export(entries, folder))["unfold"]
+    out = tvmpatch.unfold(x, 3, padding=1)
     times = race(
         {"bundle": lambda: kernel(x, out=out), "import": lambda: tvmpatch.unfold(x, 3, padding=1, out=out)}, 41
     )

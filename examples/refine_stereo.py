@@ -38,7 +38,8 @@ def main():
     whole = costs_with_tvmpatch(left, right).argmin(0).astype(np.float32)
     for name, disparity in {"Before": whole, "After": refined(whole, features(left), features(right))}.items():
         warped = tvmpatch.sample(right[None, None], matches(disparity)[:, None, None], reduce="sum")[0, 0]
-        error, difference = np.median(abs(disparity - truth)[np.isfinite(truth)]), abs(warped - left).mean()
+        error = np.median(abs(disparity - truth)[np.isfinite(truth)])
+        difference = abs(warped - left).mean()
         print(f"{name}: median error {error:.2f} px; the warped view differs by {difference:.2f} grey levels")
 
 

@@ -27,7 +27,8 @@ def costs_with_tvmpatch(left, right):
 def costs_with_numpy(left, right):
     """The same sums, the fast way: running sums along each axis in turn."""
     half, width = WINDOW // 2, left.shape[1] + WINDOW
-    left, right = np.pad(left, (half + 1, half)), np.pad(right, [(half + 1, half), (half + 1 + DISPARITIES, half)])
+    left = np.pad(left, (half + 1, half))
+    right = np.pad(right, [(half + 1, half), (half + 1 + DISPARITIES, half)])
     costs = []
     for disparity in range(DISPARITIES):
         start = DISPARITIES - disparity
@@ -57,7 +58,8 @@ def main():
 
     costs = costs_with_tvmpatch(left, right)
     np.testing.assert_array_equal(costs, costs_with_numpy(left, right))
-    disparity, known = costs.argmin(0), np.isfinite(truth)
+    disparity = costs.argmin(0)
+    known = np.isfinite(truth)
     errors = abs(disparity - truth)[known]
     print(
         f"Median error {np.median(errors):.2f} px; {np.mean(errors < 2):.0%} of the pixels are within 2 px of the truth"

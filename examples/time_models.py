@@ -14,7 +14,8 @@ from tvmpatch.measure import timing
 
 def shift_by_shift(a, b, max_displacement, padding):
     """How flow networks correlate where their CUDA extension is missing."""
-    b, (height, width) = F.pad(b, [padding] * 4), a.shape[2:]
+    b = F.pad(b, [padding] * 4)
+    height, width = a.shape[2:]
     shifts = itertools.product(range(2 * max_displacement + 1), repeat=2)
     return torch.stack([(a * b[..., y : y + height, x : x + width]).mean(1) for y, x in shifts], 1)
 
@@ -37,7 +38,8 @@ class Flow(nn.Module):
 
     def __init__(self):
         super().__init__()
-        widths, growth = [3, 16, 32, 64, 96, 128, 196], [128, 128, 96, 64, 32]
+        widths = [3, 16, 32, 64, 96, 128, 196]
+        growth = [128, 128, 96, 64, 32]
         self.pyramid = nn.ModuleList(
             nn.Sequential(convolution(a, b, 2), convolution(b, b), convolution(b, b))
             for a, b in itertools.pairwise(widths)
@@ -63,14 +65,17 @@ class Flow(nn.Module):
 class Outlooker(nn.Module):
     def __init__(self, width=192, heads=6):
         super().__init__()
-        self.norm, self.heads = nn.LayerNorm(width), heads
+        self.norm = nn.LayerNorm(width)
+        self.heads = heads
         self.values, self.weights, self.out = (nn.Linear(width, n) for n in (width, 81 * heads, width))
         self.mlp = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 3 * width), nn.GELU(), nn.Linear(3 * width, width)
         )
 
     def forward(self, x, layers):
-        (n, height, width, channels), y, window = x.shape, self.norm(x), {"padding": 1, "stride": 2}
+        n, height, width, channels = x.shape
+        y = self.norm(x)
+        window = {"padding": 1, "stride": 2}
         values = layers.unfold(self.values(y).permute(0, 3, 1, 2), 3, **window)
         weights = self.weights(F.avg_pool2d(y.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1))
         weights = weights.view(n, -1, self.heads, 9, 9).transpose(1, 2).softmax(-1)
@@ -90,7 +95,8 @@ class Volo(nn.Module):
         self.stem = nn.Sequential(
             nn.Conv2d(3, 64, 7, 2, 3), convolution(64, 64), convolution(64, 64), nn.Conv2d(64, 192, 4, 4)
         )
-        self.outlookers, self.down = nn.ModuleList(Outlooker() for _ in range(4)), nn.Conv2d(192, 384, 2, 2)
+        self.outlookers = nn.ModuleList(Outlooker() for _ in range(4))
+        self.down = nn.Conv2d(192, 384, 2, 2)
         self.blocks = nn.Sequential(*(transformer(384, 12, 1152) for _ in range(14)))
 
     def forward(self, images, layers):
@@ -107,7 +113,8 @@ class FuseFormer(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.split, self.compose = nn.Linear(128 * 49, 512), nn.Linear(512, 128 * 49)
+        self.split = nn.Linear(128 * 49, 512)
+        self.compose = nn.Linear(512, 128 * 49)
         self.attention = nn.ModuleList(nn.MultiheadAttention(512, 4, batch_first=True) for _ in range(8))
         self.inward, self.outward = (nn.ModuleList(nn.Linear(*n) for _ in range(8)) for n in ((512, 1960), (1960, 512)))
 
@@ -128,7 +135,8 @@ def main(rounds=5):
     timing.keep_freed_pages()
     torch.manual_seed(0)
     for model in (Flow(), Volo(), FuseFormer()):
-        x, both = torch.rand(model.shape), {"PyTorch": PYTORCH, "tvmpatch": tvmpatch}
+        x = torch.rand(model.shape)
+        both = {"PyTorch": PYTORCH, "tvmpatch": tvmpatch}
         runs = {name: functools.partial(model, x, layers) for name, layers in both.items()}
         infer = {name: torch.no_grad()(run) for name, run in runs.items()}
         torch.testing.assert_close(infer["tvmpatch"](), infer["PyTorch"](), rtol=1e-3, atol=1e-3)

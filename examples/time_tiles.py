@@ -102,9 +102,11 @@ def on_disk(side=23200):
         for top in range(0, side, 512):
             x[top : top + 512] = np.random.default_rng(top).random((min(512, side - top), side), np.float32)
         Path("/proc/self/clear_refs").write_text("5")
-        before, start = kib("VmRSS"), time.perf_counter()
+        before = kib("VmRSS")
+        start = time.perf_counter()
         tvmpatch.map_tiles(same, x, (512, 512), 384, out=out)
-        seconds, extra = time.perf_counter() - start, kib("VmHWM") - before
+        seconds = time.perf_counter() - start
+        extra = kib("VmHWM") - before
         np.testing.assert_allclose(out[-999:], x[-999:], 1e-5)
     print(f"zarr to zarr, {x.nbytes / 1e9:.1f} GB: {seconds:.0f} s, {extra * 1024 / 1e6:.0f} MB of extra memory")
 

@@ -26,7 +26,8 @@ class Flow(nn.Module):
 
 
 def pairs(photo, count):
-    corners, flows = torch.randint(2 * REACH, 400, (count, 2)), torch.randint(-2 * REACH, 2 * REACH + 1, (count, 2))
+    corners = torch.randint(2 * REACH, 400, (count, 2))
+    flows = torch.randint(-2 * REACH, 2 * REACH + 1, (count, 2))
     crops = [torch.stack([photo[:, y : y + CROP, x : x + CROP] for y, x in at]) for at in (corners, corners - flows)]
     return *crops, flows[:, :, None, None] / 2
 
@@ -34,7 +35,8 @@ def pairs(photo, count):
 def main():
     torch.manual_seed(0)
     photo = torch.from_numpy(data.astronaut()).permute(2, 0, 1) / 255 - 0.5
-    model, losses = Flow(), []
+    model = Flow()
+    losses = []
     optimizer = torch.optim.Adam(model.parameters(), 5e-3)
     for step in range(STEPS):
         first, second, flow = pairs(photo, 16)
@@ -45,7 +47,8 @@ def main():
         losses.append(loss.item())
         if step % 10 == 0:
             print(f"step {step}: end-point error {losses[-1]:.2f}")
-    start, end = sum(losses[:3]) / 3, sum(losses[-3:]) / 3
+    start = sum(losses[:3]) / 3
+    end = sum(losses[-3:]) / 3
     print(f"The error fell from {start:.2f} to {end:.2f}")
     assert end < 0.7 * start
 

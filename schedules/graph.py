@@ -58,18 +58,24 @@ def _reads_one(reader: Any, stage: str) -> bool:
 
 
 def _common_loop(space: Space, stage: str) -> Loop:
+    """The innermost loop that holds all the readers of a stage."""
     sch = space.sch
     nests = zip(*(sch.get_loops(reader) for reader in sch.get_consumers(stage)))
-    return [loops[0] for loops in nests if all(sch.get(loop).same_as(sch.get(loops[0])) for loop in loops)][-1]
+    common = []
+    for first, *others in nests:
+        if all(sch.get(loop).same_as(sch.get(first)) for loop in others):
+            common.append(first)
+    return common[-1]
 
 
 def _scatter(space: Space, stage: str, spread: Callable[[Loops], object], finish: Callable[..., object]) -> None:
     """One pass clears the stage, and another adds the terms. Its tasks are the axes that no term can leave."""
-    sch, loops = space.sch, space.loops(stage)
+    sch = space.sch
+    loops = space.loops(stage)
     places = [loops.pop(name) for name in space.scattered(stage)]
     terms = [loops.pop(name) for name in space.summed(stage)]
     sch.reorder(*loops.values(), *terms, *places)
-    tasks = [*loops.values()] or [sch.add_unit_loop(terms[0])]
+    tasks = list(loops.values()) or [sch.add_unit_loop(terms[0])]
     cleared = sch.get(sch.decompose_reduction(stage, tasks[0])).name_hint
     spread({str(i): loop for i, loop in enumerate(sch.get_loops(cleared))})
     for loop in places:

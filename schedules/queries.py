@@ -32,7 +32,7 @@ def scatters(space: Space) -> bool:
 
 
 def has_channels_last(buffer: Buffer) -> bool:
-    return [*buffer.axes][-1] == "c"
+    return list(buffer.axes)[-1] == "c"
 
 
 def image_passes(space: Space) -> list[str]:
@@ -58,7 +58,8 @@ def split_off_clearing(space: Space, stage: str) -> tuple[Loops, Loops]:
     This gives the loops of the clearing, and those of the scatter. The scatter's loops over places must stay inside all
     its others but a vector's.
     """
-    sch, loops = space.sch, space.loops(stage)
+    sch = space.sch
+    loops = space.loops(stage)
     names = [name for name in loops if name not in space.summed(stage)]
     places = space.scattered(stage)
     cleared = sch.get(sch.decompose_reduction(stage, loops[names[0]])).name_hint

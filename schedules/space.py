@@ -37,7 +37,10 @@ class Space:
         sample: random.Random | None = None,
         least_tasks: int = 1,
     ) -> None:
-        self.op, self.target, self._given, self._sample = op, target, decisions, sample
+        self.op = op
+        self.target = target
+        self._given = decisions
+        self._sample = sample
         self.least_tasks = least_tasks
         self.decisions: dict[str, Any] = {}
 
@@ -110,7 +113,7 @@ class Space:
 
     def step(self, array: int, axis: str, times: int = 1) -> Distance | int:
         """The distance of that many steps along an axis of the kernel's array of that number."""
-        names = [*[*self.op.inputs, *self.op.results][array].axes]
+        names = list([*self.op.inputs, *self.op.results][array].axes)
         shape = self.sch.mod["main"].params[array].ty.shape[names.index(axis) + 1 :]
         return times and [times, *(each.value if isinstance(each, tirx.IntImm) else each.name for each in shape)]
 
@@ -149,7 +152,7 @@ class Space:
         (index,) = (i for i, region in enumerate(block.reads) if region.source.name == source)
         named = {axis_name(axis): axis.var for axis in block.iter_vars}
         ranges = [end for span in spans(named, block.reads[index].source.shape) for end in span]
-        regions = tirx.IndexMap([*named.values()], ranges, None)
+        regions = tirx.IndexMap(list(named.values()), ranges, None)
         tvm.get_global_func("s_tir.schedule.ScheduleAnnotateBufferAccess")(
             self.sch, self.sch.get_sblock(stage), index, 0, regions
         )
@@ -160,7 +163,8 @@ class Space:
         """Compute a reduction at `loop` in registers. The reduction axes in `unroll` go innermost, and are unrolled
         from the last one back while they hold at most `most` terms. The tile's axis `rows` is marked as its `TileRows`.
         """
-        loops, summed = self.place(stage, loop, "local"), self.summed(stage)
+        loops = self.place(stage, loop, "local")
+        summed = self.summed(stage)
         tile = [loops[name] for name in loops if name not in summed]
         inner = [loops[name] for name in unroll if name in summed]
         outer = [loops[name] for name in summed if name not in unroll]

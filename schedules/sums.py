@@ -20,10 +20,12 @@ def finish_sums(space: Space) -> None:
     """Make each long sum accurate, and let each search of the padding skip the copies that do not exist."""
     sch = space.sch
     for stage in sch.get_child_blocks(sch.get_sblock("root")):
-        block, named = sch.get(stage), _reduction_loops(space, stage)
+        block = sch.get(stage)
+        named = _reduction_loops(space, stage)
         if "scattered" in block.annotations or "sparse" in block.annotations:
             continue
-        axes, loops = [axis for axis, _ in named], [loop for _, loop in named]
+        axes = [axis for axis, _ in named]
+        loops = [loop for _, loop in named]
         _refuse_race(space, block.name_hint, loops)
         searches = "searches_padding" in block.annotations and of_kind(axes, "m", "r")
         is_long = _is_long(space, block, loops)
@@ -55,7 +57,9 @@ def _skip_missing_copies(space: Space, loops: list[Loop]) -> None:
 
 def _reduction_loops(space: Space, stage: Any) -> list[tuple[str, Loop]]:
     """The loops that a stage sums over, outermost first, each with the name of its axis."""
-    sch, block, names = space.sch, space.sch.get(stage), {}
+    sch = space.sch
+    block = space.sch.get(stage)
+    names = {}
 
     def note(realized: Any) -> None:
         for axis, value in zip(block.iter_vars, realized.iter_values):
@@ -74,7 +78,8 @@ def _cascade(space: Space, loops: list[Loop]) -> None:
     see `tvmpatch.lowering.cascade`."""
     terms = 1  # One iteration adds so many terms to the accumulator.
     for loop in reversed(loops):
-        extent, periods = space.extent(loop) or DYNAMIC, [BLOCK // terms]
+        extent = space.extent(loop) or DYNAMIC
+        periods = [BLOCK // terms]
         if extent <= periods[0]:
             terms *= extent
             continue

@@ -58,7 +58,8 @@ def test_a_pages_snippets_run(page, tmp_path, monkeypatch):
     for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         quoted = re.match(r"# (\S+\.py)\n", snippet)  # A quotation starts with its file's name, and must be up to date.
         if quoted:
-            assert all(part in (ROOT / quoted[1]).read_text() for part in snippet[quoted.end() :].split("\n\n\n"))
+            for part in snippet[quoted.end() :].split("\n\n\n"):
+                assert part in (ROOT / quoted[1]).read_text(), f"{quoted[1]} has changed since {page.name} quoted it"
         else:
             exec(compile(snippet, str(page), "exec"), namespace)
 
@@ -77,9 +78,10 @@ def test_links_between_pages_lead_somewhere():
         headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
         return ["", *(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)]
 
-    links = [
-        (page, *link) for page in PAGES for link in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text())
-    ]
+    links = []
+    for page in PAGES:
+        prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+        links += [(page, *link) for link in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", prose)]
     for page, path, anchor in links:
         target = page.parent / path if path else page
         assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, path, anchor)

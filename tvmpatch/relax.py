@@ -34,7 +34,7 @@ def _convert(node: Any, importer: Any) -> relax.Var:
         for x, b in zip(inputs, op.inputs)
     ]
     sizes = [tirx.IntImm("int64", dim) if isinstance(dim, int) else dim for dim in dims]
-    result = relax.TensorType([*op.output.shape], op.output.dtype)
+    result = relax.TensorType(list(op.output.shape), op.output.dtype)
     return builder.emit(relax.call_dps_packed(RUN, [ir.StringImm(family), *sizes, *typed], result))
 
 
@@ -49,7 +49,8 @@ def _op(family: str, dims: tuple[int, ...]) -> tuple[Op, list[Any]]:
 def _run(family: str, *arguments: Any) -> None:
     """The sizes, the inputs, then the result."""
     dims = tuple(each for each in arguments if isinstance(each, int))
-    (op, needed), tensors = _op(str(family), dims), arguments[len(dims) :]
+    op, needed = _op(str(family), dims)
+    tensors = arguments[len(dims) :]
     given = [(tuple(x.shape), str(x.dtype)) for x in tensors]
     if given != needed:
         raise ValueError(f"{op.name} needs the arrays {needed}, got {given}")

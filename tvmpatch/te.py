@@ -20,20 +20,21 @@ from .ops.parts.stages import GIVEN, Expr, long
 
 
 class _Size(symbol.Symbol):
+    """A size that is a TVM expression."""
+
     absolute = tirx.abs
 
     @classmethod
     def of(cls, size: Any) -> Any:
-        return (
-            size.value
-            if isinstance(size, tirx.IntImm)
-            else cls(size.astype("int64"))
-            if hasattr(size, "astype") and hasattr(size, "ty")
-            else size
-        )
+        if isinstance(size, tirx.IntImm):
+            return size.value
+        is_expression = hasattr(size, "astype") and hasattr(size, "ty")
+        return cls(size.astype("int64")) if is_expression else size
 
 
 def _on_tensors(name: str) -> Callable[..., te.Tensor]:
+    """The public function of that name, for `te.Tensor`s."""
+
     @functools.wraps(FUNCTIONS[name], assigned=("__doc__",), updated=())
     def function(*args: Any, **kwargs: Any) -> te.Tensor:
         given, options = PARAMETERS[name].sort(args, kwargs)
@@ -42,9 +43,8 @@ def _on_tensors(name: str) -> Callable[..., te.Tensor]:
             if wrong:
                 raise TypeError(f"{wrong[0]} must be a te.Tensor, got {type(given[wrong[0]]).__name__}")
             specs = {key: Spec(tuple(map(_Size.of, x.shape)), str(x.dtype)) for key, x in given.items()}
-            op, operands, (wanted,) = plan(
-                name, specs, {key: symbol.mapped(_Size.of, each) for key, each in options.items()}
-            )
+            options = {key: symbol.mapped(_Size.of, each) for key, each in options.items()}
+            op, operands, (wanted,) = plan(name, specs, options)
         op = op.with_dims(map(symbol.value, op.dims))
         token = GIVEN.set({b.name: functools.partial(_read, given[key], b) for key, b in zip(operands, op.inputs)})
         try:
@@ -80,11 +80,10 @@ def _moved(index: Sequence[Expr], shape: Sequence[Expr], other: Sequence[Expr]) 
 def _read(tensor: te.Tensor, buffer: Buffer, storage: str, *index: Expr) -> Expr:
     """An element as a kernel would load it."""
     number = tensor(*_moved(index, buffer.shape, tensor.shape))
-    loaded = (
-        narrow(number.astype("float32"), "bfloat16")
-        if buffer.dtype == "bfloat16"
-        else number.astype(DTYPES[buffer.dtype].storage)
-    )
+    if buffer.dtype == "bfloat16":
+        loaded = narrow(number.astype("float32"), "bfloat16")
+    else:
+        loaded = number.astype(DTYPES[buffer.dtype].storage)
     return loaded if str(loaded.ty.dtype) == storage else tirx.reinterpret(storage, loaded)
 
 

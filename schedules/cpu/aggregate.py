@@ -12,7 +12,9 @@ from .window_sums import place_window_sums
 def register_tiles(space: Space) -> None:
     """A tile of channels by rows stays in registers while the shifts stream past. The channels share each weight. Each
     row is at another vertical shift, so that the rows share their loads of the values."""
-    op, sch, lanes = space.op, space.sch, real_lanes(space)
+    op = space.op
+    sch = space.sch
+    lanes = real_lanes(space)
     loops = space.loops("out")
     rows, skew_step, unrolls_shifts = _rows(space)
     channels = min(space.choose("channels", 8, [1, 2, 3, 4, 6, 8, 12]), space.target.registers * 3 // 4 // rows)
@@ -45,7 +47,8 @@ def _rows(space: Space) -> tuple[int, int, bool]:
 
 
 def _vectorize(space: Space, loop: Loop, channels: Loop) -> None:
-    op, lanes = space.op, real_lanes(space)
+    op = space.op
+    lanes = real_lanes(space)
     vectorize(space, [loop], lanes)
     if op.channels_last:
         space.mark(channels, Transposed())
@@ -71,7 +74,9 @@ def _sum_over_shifts(space: Space, tiles: Tiles, skew_step: int, unrolls_shifts:
 def _place_weights(space: Space, task: Loop, is_read_once: bool) -> None:
     """Each block of channels reads the weights from many planes, so they are worth a dense copy if there are
     several."""
-    op, lanes, last = space.op, real_lanes(space), len(space.op.axes) - 1
+    op = space.op
+    lanes = real_lanes(space)
+    last = len(space.op.axes) - 1
     if all(axis.kernel == axis.stride == 1 for axis in op.axes):
         ahead = lanes * space.choose("vectors_ahead", 0, [1, 2])
         if not space.choose("pack", int(not is_read_once), [0, 1]):

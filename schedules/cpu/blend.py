@@ -10,7 +10,9 @@ def piece_by_piece(space: Space) -> None:
 
     No loop of dynamic length is vectorized, as its last step would add some elements twice.
     """
-    op, loops, last = space.op, space.loops("out"), len(space.op.axes) - 1
+    op = space.op
+    loops = space.loops("out")
+    last = len(space.op.axes) - 1
     lanes = min(lanes_of(space, op.dtype), 16) if op.reduce == "pick" else real_lanes(space)
     within_pixel = ("c", "z") if op.channels_last else ("z",)
     pixel = [loops.pop(name) for name in within_pixel if name in loops]

@@ -35,13 +35,14 @@ def by_window_pays(space: Space) -> bool:
 
 def gather(space: Space, loops: Loops, parallel: bool) -> None:
     """Schedule the loops of a stage that holds the sums. They are `parallel` unless they lie within a task already."""
-    op, lanes = space.op, real_lanes(space)
+    op = space.op
+    lanes = real_lanes(space)
     all_channels = _takes_all_channels(op, lanes, parallel)
     within_pixel = ("c", "z") if all_channels else ("z",)
     pixel = {name: loops.pop(name) for name in within_pixel if name in loops}
     columns = loops.pop(f"x{len(op.axes) - 1}")
     space.sch.reorder(*loops.values(), columns, *pixel.values())
-    tasks = _split_into_tasks(space, [*loops.values()], columns, [*pixel.values()], all_channels)
+    tasks = _split_into_tasks(space, list(loops.values()), columns, list(pixel.values()), all_channels)
     nest = vectors_for(Row(space, op, tasks.columns, pixel))
     element = _order(space, tasks, nest, pixel, all_channels)
     if parallel:
@@ -79,7 +80,8 @@ def _split_into_tasks(space: Space, outer: list[Loop], columns: Loop, pixel: lis
 
 def _split_line(space: Space, outer: list[Loop], columns: Loop, pixel: list[Loop]) -> _Tasks:
     """In 1-D, a task takes a piece of the line. The pieces are whole periods of the vectors, so that all are alike."""
-    op, lanes = space.op, real_lanes(space)
+    op = space.op
+    lanes = real_lanes(space)
     axis = op.axes[0]
     if axis.stride < lanes:
         period = 4 * block_of(axis)
@@ -101,7 +103,7 @@ def _order(space: Space, tasks: _Tasks, nest: Nest, pixel: Loops, all_channels: 
     of dynamic size, one mask then serves all the rows too.
     """
     op = space.op
-    may_go_inside = len(op.axes) > 1 and not nest.stored and nest.vector != [*pixel.values()]
+    may_go_inside = len(op.axes) > 1 and not nest.stored and nest.vector != list(pixel.values())
     has_short_rows = bool(op.size_hint) and op.fastest_kind == "o"
     pays = (all_channels or has_short_rows) and not op.channels_last
     if may_go_inside and space.choose("rows_inside", int(pays), [0, 1]):
@@ -127,7 +129,8 @@ def _prefetch(space: Space, all_channels: bool, lanes: int) -> Prefetch:
 
 def sum_in_registers(space: Space, element: Loop, room: int) -> None:
     """Place the sums at the loop over single elements. Unrolled, they have `room` for so many taps."""
-    op, last = space.op, len(space.op.axes) - 1
+    op = space.op
+    last = len(space.op.axes) - 1
     taps = [f"j{i}" for i in range(last + 1)]
     most = 9
     if searches_padding(space):  # The other axes' taps must stay inside their loops over copies.

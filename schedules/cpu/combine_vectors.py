@@ -80,7 +80,7 @@ class Row(NamedTuple):
 
 def along_channels(row: Row) -> Nest:
     """A pixel's channels fill a vector, so no lane needs a test of its own."""
-    return Nest([row.columns], [*row.pixel.values()])
+    return Nest([row.columns], list(row.pixel.values()))
 
 
 def _has_channels_last(row: Row) -> bool:
@@ -206,7 +206,8 @@ def searches_padding(space: Space) -> bool:
 
 def loads_per_tap(space: Space, nest: Nest, op: Any) -> int:
     """About how many loads one tap takes, in one step of the vectors."""
-    lanes, stride = real_lanes(space), op.axes[-1].stride
+    lanes = real_lanes(space)
+    stride = op.axes[-1].stride
     if nest.phases:
         reads_densely = op.fastest_kind == "o" and stride <= lanes
         return volume(space, nest.phases) * (1 if reads_densely else 4)

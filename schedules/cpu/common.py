@@ -14,7 +14,8 @@ from .hardware import LEAST_ELEMENTS, LEAST_TASKS
 
 def task_size(space: Space, room: int) -> int:
     """How many elements of the result a task should have: `room`, or fewer if one image would leave threads idle."""
-    written, read = _of_one_image(space.op.output), _of_one_image(space.op.inputs[0])
+    written = _of_one_image(space.op.output)
+    read = _of_one_image(space.op.inputs[0])
     if None in written:
         return room
     moved = math.prod(written) + math.prod(map(sized, read))
@@ -97,7 +98,8 @@ def lane_loops(space: Space, loops: Loops, enough: int, most: int) -> list[str]:
 
 def tile(space: Space, loop: Loop, size: int, exact: bool = False) -> tuple[Loop, Loop]:
     """Split `loop` into tiles of at most `size`, as equal as possible unless `exact`. Portions are then of tiles."""
-    extent, portioned = space.extent(loop), Portion.marks(space.sch.get(loop))
+    extent = space.extent(loop)
+    portioned = Portion.marks(space.sch.get(loop))
     if portioned:
         space.sch.unannotate(loop, Portion.__name__)
     outer, inner = space.sch.split(loop, [None, min(size, extent or size) if exact else even_tile(extent, size)])

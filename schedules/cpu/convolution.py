@@ -16,7 +16,9 @@ from .query_stages import copy_images, fill_tiles
 def gather_then_multiply(space: Space) -> None:
     """A task gathers the columns of a few queries into the L2 cache, and multiplies them by every filter. Some filters
     by some vectors of queries stay in registers, so the filters are read just as the caller has them."""
-    op, sch, lanes = space.op, space.sch, real_lanes(space)
+    op = space.op
+    sch = space.sch
+    lanes = real_lanes(space)
     vectors = _vectors_of_queries(space)
     filters = even_tile(op.filters, min(space.target.registers * 3 // 4 // vectors, 12))
     gathering = [stage for stage in space.stages() if stage not in (*image_passes(space), "products", "out")]
@@ -37,7 +39,8 @@ def gather_then_multiply(space: Space) -> None:
 
 def _vectors_of_queries(space: Space) -> int:
     """A task's columns should fit the cache."""
-    op, lanes = space.op, real_lanes(space)
+    op = space.op
+    lanes = real_lanes(space)
     vector_bytes = op.groups * op.channels * op.taps * lanes * DTYPES[real_type(op.dtype)].size
     wanted = space.choose("vectors_of_queries", space.target.registers // 8, [2, 3])
     return min(wanted, max(TILE_BYTES // vector_bytes, 2), ceil_div(op.points or 2**20, lanes))

@@ -16,8 +16,11 @@ def register_tiles(space: Space) -> None:
     """A tile of rows by horizontal shifts stays in registers while the channels stream past. Each row is at another
     vertical shift, so that they all need the same row of the second image, and each load feeds several multiply-adds.
     """
-    op, sch, lanes = space.op, space.sch, real_lanes(space)
-    loops, rank = space.loops("out"), len(op.axes)
+    op = space.op
+    sch = space.sch
+    lanes = real_lanes(space)
+    loops = space.loops("out")
+    rank = len(op.axes)
     rows, skew_gap = _rows(space)
     narrower = space.choose("narrower", 2 if _overlap_down(op) else 1, [1, 2])
     most_shifts = (space.target.registers - 4) // rows // narrower
@@ -54,7 +57,8 @@ def _rows(space: Space) -> tuple[int, int]:
         return 1, 0
     if _overlap_down(op):
         return space.choose("rows", 4, [1, 2, 3, 4]), 0
-    gap, most = _sharing_gap(op), 3 if space.target.registers > 16 else 2
+    gap = _sharing_gap(op)
+    most = 3 if space.target.registers > 16 else 2
     rows = space.choose("rows", most if gap else 1, [1, 2, 3, 4])
     return rows, gap if 1 < rows <= op.axes[-2].shifts else 0
 

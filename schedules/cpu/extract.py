@@ -12,7 +12,8 @@ from .extract_tasks import split_into_tasks
 def in_result_order(space: Space) -> None:
     """Write the result in its own order, in full vectors. The result is several times as large as the image, so its
     stores decide the time."""
-    lanes, loops = vector_lanes(space), space.loops("out")
+    lanes = vector_lanes(space)
+    loops = space.loops("out")
     vector_axes = lane_loops(space, loops, space.choose("merge", 4, [1, 2, 8]) * lanes, 12 * lanes)
     if vector_axes[0] == "n" and space.op.order.endswith("no"):
         vector_axes = vector_axes[1:]
@@ -59,5 +60,5 @@ def _block_planes(space: Space, loops: Loops, vector_axes: list[str]) -> list[Lo
 def _rows_inside(space: Space, loops: Loops, vector_axes: list[str]) -> list[Loop]:
     """On small images of dynamic size, the loop over rows goes inside the vectors, so that one mask serves all."""
     last = len(space.op.axes) - 1
-    has_short_rows = space.op.size_hint and vector_axes == [f"o{last}"] and [*loops][-1:] == [f"o{last - 1}"]
+    has_short_rows = space.op.size_hint and vector_axes == [f"o{last}"] and list(loops)[-1:] == [f"o{last - 1}"]
     return [loops.popitem()[1]] if has_short_rows and space.choose("rows_inside", 1, [0]) else []

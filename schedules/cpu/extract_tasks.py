@@ -33,6 +33,7 @@ def split_into_tasks(
 
 
 def _divide(space: Space, loops: Loops, vector_axes: list[str], in_squares: bool) -> _Division:
+    """Decide which axes the tasks divide, and how many steps along them fit a task's share of the cache."""
     op = space.op
     extents = {name: sized(space.extent(loop), 1 if name == "n" else 128) for name, loop in loops.items()}
     images = 1 if "n" in vector_axes else _images_per_task(op)
@@ -87,9 +88,11 @@ def _cut(
 ) -> list[Loop]:
     """From the innermost axis outwards, a task keeps as much of each as it still has room for."""
     tasks: list[Loop] = []
-    room, is_dynamic = division.steps, space.op.axes[0].windows is None
+    room = division.steps
+    is_dynamic = space.op.axes[0].windows is None
     for name in reversed(division.axes):
-        is_windows, is_vector = kind_of(name) == "o", name in vector_axes
+        is_windows = kind_of(name) == "o"
+        is_vector = name in vector_axes
         if name == "n" and division.images > 1:
             outer, loops[name] = tile(space, loops[name], division.images)
             space.mark(loops[name], Overshoots())

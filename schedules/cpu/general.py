@@ -9,7 +9,7 @@ from .common import vectorize
 
 def plain(space: Space) -> None:
     """Compute one element at a time, with no vectors. It is slow, and shares little with the fast strategies."""
-    arrange(space, lambda loops: space.parallel(*[*loops.values()][: max(len(loops) - 1, 1)]))
+    arrange(space, lambda loops: space.parallel(*list(loops.values())[: max(len(loops) - 1, 1)]))
 
 
 def general(space: Space) -> None:

@@ -50,7 +50,7 @@ def _split_result(space: Space) -> tuple[Loop, Loop]:
     tasks = [*(loops.pop(name) for name in task_axes if name in loops), tiles]
     space.sch.reorder(*tasks, *loops.values())
     if space.algorithm == Algorithm.HEAD_PLANES:  # Each task copies its head, so there are as few as the threads need.
-        tasks[-1], tiles = portions(space, tiles, tasks[:-1], [*loops.values()], 2**30)
+        tasks[-1], tiles = portions(space, tiles, tasks[:-1], list(loops.values()), 2**30)
     space.parallel(*tasks)
     space.mark(tasks[0], DynamicTiles())
     vector = vectorize_stage(space, "out", loops)

@@ -16,7 +16,8 @@ SMALL = 2**16  # A plane of fewer pixels is not worth sharing among threads.
 def pad_then_fold(space: Space) -> None:
     """Sum into the padded image as if its padding were zeros, and then fold the border in along each axis. The large
     sum then never looks for copies."""
-    op, last = space.op, len(space.op.axes) - 1
+    op = space.op
+    last = len(space.op.axes) - 1
     space.sch.compute_inline(f"unpadded{last}")
     pixels = math.prod(sized(axis.size, op.size_hint or SMALL + 1) for axis in op.axes)
     has_planes = not op.channels_last and op.fastest != "c"
@@ -28,11 +29,12 @@ def pad_then_fold(space: Space) -> None:
 
 def _plane_by_plane(space: Space) -> None:
     """A task does all the passes on one channel, whose padded plane stays in the cache."""
-    op, result = space.op, space.loops("out")
+    op = space.op
+    result = space.loops("out")
     for i, stage in _folds(space):
         source = f"unpadded{i - 1}" if i else "whole"
         for reader in (stage, f"border{i}"):
-            space.read_whole(reader, source, [*op.along("x")])
+            space.read_whole(reader, source, list(op.along("x")))
         loops = space.loops(stage) if stage == "out" else space.place(stage, result["c"])
         vector = _take_vector_loops(space, loops)
         if stage == "out":
@@ -62,7 +64,7 @@ def _take_vector_loops(space: Space, loops: Loops) -> list[Loop]:
     lanes = real_lanes(space)
     names = lane_loops(space, loops, lanes // 2, lanes)
     if len(names) >= len(loops) - 1:
-        names = [*loops][2:]
+        names = list(loops)[2:]
     return [loops.pop(name) for name in names]
 
 

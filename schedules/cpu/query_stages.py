@@ -21,7 +21,7 @@ from .common import evenly, lane_loops, real_lanes, tile, transpose, vectorize
 def queries_per_tile(space: Space) -> int:
     """An array with a plane for each channel and tap has too many planes for a short run in each."""
     arrays = *space.op.inputs, *space.op.results
-    has_many_planes = any({"k", "c"} <= {*[*array.axes][:-1]} for array in arrays)
+    has_many_planes = any({"k", "c"} <= {*list(array.axes)[:-1]} for array in arrays)
     default = 128 if has_many_planes and space.algorithm == Algorithm.CHANNELS_INNER else 16
     return space.choose("queries", default, [8, 16, 32, 64, 128])
 
@@ -89,7 +89,7 @@ def _fill_tile(space: Space, stage: str, loops: Loops) -> None:
     vector = vectorize_tile(space, loops, _dense_in_source(space, stage, loops), last_axis_only=bool(summed))
     if summed:
         sums = space.accumulate(stage, vector, of_kind(summed, "u"), 8)
-        if [*loops][-1] == "c":
+        if list(loops)[-1] == "c":
             skip_missing_taps(space, [sums[name] for name in summed])
 
 
@@ -136,7 +136,8 @@ def vectorize_tile(
 ) -> Loop:
     """Vectorize a tile along its last axes, and give the outermost of their loops. If its source is dense along another
     axis, squares of it are transposed."""
-    lanes, last = real_lanes(space), [*loops][-1]
+    lanes = real_lanes(space)
+    last = list(loops)[-1]
     if dense_in_source:
         across, read = tile(space, loops.pop(dense_in_source), lanes, exact=True)
         down, stored = tile(space, loops.pop(last), lanes, exact=True)
@@ -144,7 +145,8 @@ def vectorize_tile(
         transpose(space, [read], [stored], lanes)
         return read
     if last == "c" and space.algorithm != Algorithm.DIRECT:
-        names, lanes = [last], channel_lanes(space, space.extent(loops["c"]) or 1)
+        names = [last]
+        lanes = channel_lanes(space, space.extent(loops["c"]) or 1)
     elif last_axis_only or last == "q":
         names = [last]
     else:
@@ -165,5 +167,5 @@ def _dense_in_source(space: Space, stage: str, loops: Loops) -> str | None:
     if space.role(stage) == Role.CHANNELS_LAST_COPY:
         return of_kind(loops, "q", "x")[-1]
     is_result = stage in (result.name for result in space.op.results)
-    has_channel_planes = (is_result or space.role(stage) == Role.COLUMNS) and "c" in [*loops][:-1]
+    has_channel_planes = (is_result or space.role(stage) == Role.COLUMNS) and "c" in list(loops)[:-1]
     return "c" if has_channel_planes and space.algorithm == Algorithm.CHANNELS_INNER else None

@@ -7,10 +7,11 @@ from .common import lane_loops, lanes_of, tile, vectorize, volume
 
 def whole_rows(space: Space) -> None:
     """A task writes a few rows in full vectors. The vectors of one row share their look at the tables."""
-    loops, lanes = space.loops("out"), lanes_of(space, space.op.dtype)
+    loops = space.loops("out")
+    lanes = lanes_of(space, space.op.dtype)
     rows = loops.pop("r")
     elements = space.choose("task_kib", 16, [4, 64]) * 256
-    tasks, _ = tile(space, rows, elements // volume(space, [*loops.values()]))
+    tasks, _ = tile(space, rows, elements // volume(space, list(loops.values())))
     space.parallel(tasks)
     vector_axes = lane_loops(space, loops, space.choose("merge", 4, [1, 2, 8]) * lanes, 12 * lanes)
     vector = [loops[name] for name in vector_axes]

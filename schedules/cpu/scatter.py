@@ -40,7 +40,8 @@ def by_queries(space: Space) -> None:
     space.parallel(cleared["n"], cleared["q"])
     vectorize(space, [cleared["x0"]], real_lanes(space))
     tiles, loops["q"] = tile(space, loops["q"], queries_per_tile(space), exact=True)
-    tasks, place = [loops.pop("n"), tiles], loops.pop("x0")
+    tasks = [loops.pop("n"), tiles]
+    place = loops.pop("x0")
     space.sch.reorder(*tasks, *loops.values(), place)
     skip_missing_taps(space, [loops[name] for name in of_kind(loops, "t")])
     space.force_parallel(tasks)
@@ -102,7 +103,8 @@ def _split_by_channels(space: Space, scatter: str) -> Loop:
 
 
 def _channels_per_task(space: Space) -> int:
-    op, lanes = space.op, real_lanes(space)
+    op = space.op
+    lanes = real_lanes(space)
     if isinstance(op, Attention):  # Each task works out the weights anew, and a softmax is most of the work.
         return op.channels
     parts = space.choose("parts", 1 if isinstance(op, PyramidLookup) else 4, [1, 2, 4, 8])
@@ -117,7 +119,8 @@ def _channels_per_task(space: Space) -> int:
 def _add_terms(space: Space, loops: Loops, tasks: list[Loop]) -> Loop:
     """Each tap of a query adds a run of channels. This gives the loop over tiles of queries."""
     tiles, loops["q"] = tile(space, loops["q"], queries_per_tile(space), exact=True)
-    channels, places = loops.pop("c"), [loops.pop(name) for name in of_kind(loops, "x")]
+    channels = loops.pop("c")
+    places = [loops.pop(name) for name in of_kind(loops, "x")]
     space.sch.reorder(*tasks, tiles, *loops.values(), *places, channels)
     skip_missing_taps(space, [loops[name] for name in of_kind(loops, "t", "u")])
     if space.algorithm != Algorithm.DIRECT:
@@ -129,7 +132,9 @@ def _add_terms(space: Space, loops: Loops, tasks: list[Loop]) -> Loop:
 
 def _copy_results_by_head(space: Space) -> Loop:
     """Give all the results one loop over heads, which are the tasks."""
-    sch, results, heads = space.sch, [result.name for result in space.op.results], []
+    sch = space.sch
+    results = [result.name for result in space.op.results]
+    heads = []
     for result in results:
         loops = space.loops(result)
         heads.append(loops.pop("g"))
@@ -152,7 +157,7 @@ def _tile_together(space: Space, results: list[str]) -> Loop:
         outer, loops["q"] = tile(space, loops["q"], queries_per_tile(space), exact=True)
         sch.reorder(loops.pop("n"), loops.pop("g"), outer, *loops.values())
         tiles.append(outer)
-        inner_axes[result] = [*loops]
+        inner_axes[result] = list(loops)
     if len(tiles) > 1:
         sch.merge(*tiles)
     tasks = sch.get_loops(results[0])[:3]

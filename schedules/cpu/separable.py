@@ -13,13 +13,17 @@ from .window_sums import place_window_sums
 def compare_then_sum(space: Space) -> None:
     """A task copies a tile of both images. For a few shifts at a time, it compares them once at every pixel, and then
     sums the windows in the cache. The work no longer grows with a window's area."""
-    op, sch, lanes = space.op, space.sch, real_lanes(space)
-    loops, last = space.loops("out"), len(op.axes) - 1
+    op = space.op
+    sch = space.sch
+    lanes = real_lanes(space)
+    loops = space.loops("out")
+    last = len(op.axes) - 1
     rows = space.choose("rows", 2, [1, 2, 3, 4]) if last else 1
     sizes = _tile(space)
     outer, inner = zip(*(sch.split(loops[f"o{i}"], [None, size]) for i, size in enumerate(sizes)))
     blocks, across = sch.split(loops[f"s{last}"], [None, _shifts_at_once(space, sizes, rows)])
-    tasks, shifts_down = [loops["n"], loops["g"], *outer], [loops[f"s{i}"] for i in range(last)]
+    tasks = [loops["n"], loops["g"], *outer]
+    shifts_down = [loops[f"s{i}"] for i in range(last)]
     sch.reorder(*tasks, *shifts_down, blocks, across, *inner)
     if last and not space.choose("shifts_outside", int(_tiles_of_an_image(space, sizes) >= 4), [0, 1]):
         tasks.append(shifts_down[0])  # There would be too few tasks without it.
@@ -37,7 +41,9 @@ def compare_then_sum(space: Space) -> None:
 
 def _compare(space: Space, shifts: Loop, rows: int) -> Loop:
     """Compare a tile's pixels, with the sums over the channels in registers. This gives the loop along a row."""
-    sch, lanes, last = space.sch, real_lanes(space), len(space.op.axes) - 1
+    sch = space.sch
+    lanes = real_lanes(space)
+    last = len(space.op.axes) - 1
     loops = space.place("compared", shifts)
     sch.storage_align("compared", 0, len(loops) - 2, lanes, 0)
     *outer, columns = (loops[name] for name in space.op.along("x"))
@@ -83,7 +89,8 @@ def _tile(space: Space) -> list[int]:
 
 def _sizes(space: Space, height: int, width: int) -> list[int]:
     """An even tile that is about `height` times as high as a window, and at most `width` windows wide."""
-    op, lanes = space.op, real_lanes(space)
+    op = space.op
+    lanes = real_lanes(space)
     *leading, last = op.axes
     sizes = []
     for axis in leading:

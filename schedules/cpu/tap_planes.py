@@ -17,7 +17,8 @@ from .hardware import MOST_SQUARE_LANES, TILE_BYTES
 def tap_planes(space: Space) -> None:
     """A task first transposes the windows that meet its tile into a plane for each tap. Its sums then read those planes
     densely, where a vector of one small window's taps would be mostly idle."""
-    op, lanes = space.op, real_lanes(space)
+    op = space.op
+    lanes = real_lanes(space)
     space.reads("sums", "tap_planes", lambda index, shape: _windows_read(op, index, shape))
     tasks, rows, columns = _split_into_tasks(space)
     as_planes = op.replace(order="ncko")
@@ -54,9 +55,11 @@ def _largest_stride(op: Any) -> int:
 
 def _split_into_tasks(space: Space) -> tuple[list[Loop], list[Loop], Loop]:
     """This gives the loops over tasks, those over a task's channels and rows, and the one along a row."""
-    op, loops = space.op, space.loops("out")
+    op = space.op
+    loops = space.loops("out")
     sizes = _tile(op, space.choose("turned_kib", 128, [32, 512]) * 256)
-    tasks, inner = [loops.pop("n")], []
+    tasks = [loops.pop("n")]
+    inner = []
     for name, loop in loops.items():
         outer, within = space.sch.split(loop, [None, sizes[name]])
         tasks.append(outer)
@@ -70,7 +73,8 @@ def _split_into_tasks(space: Space) -> tuple[list[Loop], list[Loop], Loop]:
 def _transpose_windows(space: Space, task: Loop) -> None:
     """Vectors read along a window's piece of the patches, and squares of them are stored along the windows."""
     op, sch = space.op, space.sch
-    loops, side = space.place("tap_planes", task), min(real_lanes(space), MOST_SQUARE_LANES)
+    loops = space.place("tap_planes", task)
+    side = min(real_lanes(space), MOST_SQUARE_LANES)
     *windows, along_row = (loops.pop(name) for name in op.along("o"))
     piece = [loops.pop(name) for name in op.inputs[0].axes if name in loops and op.is_outer("o", kind_of(name))]
     sch.reorder(*loops.values(), *windows, along_row, *piece)

@@ -31,7 +31,9 @@ class Tiles:
 
 def pixel_tiles(space: Space, loops: Loops, kind: str, rows: int, lanes: int) -> Tiles:
     """Cut the result's axes of that kind, windows "o" or pixels "x", into tasks of so many rows."""
-    op, sch, last = space.op, space.sch, len(space.op.axes) - 1
+    op = space.op
+    sch = space.sch
+    last = len(space.op.axes) - 1
     width = space.choose("task_columns", _widest(space, kind, rows), [32, 64, 128, 256, 512, 1024])
     likely_columns = op.along(kind)[f"{kind}{last}"] or (op.size_hint if last else None)
     vectors = even_tile(ceil_div(likely_columns, lanes), width // lanes)
@@ -62,9 +64,11 @@ def _copy_bytes(space: Space, kind: str, rows: int, width: int) -> int:
     op = space.op
     tile = [1, rows, width][-len(op.axes) :]
     if kind == "o":
-        spans, weights = [(n - 1) * axis.stride + axis.extent for n, axis in zip(tile, op.axes)], 0
+        spans = [(n - 1) * axis.stride + axis.extent for n, axis in zip(tile, op.axes)]
+        weights = 0
     else:
-        spans, weights = tile, math.prod(tile) * op.volume("s")
+        spans = tile
+        weights = math.prod(tile) * op.volume("s")
     pixels = math.prod(span + (axis.shifts - 1) * abs(axis.step) for span, axis in zip(spans, op.axes))
     return (pixels * (op.channels // op.groups) + weights) * space.target.vector_bytes // real_lanes(space)
 
@@ -72,7 +76,9 @@ def _copy_bytes(space: Space, kind: str, rows: int, width: int) -> int:
 def pack_inputs(space: Space, tiles: Tiles, lanes: int, reads_few_channels: bool = False) -> None:
     """Copy each task's inputs with their padding. Huge strides or shifts would make the copies huge, and then the
     inputs are read in place."""
-    op, sch, rank = space.op, space.sch, len(space.op.axes)
+    op = space.op
+    sch = space.sch
+    rank = len(space.op.axes)
     stages = space.with_role(Role.PADDED, Role.SHIFTED)
     if tiles.are_huge:
         for stage in stages:

@@ -30,7 +30,7 @@ class Square(NamedTuple):
 
 def channels_to_taps(space: Space) -> None:
     """A small window is stored whole, so that each channel gets one run of taps."""
-    _in_squares(space, Square("c", [*space.op.along("k")], space.op.axes[0].kernel))
+    _in_squares(space, Square("c", list(space.op.along("k")), space.op.axes[0].kernel))
 
 
 def has_channels_last_and_few_taps(space: Space) -> bool:
@@ -44,7 +44,8 @@ def channels_to_fastest(space: Space) -> None:
 
 
 def has_channels_last(space: Space) -> bool:
-    op, side = space.op, _side(space)
+    op = space.op
+    side = _side(space)
     if not (_can_transpose(space) and op.channels_last and op.channels > 1):
         return False
     return op.channels >= side // 2 and op.fastest != "c" and sized(op.layout("nko")[op.fastest], side) >= 2
@@ -101,7 +102,7 @@ def _side(space: Space) -> int:
 
 
 def _last(space: Space, kind: str) -> str:
-    return [*space.op.along(kind)][-1]
+    return list(space.op.along(kind))[-1]
 
 
 def _can_transpose(space: Space) -> bool:
@@ -128,7 +129,8 @@ def _has_near_windows(space: Space) -> bool:
 
 
 def _in_squares(space: Space, square: Square) -> None:
-    lanes, loops = vector_lanes(space), space.loops("out")
+    lanes = vector_lanes(space)
+    loops = space.loops("out")
     tasks, share = split_into_tasks(space, loops, [square.read, *square.stored], lanes, in_squares=True)
     element = _transpose(space, square, tasks, loops)
     space.parallel(*tasks)
@@ -140,7 +142,8 @@ def _transpose(space: Space, square: Square, tasks: list[Loop], loops: Loops) ->
     first, *others = square.stored
     loops[square.read], read = tile(space, loops[square.read], _side(space), exact=True)
     if first == "c" and others:  # A square takes the next taps, of whichever channels, and so fits the registers.
-        loops[first], others = space.sch.fuse(loops[first], *map(loops.pop, others)), []
+        loops[first] = space.sch.fuse(loops[first], *map(loops.pop, others))
+        others = []
     loops[first], part = tile(space, loops[first], square.size, exact=True)
     stored = [part, *map(loops.pop, others)]
     space.sch.reorder(*tasks, *loops.values(), read, *stored)
@@ -153,7 +156,7 @@ def _transpose(space: Space, square: Square, tasks: list[Loop], loops: Loops) ->
 def _prefetch(space: Space, square: Square, stored: list[Loop]) -> Prefetch:
     """Each lane writes a piece of its own plane. The next square's pieces are beside those, or after all the planes."""
     op = space.op
-    names, extents = [*op.output.axes], op.output.shape
+    names, extents = list(op.output.axes), op.output.shape
     planes = _side(space) * math.prod(sized(extent, 14) for extent in extents[names.index(square.read) + 1 :])
     reads_along_taps = kind_of(square.read) == "k"
     if reads_along_taps and planes <= 2**14:

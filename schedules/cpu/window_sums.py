@@ -10,7 +10,8 @@ from .common import evenly, real_lanes, vectorize
 def place_window_sums(space: Space, vector: Loop, band: Loop, shift: Loop) -> None:
     """The last sum is done beside each `vector` of its reader. The others each fill a tile for every `shift`, or for
     every `band` of rows if no later one reads across rows."""
-    sch, lanes = space.sch, real_lanes(space)
+    sch = space.sch
+    lanes = real_lanes(space)
     *earlier, last = window_stages(space)
     sch.compute_inline(last)
     space.accumulate(space.parts_of(last)[0], vector, ["k"], 16)

@@ -23,7 +23,7 @@ def register_tiles(space: Space) -> None:
     _, loops, threads = tiles.in_registers(space, split)
     chunks, shifts = zip(*(sch.split(loops.pop(name), [None, chunk.get(name, 1)]) for name in op.along("s")))
     rows_of_shifts = shifts[:-1] or [sch.add_unit_loop(shifts[0])]
-    reads_vectors = [*split.values()][-1].elements > 1
+    reads_vectors = list(split.values())[-1].elements > 1
     tiles.sum_in_order(space, "sums", [*chunks, *rows_of_shifts], [shifts[-1], *loops.values()], reads_vectors)
     for stage in space.with_role(Role.PADDED, Role.SHIFTED):
         stage_in_shared(space, stage, chunks[-1], threads)
@@ -71,8 +71,10 @@ def _for_enough_blocks(space: Space, split: Split) -> Split:
 
 def _fitted(space: Space, split: Split) -> tuple[Split, Tile]:
     """The split and the chunk that fit shared memory. The shifts and channels shrink first, and then the pixels."""
-    op, extents = space.op, _extents(space)
-    across, (_, *pixel_axes) = f"s{len(op.axes) - 1}", split
+    op = space.op
+    extents = _extents(space)
+    across = f"s{len(op.axes) - 1}"
+    _, *pixel_axes = split
     chunk = {across: even_tile(op.axes[-1].shifts, 24)}
     for _ in range(5):
         if not _fits(space, split, chunk):
@@ -88,7 +90,8 @@ def _fitted(space: Space, split: Split) -> tuple[Split, Tile]:
 
 def _with_rows_of_shifts(space: Space, split: Split, chunk: Tile) -> Tile:
     """A chunk takes as many rows of shifts as fit, and as divide them all."""
-    down, shifts = f"s{len(space.op.axes) - 2}", space.op.axes[-2].shifts
+    down = f"s{len(space.op.axes) - 2}"
+    shifts = space.op.axes[-2].shifts
     counts = range(2, space.choose("shifts_down", 3, [1, 9]) + 1)
     fitting = (n for n in counts if shifts % n == 0 and _fits(space, split, chunk | {down: n}))
     return chunk | {down: max(fitting, default=1)}
@@ -96,7 +99,8 @@ def _with_rows_of_shifts(space: Space, split: Split, chunk: Tile) -> Tile:
 
 def _fits(space: Space, split: Split, chunk: Tile) -> bool:
     """Whether all that a block stages fits shared memory, with room to round the rows up."""
-    op, tile = space.op, tile_of(split)
+    op = space.op
+    tile = tile_of(split)
     pixels = [tile.get(name, 1) for name in op.along("x")]
     weights = math.prod(pixels)
     if space.algorithm == Algorithm.SEPARABLE:

@@ -39,7 +39,8 @@ def gives_costs(space: Space) -> bool:
 
 def costs(space: Space) -> None:
     """A thread multiplies 8 queries by 8 pixels, so each value from shared memory serves 8 multiply-adds."""
-    sch, loops = space.sch, space.loops("out")
+    sch = space.sch
+    loops = space.loops("out")
     for stage in space.with_role(Role.CHANNELS_LAST_COPY):
         copy_pass(space, stage, THREADS)
     (down, rows), (across, columns) = (sch.split(loops.pop(name), [None, SIDE]) for name in ("q0", "q1"))
@@ -50,9 +51,10 @@ def costs(space: Space) -> None:
 
     space.place("dots", blocks[-1], "shared")
     cleared, dots = split_off_clearing(space, "dots")
-    space.force_parallel([*cleared.values()])
+    space.force_parallel(list(cleared.values()))
     (by_query, queries), (by_pixel, pixels) = (sch.split(dots.pop(name), [None, 8]) for name in "qp")
-    taps, chunks = [dots.pop("t0"), dots.pop("t1")], dots.pop("m")
+    taps = [dots.pop("t0"), dots.pop("t1")]
+    chunks = dots.pop("m")
     sch.reorder(*dots.values(), chunks, by_pixel, by_query, queries, pixels, *taps)
     thread = _threads(space, by_pixel, by_query)
     space.unroll(queries, pixels)
@@ -77,7 +79,8 @@ def gradient(space: Space) -> None:
         tiles, by_row, rows = sch.split(loops.pop("q"), [None, TILE // 16, 16])
         chunks = []
     else:
-        tiles, chunks = loops.pop("b"), [loops.pop("m")]
+        tiles = loops.pop("b")
+        chunks = [loops.pop("m")]
         by_row, rows = sch.split(loops.pop("p"), [None, 16])
     blocks = [*(loops.pop(name) for name in "ngk"), tiles, parts]
     sch.reorder(*blocks, *chunks, by_row, by_channel, rows, loops["x0"], channels)
@@ -92,7 +95,7 @@ def gradient(space: Space) -> None:
     space.mark(chunk, Bounded())
     _factor(space, "under" if op.result == "a" else "own", terms, width)
     dense = space.place("dense", terms, "shared")
-    space.force_parallel([*dense.values()])
+    space.force_parallel(list(dense.values()))
     space.reads("dense", "given", _own_costs)
     _chunk(space, chunk)
     _tile(space, blocks[-1])
@@ -116,7 +119,8 @@ def _threads(space: Space, *loops: Loop) -> Loop:
 
 def _multiply(space: Space, thread: Loop, axis: str) -> Loop:
     """Sum a thread's products along that axis. Gives the loop that stages their factors."""
-    sch, loops = space.sch, space.place("products", thread, "local")
+    sch = space.sch
+    loops = space.place("products", thread, "local")
     chunks = [loops.pop("m")] if "m" in space.summed("products") else []
     summed = loops.pop(axis)
     staged, vectors, terms = sch.split(summed, [None, divisor(space.extent(summed) or 1, TERMS) // VECTOR, VECTOR])
@@ -130,7 +134,8 @@ def _multiply(space: Space, thread: Loop, axis: str) -> Loop:
 def _factor(space: Space, stage: str, terms: Loop, threads: int) -> Loop:
     """Copy some channels of some pixels to shared memory. A thread loads all its vectors before it stores any. Gives
     the loop over a vector."""
-    sch, names = space.sch, [*space.loops(stage)]
+    sch = space.sch
+    names = list(space.loops(stage))
     copy = sch.get(sch.cache_write(stage, 0, "local")).name_hint
     loops = dict(zip(names, space.place(copy, terms, "shared").values()))
     vectors, channels = sch.split(loops.pop("c"), [None, VECTOR])
@@ -151,7 +156,7 @@ def _factor(space: Space, stage: str, terms: Loop, threads: int) -> Loop:
 def _chunk(space: Space, chunks: Loop) -> None:
     """Work out once, for each chunk, where its pixels lie."""
     for stage in space.with_role(Role.PIXEL_NUMBERS, Role.BOX_POSITIONS):
-        space.force_parallel([*space.place(stage, chunks, "shared").values()])
+        space.force_parallel(list(space.place(stage, chunks, "shared").values()))
 
 
 def _tile(space: Space, block: Loop) -> None:

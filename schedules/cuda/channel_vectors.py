@@ -154,7 +154,8 @@ def _share_channels(space: Space, loops: Loops, width: int, own: Sequence[Loop] 
 def _mix(space: Space, loops: Loops) -> None:
     """A thread sums its channels of all a query's taps, with several loads in flight."""
     thread = _share_channels(space, loops, _width(space))
-    sums, over = space.place("sums", thread, "local"), space.summed("sums")
+    sums = space.place("sums", thread, "local")
+    over = space.summed("sums")
     rolled, unrolled = _in_flight(space, [sums.pop(name) for name in over])
     space.sch.reorder(*rolled, *unrolled, *sums.values())
     space.unroll(*unrolled, sums["c"])
@@ -198,7 +199,7 @@ def _scatter(space: Space, stage: str, loops: Loops) -> None:
     loops = {"q": loops["q"]} | loops
     if "c" not in loops:
         space.sch.reorder(*loops.values(), place)
-        space.force_parallel([*loops.values()])
+        space.force_parallel(list(loops.values()))
         space.mark(loops["q"], Atomic())
         return
     # With no vector atomics, a warp's scalar ones must lie side by side.
@@ -213,7 +214,8 @@ def _scatter(space: Space, stage: str, loops: Loops) -> None:
 
 def _dots(space: Space, stage: str, loops: Loops) -> None:
     """Up to a cache line's worth of threads share the dot products of a few taps."""
-    sch, width = space.sch, _width(space)
+    sch = space.sch
+    width = _width(space)
     taps = _own_taps(space, loops)
     is_strided = _own_rows_are_strided(space)
     tasks = in_order(loops, along_queries=is_strided)
@@ -237,10 +239,11 @@ def _elements(space: Space, stage: str, loops: Loops, sums: list[str]) -> None:
     """A stage with no channels. Its threads run along the queries if an array that it touches does."""
     touched = {stage, *space.sources(stage)}
     along_queries = any(
-        [*each.axes][-1] == "q" for each in (*space.op.inputs, *space.op.results) if each.name in touched
+        list(each.axes)[-1] == "q" for each in (*space.op.inputs, *space.op.results) if each.name in touched
     )
     corners = [loops.pop("u")] if "u" in loops else []
-    is_copy, has_lines = space.role(stage) == Role.PLAIN_COPY, of_kind(loops, "s", "t")
+    is_copy = space.role(stage) == Role.PLAIN_COPY
+    has_lines = of_kind(loops, "s", "t")
     # The elements of a line share their reads and their indices.
     line = [_line(space, loops)] if has_lines and not is_copy else []
     tasks = in_order(loops, along_queries)

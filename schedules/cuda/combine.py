@@ -24,18 +24,19 @@ def in_image_order(space: Space) -> None:
     loads are in flight at once."""
     sums = _inline_all_but_sums(space)
     most = min(_elements_per_thread(space), _elements_in_flight(space))
-    thread = thread_each(space, [*space.loops("out").values()], _threads(space), most)
+    thread = thread_each(space, list(space.loops("out").values()), _threads(space), most)
     _sum_in_registers(space, sums, thread)
 
 
 def windows_in_shared(space: Space) -> None:
     """The patches are dense along their taps. So a block copies the windows that meet its tile into shared memory, in
     their own order, and its threads gather from there."""
-    sums, tile = _inline_all_but_sums(space), _tile(space)
+    sums = _inline_all_but_sums(space)
+    tile = _tile(space)
     threads = threads_for(_staged(space, tile), _threads(space))
     block, inner = block_each(space, space.loops("out"), tile, threads)
     _cache_windows(space, tile)
-    thread = spread(space, [*inner.values()], threads, _elements_per_thread(space))
+    thread = spread(space, list(inner.values()), threads, _elements_per_thread(space))
     _sum_in_registers(space, sums, thread)
     stage_in_shared(space, "patches_shared", block, threads)
 
@@ -58,7 +59,8 @@ def can_stage_windows(space: Space) -> bool:
 def sums_in_shared(space: Space) -> None:
     """The threads follow the patches' order, so that their reads coalesce, and leave their sums in shared memory. From
     there the block stores them in the image's order."""
-    sums, tile = _inline_all_but_sums(space), _tile(space)
+    sums = _inline_all_but_sums(space)
+    tile = _tile(space)
     most = min(2 * _elements_per_thread(space), _elements_in_flight(space))
     _sum_in_registers(space, sums, _by_phase(space, tile, _threads(space), most))
 
@@ -103,7 +105,8 @@ def _sum_in_registers(space: Space, sums: list[str], thread: Loop) -> None:
 
 def _tile(space: Space) -> Tile:
     """A block's elements of the image. It has whole strides, or all of a shorter axis."""
-    op, extents = space.op, _extents_in_strides(space)
+    op = space.op
+    extents = _extents_in_strides(space)
     room = _room(space)
 
     # It first gets whole sectors along both fast axes and twice its halo, then a warp's width, then what fits.
@@ -139,14 +142,16 @@ def _extents_in_strides(space: Space) -> dict[str, Any]:
 
 
 def _in_pixels(space: Space, strides: Tile) -> Tile:
-    op, tile = space.op, dict(strides)
+    op = space.op
+    tile = dict(strides)
     for i, axis in enumerate(op.axes):
         tile[f"x{i}"] *= min(axis.stride, axis.size or axis.stride)
     return tile | {"z": 2} if DTYPES[op.dtype].parts == 2 else tile
 
 
 def _shared_bytes(space: Space, strides: Tile) -> int:
-    op, tile = space.op, _in_pixels(space, strides) | {"z": 1}
+    op = space.op
+    tile = _in_pixels(space, strides) | {"z": 1}
     if op.fastest_kind == "k":
         return DTYPES[op.dtype].size * _staged(space, tile)
     return DTYPES[op.output.dtype].size * math.prod(tile.values())
@@ -191,11 +196,13 @@ def _cache_windows(space: Space, tile: Tile) -> None:
 def _by_phase(space: Space, tile: Tile, threads: int, most: int) -> Loop:
     """An element's phase in the stride says which taps read it. A thread has several phases, and its neighbours have
     the next windows."""
-    op, sch, names = space.op, space.sch, [*space.loops("out")]
+    op = space.op
+    sch = space.sch
+    names = list(space.loops("out"))
     copy = sch.cache_write("out", 0, "shared")
     threads = threads_for(math.prod(tile.values()), threads)
     block, inner = block_each(space, dict(zip(names, sch.get_loops(copy))), tile, threads)
-    spread(space, [*inner.values()], threads)
+    spread(space, list(inner.values()), threads)
     loops = space.place("out", block)
     phases: list[Loop] = []
     for i, axis in enumerate(op.axes):

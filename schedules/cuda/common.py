@@ -88,7 +88,7 @@ def stage_in_shared(space: Space, stage: str, loop: Loop, threads: int) -> None:
     loops = space.place(stage, loop, "shared")
     if space.op.channels_last and "g" in loops and "c" in loops:
         loops["c"] = loops.pop("c")
-    _spread(space, [*loops.values()], [InFlight()], 32, threads)
+    _spread(space, list(loops.values()), [InFlight()], 32, threads)
 
 
 def threads_for(elements: int, most: int) -> int:
@@ -101,7 +101,8 @@ def _spread(
 ) -> Loop:
     """Leave enough tasks for most of `least` threads. A thread's own iterations are adjacent, unless a warp needs those
     to coalesce its accesses."""
-    sch, extents = space.sch, [space.extent(loop) for loop in loops]
+    sch = space.sch
+    extents = [space.extent(loop) for loop in loops]
     tasks, strided, adjacent = [], [], []
     most = min(most, math.prod(map(sized, extents)) * 4 // (3 * least))
     for i, (loop, extent) in enumerate(zip(loops, extents)):

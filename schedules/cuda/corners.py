@@ -12,11 +12,13 @@ from .common import real_lanes
 
 def place_points(space: Space, block: Loop) -> None:
     """One thread works out all that a point needs, from one read of its position."""
-    sch, last, stages = space.sch, [], space.with_role(Role.PIXEL_NUMBERS, Role.WEIGHTED_SHARES)
+    sch = space.sch
+    last = []
+    stages = space.with_role(Role.PIXEL_NUMBERS, Role.WEIGHTED_SHARES)
     for stage in stages:
         loops = space.place(stage, block, "shared")
         corners = loops.pop("u")
-        tasks = in_order(loops, along_queries=[*space.op.places[0].axes][-1] == "q")
+        tasks = in_order(loops, along_queries=list(space.op.places[0].axes)[-1] == "q")
         sch.reorder(*tasks, corners)
         last.append(tasks[-1])
     sch.merge(*last)

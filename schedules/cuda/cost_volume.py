@@ -38,7 +38,8 @@ def a_row_fits(space: Space) -> bool:
 
 def _largest_split(space: Space) -> Split:
     """Its axes are the vertical shifts, the horizontal shifts, the rows and the columns. In 1-D it has two of those."""
-    op, extents = space.op, space.op.layout("gso")
+    op = space.op
+    extents = space.op.layout("gso")
     *leading, across = op.along("s")
     adjacent = op.axes[-1].stride == 1 and op.axes[-1].kernel <= 4
     has_shifts_down = leading and extents[leading[-1]] > 2
@@ -51,7 +52,8 @@ def _largest_split(space: Space) -> Split:
 
 def _shrunk(space: Space, split: Split) -> Split:
     """Shrink a tile until it fits and there are enough blocks, first along the axes that lose the least by it."""
-    extents, across = space.op.layout("gso"), f"s{len(space.op.axes) - 1}"
+    extents = space.op.layout("gso")
+    across = f"s{len(space.op.axes) - 1}"
     *vertical, columns = (name for name in split if name != across)
 
     def suits(split: Split) -> bool:
@@ -79,7 +81,8 @@ def _slices(space: Space, split: Split) -> int:
 
 
 def _fits(space: Space, split: Split, slices: int) -> bool:
-    sums, staged = _sums_bytes(space, split, slices), slices * _channel_bytes(space, tile_of(split))
+    sums = _sums_bytes(space, split, slices)
+    staged = slices * _channel_bytes(space, tile_of(split))
     has_room = sums <= SHARED_BYTES * 0.6 and sums + 4 * staged <= SHARED_BYTES
     channels = space.op.channels // space.op.groups
     return has_room and threads_of(split) * slices <= MOST_THREADS and channels % slices == 0

@@ -15,7 +15,9 @@ from .hardware import SECTOR, SHARED_BYTES, VECTOR_BYTES, WARP
 
 def in_result_order(space: Space) -> None:
     """Each thread copies a few elements straight from the image, and starts all its loads before it waits for any."""
-    op, threads, most = space.op, _threads(space), _elements_per_thread(space)
+    op = space.op
+    threads = _threads(space)
+    most = _elements_per_thread(space)
 
     def copy(loops: Loops) -> None:
         outer = list(loops.values())
@@ -33,7 +35,9 @@ def in_result_order(space: Space) -> None:
 def through_shared(space: Space) -> None:
     """A block first copies its piece of the image into shared memory. The reads then coalesce too, even if the result
     runs across the image's order or strides over it."""
-    op, loops, tile = space.op, space.loops("out"), _tile(space)
+    op = space.op
+    loops = space.loops("out")
+    tile = _tile(space)
     assert tile is not None
     threads = threads_for(_pixels(op, tile), _threads(space))
     tile = tile | op.along("k") | ({"z": 2} if "z" in loops else {})
@@ -109,15 +113,18 @@ def _staged_bytes(op: Patches, tile: Tile) -> int:
 
 def _tile(space: Space) -> Tile | None:
     """The most windows and channels whose pixels fit in shared memory, or None if not even one window's do."""
-    op, extents = space.op, space.op.layout("co")
-    most, room = space.choose("tile", 16384, [1024, 4096]), space.choose("tile_kib", 16, [8, 32]) * 1024
+    op = space.op
+    extents = space.op.layout("co")
+    most = space.choose("tile", 16384, [1024, 4096])
+    room = space.choose("tile_kib", 16, [8, 32]) * 1024
 
     def fits(tile: Tile) -> bool:
         is_small = _staged_bytes(op, tile) <= room and math.prod(tile.values()) * op.volume("k") <= most
         return is_small and are_enough(space, tile, extents)
 
     # It first gets whole sectors along the fast axes of the image and the result, then a warp's width, then what fits.
-    tile, columns = dict.fromkeys(extents, 1), f"o{len(op.axes) - 1}"
+    tile = dict.fromkeys(extents, 1)
+    columns = f"o{len(op.axes) - 1}"
     if _staged_bytes(op, tile) > SHARED_BYTES:
         return None
     sectors, warps = [(columns, 16)], [(columns, 2 * WARP)]
@@ -155,7 +162,8 @@ def _store_vectors(space: Space, loops: list[Loop], dense_loops: int, nbytes: in
             break
         run *= extent
         if math.gcd(run, lanes) > best:
-            best, count = math.gcd(run, lanes), taken
+            best = math.gcd(run, lanes)
+            count = taken
     if best == 1 or best * dtype.size < 4:
         return []
     outer, vector = space.sch.split(space.sch.fuse(*loops[-count:]), [None, best])

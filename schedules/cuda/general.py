@@ -17,7 +17,7 @@ def plain(space: Space, threads: int = 256, unroll: Sequence[str] = (), most: in
             space.force_parallel(terms, outermost=False)
             space.mark(tasks[0], Atomic())
 
-    arrange(space, lambda loops: thread_each(space, [*loops.values()], threads), scatter, unroll, most)
+    arrange(space, lambda loops: thread_each(space, list(loops.values()), threads), scatter, unroll, most)
 
 
 def general(space: Space) -> None:

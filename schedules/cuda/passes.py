@@ -16,7 +16,7 @@ from .hardware import SECTOR, SHARED_BYTES
 def join(space: Space, last: list[Loop], inner: dict[str, Loops], grid: Primitive) -> tuple[Loop, dict[str, Loops]]:
     """Make the outer loops of some stages one grid, down to the `last` of each. This gives that loop, and each stage's
     `inner` loops anew."""
-    sch, stages = space.sch, [*inner]
+    sch, stages = space.sch, list(inner)
     if len(stages) > 1:
         sch.merge(*last)
     nests = {stage: sch.get_loops(stage) for stage in stages}
@@ -45,7 +45,9 @@ def fitting_queries(space: Space, wanted: int, bytes_per_query: int) -> int:
 def copy_pass(space: Space, stage: str, threads: int) -> None:
     """A pass that moves the channels of an array, or narrows it. A warp takes 8 pixels by 4 vectors of channels, which
     fills its sectors on both sides."""
-    sch, loops, width = space.sch, space.loops(stage), math.gcd(real_lanes(space.op), space.op.channels)
+    sch = space.sch
+    loops = space.loops(stage)
+    width = math.gcd(real_lanes(space.op), space.op.channels)
     pieces, channels = sch.split(loops.pop("c"), [None, width])
     tasks = [*loops.values(), pieces]
     if space.role(stage) == Role.CHANNELS_LAST_COPY or not has_channels_last(space.op.output):
@@ -72,7 +74,8 @@ def cleared_first(space: Space, stage: str, threads: int) -> tuple[str, Loops]:
 def read_own_channels(space: Space, scatter: str, loop: Loop) -> Loop:
     """Load a query's channels once for all the taps of a scatter, each of which has a branch of its own. This gives the
     loop over those channels."""
-    sch, with_channels = space.sch, {each.name: [*each.axes] for each in space.op.inputs if "c" in each.axes}
+    sch = space.sch
+    with_channels = {each.name: list(each.axes) for each in space.op.inputs if "c" in each.axes}
     (name,) = (name for name in space.sources(scatter) if (space.attribute(name, "of") or name) in with_channels)
     copy = sch.cache_read(scatter, space.sources(scatter).index(name), "local", [scatter])
     sch.compute_at(copy, loop, preserve_unit_loops=True)

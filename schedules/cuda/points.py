@@ -15,12 +15,13 @@ MOST_UNROLLED = 4  # So many channels are unrolled, each with a load for every c
 def thread_per_point(space: Space) -> None:
     """A thread keeps one point's pixels and shares in registers, and walks the channels. Its neighbours have the next
     queries, and so read and write beside it."""
-    threads, passes = space.choose("threads", 256, [64, 128]), image_passes(space)
+    threads = space.choose("threads", 256, [64, 128])
+    passes = image_passes(space)
     ends = last_stages(space, passes)
     sums = [] if space.op.scatters else space.with_role(Role.SUMS)
     in_registers = [stage for stage in space.stages() if stage not in (*passes, *ends, *sums)]
     for stage in passes:
-        thread_each(space, [*space.loops(stage).values()], threads)
+        thread_each(space, list(space.loops(stage).values()), threads)
 
     point, inner = _grid(space, ends, threads)
     for stage, loops in inner.items():

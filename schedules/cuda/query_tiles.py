@@ -17,7 +17,9 @@ from .passes import fitting_queries
 
 def query_tiles(space: Space) -> None:
     """A block takes a few queries through every stage in shared memory, with its threads along the queries."""
-    op, last, threads = space.op, last_of_queries(space), space.choose("threads", 256, [64, 128])
+    op = space.op
+    last = last_of_queries(space)
+    threads = space.choose("threads", 256, [64, 128])
     stages = [stage for stage in space.stages() if stage not in (last, "out")]
     in_registers = [] if op.scatters else space.with_role(Role.SUMS)
     queries = _queries_per_block(space, [stage for stage in stages if stage not in in_registers])
@@ -27,7 +29,7 @@ def query_tiles(space: Space) -> None:
         block, thread = _gather(space, queries, threads)
     for stage in reversed(stages):
         if stage not in in_registers:
-            thread = spread(space, [*space.hold(stage, block, "shared").values()], threads, 8)
+            thread = spread(space, list(space.hold(stage, block, "shared").values()), threads, 8)
         if space.summed(stage):
             space.accumulate(stage, thread, space.summed(stage), 8)
 
@@ -48,7 +50,7 @@ def _gather(space: Space, queries: int, threads: int) -> tuple[Loop, Loop]:
     loops = space.loops("out")
     tile = {name: space.extent(loop) or 1 for name, loop in loops.items() if name not in ("n", "g", "q")}
     block, inner = block_each(space, loops, tile | {"q": queries}, threads)
-    return block, spread(space, [*inner.values()], threads, 8)
+    return block, spread(space, list(inner.values()), threads, 8)
 
 
 def _scatter(space: Space, stage: str, queries: int, threads: int) -> Loop:
@@ -56,11 +58,12 @@ def _scatter(space: Space, stage: str, queries: int, threads: int) -> Loop:
     This gives the loop over tiles of queries."""
     op, sch = space.op, space.sch
     if stage != "out":
-        thread_each(space, [*space.loops("out").values()], threads)
+        thread_each(space, list(space.loops("out").values()), threads)
     cleared, loops = split_off_clearing(space, stage)
-    thread_each(space, [*cleared.values()], threads)
+    thread_each(space, list(cleared.values()), threads)
     blocks, loops["q"] = sch.split(loops["q"], [None, queries])
-    tasks, places = [loops.pop("n"), loops.pop("g")], [loops.pop(name) for name in of_kind(loops, "x")]
+    tasks = [loops.pop("n"), loops.pop("g")]
+    places = [loops.pop(name) for name in of_kind(loops, "x")]
     fastest = "c" if has_channels_last(op.output) and not op.ordered else "q"
     terms = [*(loop for name, loop in loops.items() if name != fastest), loops[fastest]]
     sch.reorder(*tasks, blocks, *terms, *places)

@@ -1,5 +1,8 @@
-"""What `cost_volume` and `aggregate` share on a GPU. Each thread sums a few adjacent pixels in registers, and reads
-them from shared memory as one vector."""
+"""The tiling that `cost_volume` and `aggregate` share on a GPU.
+
+A block has a tile of the result. Each of its threads sums a few adjacent pixels in registers, and reads their inputs
+from shared memory as one vector.
+"""
 
 import math
 from collections.abc import Sequence
@@ -17,13 +20,14 @@ class Share(NamedTuple):
     elements: int = 1  # Each thread has so many.
 
 
-Split = dict[str, Share]
+Split = dict[str, Share]  # The keys are the tile's axes.
 
 
 def pixel_split(space: Space, kind: str, adjacent: bool, columns: int = 32) -> Split:
     """Share out the last two axes of that kind. Eight threads read a vector each along a row, which is all the banks of
     shared memory once. A thread has several pixels only if they may be `adjacent`."""
-    extents, lanes = space.op.along(kind), real_lanes(space.op)
+    extents = space.op.along(kind)
+    lanes = real_lanes(space.op)
     *leading, last = extents
     pixels = 1
     if adjacent:  # With far shifts, a thread needs more pixels for those shifts to share any.
@@ -47,6 +51,7 @@ def threads_of(split: Split) -> int:
 
 
 def with_half_the_threads(split: Split, name: str, extent: int | None) -> Split:
+    """A smaller tile, for when the last one does not fit."""
     threads, elements = split[name]
     return split | {name: Share(even_tile(ceil_div(extent, elements), ceil_div(threads, 2)), elements)}
 
@@ -58,8 +63,8 @@ def with_half_the_elements(split: Split, name: str, extent: int | None) -> Split
 
 def stores_directly(space: Space, split: Split) -> bool:
     """Whether a thread's pixels are a vector of the result. Otherwise the sums go through shared memory."""
-    name, (_, pixels) = [*split.items()][-1]
-    last, extent = [*space.op.output.axes.items()][-1]
+    name, (_, pixels) = list(split.items())[-1]
+    last, extent = list(space.op.output.axes.items())[-1]
     is_a_vector = extent is not None and extent % pixels == 0 and pixels <= real_lanes(space.op)
     return name == last and (pixels == 1 or is_a_vector)
 
@@ -69,18 +74,20 @@ def in_registers(space: Space, split: Split, slices: int = 1) -> tuple[str, Loop
 
     This gives the stage that a thread sums, its loops, and the number of threads.
     """
-    sch, stage, threads = space.sch, "sums", threads_of(split) * slices
+    sch = space.sch
+    stage = "sums"
+    threads = threads_of(split) * slices
     block, loops = block_each(space, space.loops("out"), tile_of(split), threads)
     axes = [name for name in space.loops(stage) if name not in space.summed(stage)]
     if slices > 1:
         _, across = sch.split(space.loops(stage)["c"], [None, slices])
         stage = sch.get(sch.rfactor(across, 0)).name_hint
-        storing = spread(space, [*loops.values()], threads)
+        storing = spread(space, list(loops.values()), threads)
         space.accumulate("sums", storing, space.summed("sums"))
         loops = dict(zip(["slice", *axes], space.hold(stage, block, "shared").values()))
         split = {"slice": Share(slices)} | split
     elif not stores_directly(space, split):
-        spread(space, [*loops.values()], threads)
+        spread(space, list(loops.values()), threads)
         loops = dict(zip(axes, space.hold(stage, block, "shared").values()))
     return stage, space.place(stage, _bind_threads(space, loops, split), "local"), threads
 
@@ -103,6 +110,7 @@ def _bind_threads(space: Space, loops: Loops, split: Split) -> Loop:
 def sum_in_order(
     space: Space, stage: str, rolled: Sequence[Loop], unrolled: Sequence[Loop], reads_vectors: bool
 ) -> None:
+    """Order a thread's sum, with the `unrolled` loops innermost so that it stays in registers."""
     space.sch.reorder(*rolled, *unrolled)
     space.unroll(*unrolled)
     if reads_vectors:

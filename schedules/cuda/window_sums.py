@@ -18,8 +18,10 @@ from .hardware import SHARED_BYTES, WARP
 def compare_then_sum(space: Space) -> None:
     """A thread compares one pixel at a few shifts, straight from the images, and the block then sums the windows. The
     work no longer grows with a window's area."""
-    op, threads = space.op, space.choose("threads", 256, [128, 512])
-    extents, shifts = op.layout("gso"), f"s{len(op.axes) - 1}"
+    op = space.op
+    threads = space.choose("threads", 256, [128, 512])
+    extents = op.layout("gso")
+    shifts = f"s{len(op.axes) - 1}"
     tile = _least_tile(op) | {shifts: 1}
 
     def fits(tile: Tile) -> bool:
@@ -31,7 +33,7 @@ def compare_then_sum(space: Space) -> None:
     block, inner = block_each(space, space.loops("out"), grown(tile, extents, steps, fits), threads)
     for stage in space.with_role(Role.PADDED, Role.SHIFTED):
         space.sch.compute_inline(stage)
-    _place_sums(space, spread(space, [*inner.values()], threads, 4), block, threads)
+    _place_sums(space, spread(space, list(inner.values()), threads, 4), block, threads)
     hold_in_shared(space, "compared", "sums", block, threads)
 
 
@@ -54,7 +56,8 @@ def spreading(op: Shifts) -> list[Axis]:
 
 def elements(axes: Sequence[Axis], windows: Sequence[int]) -> int:
     """A bound on the elements that the stages before the last hold, for so many windows."""
-    sizes, total = [(count - 1) * axis.stride + axis.extent for count, axis in zip(windows, axes)], 0
+    sizes = [(count - 1) * axis.stride + axis.extent for count, axis in zip(windows, axes)]
+    total = 0
     for i, axis in enumerate(axes):
         if axis.kernel > 1 or axis.stride > 1:
             stages = 2 if axis.kernel >= window_sums.LONG else 1
@@ -65,12 +68,12 @@ def elements(axes: Sequence[Axis], windows: Sequence[int]) -> int:
 
 def place_with_reader(space: Space, stage: str, loop: Loop, threads: int) -> None:
     """Place the windows' sums in shared memory, with the `stage` that reads the last of them."""
-    _place_sums(space, spread(space, [*space.place(stage, loop, "shared").values()], threads, 4), loop, threads)
+    _place_sums(space, spread(space, list(space.place(stage, loop, "shared").values()), threads, 4), loop, threads)
 
 
 def hold_in_shared(space: Space, stage: str, sums: str, loop: Loop, threads: int) -> None:
     """Place a stage in shared memory, and the reduction that it holds in registers."""
-    thread = spread(space, [*space.hold(stage, loop, "shared").values()], threads, 8)
+    thread = spread(space, list(space.hold(stage, loop, "shared").values()), threads, 8)
     space.accumulate(sums, thread, space.summed(sums), 8)
 
 

@@ -71,7 +71,7 @@ def rounded(x: Array, dtype: Any) -> Array:
 
 def of_one_type(**named: Array) -> list[Array]:
     """Check that these are floats of one library, device and type. Under autocast, two types take the wider."""
-    given = [*named.values()]
+    given = list(named.values())
     if not any(map(is_jax, given)):
         arrays.adopt_all(named)
     if _is_autocast(given[0]) and all(x.is_floating_point() for x in given):
@@ -132,7 +132,9 @@ def permuted(x: Array, *order: int) -> Array:
 
 
 def dense(x: Array) -> Array:
-    return x.contiguous() if is_tensor(x) else x if is_jax(x) else namespace(x).ascontiguousarray(x)
+    if is_tensor(x):
+        return x.contiguous()
+    return x if is_jax(x) else namespace(x).ascontiguousarray(x)
 
 
 def split(x: Array, length: int, axis: int) -> Sequence[Array]:
@@ -141,7 +143,7 @@ def split(x: Array, length: int, axis: int) -> Sequence[Array]:
         return [x]
     if is_tensor(x):
         return x.split(length, axis)
-    return namespace(x).split(x, [*range(length, x.shape[axis], length)], axis)
+    return namespace(x).split(x, list(range(length, x.shape[axis], length)), axis)
 
 
 def joined(parts: Sequence[Array], axis: int) -> Array:

@@ -14,6 +14,8 @@ from .function import public
 
 
 def _of_rank(rank: int) -> Callable[..., Array]:
+    """`na1d`, `na2d` or `na3d`."""
+
     def planner(
         query: Spec,
         key: Spec,
@@ -36,7 +38,8 @@ def _of_rank(rank: int) -> Callable[..., Array]:
         checks.shaped("key", key, query.shape, "of the query")
         checks.shaped("value", value, query.shape, "of the query")
         batch, *size, heads, channels = query.shape
-        heads, channels = checks.fixed("the heads", heads), checks.fixed("the channels of a head", channels)
+        heads = checks.fixed("the heads", heads)
+        channels = checks.fixed("the channels of a head", channels)
         stride, dilation = (1 if each is None else each for each in (stride, dilation))  # NATTEN takes None for these.
         is_causal = False if is_causal is None else is_causal
         named = {"kernel_size": kernel_size, "stride": stride, "dilation": dilation}

@@ -42,6 +42,7 @@ def pyramid_lookup(a: Spec, b: Spec, coords: Spec, size: Any, levels: int, radiu
 
 
 def _in_pyramid(kind: Any, coords: Spec, size: Any, levels: int, radius: int, dtype: str, channels: int) -> Any:
+    """An operator of that `kind` that looks up a window of this `radius` on every level."""
     batch, components, height, width = coords.shape
     return kind(
         dtype,
@@ -66,10 +67,13 @@ def operators(rank: int, features: Spec, num_levels: int, radius: int, stored: b
     """The operators that a block runs on two such feature maps, named after their results."""
     checks.axes("shape", features, 4)
     checks.floats(shape=features)
-    (batch, _, height, width), size = features.shape, features.shape[-rank:]
-    levels, radius = checks.integer("num_levels", num_levels), checks.integer("radius", radius, 0)
+    batch, _, height, width = features.shape
+    size = features.shape[-rank:]
+    levels = checks.integer("num_levels", num_levels)
+    radius = checks.integer("radius", radius, 0)
     _check_levels(features.shape, rank, levels)
-    coords, options = Spec((batch, 2, height, width), "float32"), (size, levels, radius, features.dtype)
+    coords = Spec((batch, 2, height, width), "float32")
+    options = (size, levels, radius, features.dtype)
     pooled = PLANNERS["pyramid"].function(features, levels, rank, scaled=True, channels_last=not stored)
     if stored:
         return {"pyramid": pooled.op, "costs": _in_pyramid(PairsLookup, coords, *options, channels=1)}
@@ -94,7 +98,8 @@ class _Block:
             return
         rank = self._rank
         with explaining(type(self).__name__):
-            self.num_levels, self.radius = checks.integer("num_levels", num_levels), checks.integer("radius", radius, 0)
+            self.num_levels = checks.integer("num_levels", num_levels)
+            self.radius = checks.integer("radius", radius, 0)
             first, second = array_ops.of_one_type(
                 fmap1=array_ops.adopted("fmap1", fmap1, 4), fmap2=array_ops.adopted("fmap2", fmap2, 4)
             )
@@ -102,7 +107,8 @@ class _Block:
                 raise ValueError(f"fmap1 and fmap2 do not match: {tuple(first.shape)} and {tuple(second.shape)}")
             _check_levels(tuple(second.shape), rank, self.num_levels)
             checks.integer("the channels", int(first.shape[1]))
-        self._shape, self._size = first.shape, tuple(second.shape[-rank:])
+        self._shape = first.shape
+        self._size = tuple(second.shape[-rank:])
         self._options = self._size, self.num_levels, self.radius, array_ops.spec(first).dtype
         self._paired = self._pairs_pay(first)
         levels = pyramid(second, self.num_levels, rank, scaled=True, channels_last=not self._paired)

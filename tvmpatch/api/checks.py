@@ -112,7 +112,8 @@ def number(name: str, value: Any, dtype: str) -> str:
     """A constant for a `dtype` array, as `Workload` keeps it."""
     if not isinstance(value, (numbers.Number, np.bool_)) and type(value).__name__ not in ("SymFloat", "SymInt"):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    kind, given = DTYPES[dtype].kind, value.item() if isinstance(value, np.generic) else value
+    kind = DTYPES[dtype].kind
+    given = value.item() if isinstance(value, np.generic) else value
     if isinstance(given, complex) and kind != "complex":
         raise TypeError(f"{name} must be real for a {dtype} array, got {value!r}")
     if not DTYPES[dtype].integral:
@@ -133,7 +134,8 @@ def mode_for(padding: Any, rank: int, pad_mode: Any) -> str:
 
 
 def pad_value(pad_mode: Any, value: Any, dtype: str) -> str:
-    mode, constant = word("pad_mode", pad_mode, PAD_MODES), number("pad_value", value, dtype)
+    mode = word("pad_mode", pad_mode, PAD_MODES)
+    constant = number("pad_value", value, dtype)
     if mode != "zeros" and constant != "0":
         raise ValueError(f"pad_value needs pad_mode 'zeros', got {value!r} with {mode!r}")
     return constant
@@ -170,7 +172,8 @@ def paddings(name: str, value: Any, rank: int, least: int = 0) -> list[str | tup
 def windows(size: Sequence[Dim], crop: bool = False, **arguments: Any) -> tuple[Axis, ...]:
     """Lay windows over `size`. `arguments` are the kernel size, stride, padding and dilation in that order, under the
     caller's names. With `crop`, padding may be negative."""
-    rank, (kernel, stride, padding, dilation) = len(size), arguments.items()
+    rank = len(size)
+    kernel, stride, padding, dilation = arguments.items()
     kernels, strides, dilations = (integers(name, value, rank) for name, value in (kernel, stride, dilation))
     pads = paddings(*padding, rank, -LARGEST if crop else 0)
     dilations = [1 if taps == 1 else step for taps, step in zip(kernels, dilations)]

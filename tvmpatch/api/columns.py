@@ -50,9 +50,11 @@ def deformable_unfold(
     checks.floats(input=input)
     checks.axes("input", input, 4)
     checks.axes("offset", offset, 4)
-    (batch, channels, *size), pads = input.shape, checks.integers("padding", padding, 2, 0)
+    batch, channels, *size = input.shape
+    pads = checks.integers("padding", padding, 2, 0)
     down, across = checks.windows(size, kernel_size=kernel_size, stride=stride, padding=pads, dilation=dilation)
-    taps, out = down.kernel * across.kernel, (down.windows, across.windows)
+    taps = down.kernel * across.kernel
+    out = (down.windows, across.windows)
     groups = max(checks.fixed("the offset's channels", offset.shape[1]) // (2 * taps), 1)
     checks.shaped("offset", offset, (batch, groups * taps * 2, *out), "for the other arguments")
     if mask is not None and not isinstance(mask, Spec):

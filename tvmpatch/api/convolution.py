@@ -26,7 +26,8 @@ class _ConvolutionForm(ColumnsForm):
         self, names: list[str], image: Spec, options: dict[str, Any]
     ) -> tuple[dict[str, Spec], dict[str, Any]]:
         inputs, options = ColumnsForm().arguments(names, image, options)
-        filters, kernel = checks.integer("out_channels", options.pop("out_channels")), options.pop("kernel_size")
+        filters = checks.integer("out_channels", options.pop("out_channels"))
+        kernel = options.pop("kernel_size")
         depth = checks.per_group(image.shape[1], checks.integer("groups", options.pop("groups", 1)))
         inputs["weight"] = Spec((filters, depth, *checks.integers("kernel_size", kernel, 2)), image.dtype)
         if checks.flag("biased", options.pop("biased", False)):
@@ -126,7 +127,8 @@ def _in_pieces(matrices: Array, moved: list[Array], window: dict[str, Any]) -> A
 
     Large columns are made in pieces, each no larger than half the arguments and the result together. In a graph, that
     is left to its compiler."""
-    (input, offset, *_), (groups, filters, terms) = moved, matrices.shape
+    input, offset, *_ = moved
+    groups, filters, terms = matrices.shape
 
     def whole(input: Array, offset: Array, mask: Array) -> Array:
         return deformable_unfold(input, offset, mask=mask, **window)
@@ -142,11 +144,13 @@ def _in_pieces(matrices: Array, moved: list[Array], window: dict[str, Any]) -> A
 
     # The pieces take the shapes for granted, so this checks them.
     remembered_plan("deformable_unfold", dict(zip(("input", "offset", "mask"), map(array_ops.spec, moved))), window)
-    images, rows, results = _even(batch, room // (height * row_bytes)), _even(height, room // row_bytes), []
+    images = _even(batch, room // (height * row_bytes))
+    rows = _even(height, room // row_bytes)
+    results = []
     for input, *by_row in zip(*(array_ops.split(each, images, 0) for each in moved)):
         products = []
         for number, piece in enumerate(zip(*(array_ops.split(each, rows, 2) for each in by_row))):
-            part = functools.partial(columns_of_rows, first_row=number * rows, window=[*window.values()])
+            part = functools.partial(columns_of_rows, first_row=number * rows, window=list(window.values()))
             products.append(_product(matrices, part, [input, *piece], recomputes=True))
         results.append(array_ops.joined(products, 3))
     return array_ops.joined(results, 0)
@@ -154,7 +158,8 @@ def _in_pieces(matrices: Array, moved: list[Array], window: dict[str, Any]) -> A
 
 def _product(matrices: Array, unfold: Callable[..., Array], moved: list[Array], recomputes: bool) -> Array:
     """The weight's matrices times the columns, as `(N, groups, filters, windows)`."""
-    (groups, filters, terms), (batch, _, height, width) = matrices.shape, moved[1].shape
+    groups, filters, terms = matrices.shape
+    batch, _, height, width = moved[1].shape
     # A library may copy the weight, or its gradient, for each image. Where the columns are smaller, they are copied
     # instead, into those of one wide image.
     is_one_image = array_ops.are_fixed(matrices, batch, height, width) and batch > 1 and filters > height * width

@@ -27,7 +27,8 @@ def correlation(
     checks.comparable("data1", data1, "data2", data2)
     if checks.integer("kernel_size", kernel_size) % 2 == 0:
         raise ValueError(f"kernel_size must be odd, got {kernel_size}")
-    most, step = checks.integer("max_displacement", max_displacement, 0), checks.integer("stride2", stride2)
+    most = checks.integer("max_displacement", max_displacement, 0)
+    step = checks.integer("stride2", stride2)
     pads: Any = checks.paddings("padding", checks.by_side(padding), 2)
     if isinstance(pads[0], str):
         raise ValueError(f"padding must be in pixels, got {padding!r}")

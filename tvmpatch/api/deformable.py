@@ -31,7 +31,8 @@ class _AttentionForm(WorkloadForm):
         options = dict(options)
         queries, points = (options.pop(key, default) for key, default in self.extra.items())
         checks.axes("shape", image, 4)
-        (batch, pixels, heads, _), counts = image.shape, options.get("num_points_list")
+        batch, pixels, heads, _ = image.shape
+        counts = options.get("num_points_list")
         levels = len(_shapes(options["value_spatial_shapes"]))
         taps = (levels, checks.integer("points", points)) if counts is None else (sum(_counts(counts, levels)),)
         shape = batch, pixels if queries is None else checks.integer("queries", queries), heads, *taps
@@ -69,10 +70,13 @@ def attention_by_table(
 
 
 def _attention(value: Spec, locations: Spec, weights: Spec, levels: int, listed: Any, shapes: Any) -> Plan:
+    """`listed` is the caller's `num_points_list`, or None if all levels have as many points."""
     checks.floats(value=value)
     checks.axes("sampling_locations", locations, 6 if listed is None else 5)
-    (batch, pixels, heads, channels), queries = value.shape, locations.shape[1]
-    heads, channels = checks.fixed("the heads", heads), checks.fixed("the channels of a head", channels)
+    batch, pixels, heads, channels = value.shape
+    queries = locations.shape[1]
+    heads = checks.fixed("the heads", heads)
+    channels = checks.fixed("the channels of a head", channels)
     counts = (checks.fixed("the points", locations.shape[4]),) * levels if listed is None else _counts(listed, levels)
     shape = batch, queries, heads, *((levels, counts[0]) if listed is None else (sum(counts),))
     checks.shaped("sampling_locations", locations, (*shape, 2), "for the other arguments")
@@ -137,7 +141,8 @@ def multi_scale_deformable_attn(
     A location is x and then y, from 0 to 1. With `num_points_list`, each level has its own number of points, and one
     axis of all of them takes the place of L and P.
     """
-    given, shapes = (value, sampling_locations, attention_weights), value_spatial_shapes
+    given = (value, sampling_locations, attention_weights)
+    shapes = value_spatial_shapes
     if is_tensor(shapes) and is_tensor(value):
         if value.is_cuda and shapes.device == value.device and arrays.torch_frontend().follows_python(shapes):
             result = attention_by_table(*given, shapes, num_points_list, out=out)

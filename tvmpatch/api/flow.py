@@ -26,14 +26,17 @@ def local_correlation_with_flow(
         first, second = array_ops.of_one_type(
             feature0=array_ops.adopted("feature0", feature0, 4), feature1=array_ops.adopted("feature1", feature1, 4)
         )
-        (batch, channels, height, width), dtype = first.shape, first.dtype
+        batch, channels, height, width = first.shape
+        dtype = first.dtype
         first, second = array_ops.precise(first), array_ops.precise(second)
         if isinstance(flow, numbers.Real):
             flow = array_ops.filled((batch, 2, height, width), float(flow), first)
         flow = array_ops.precise(array_ops.shaped("flow", flow, batch, 2, height, width))
-        reach, step = checks.integer("local_radius", local_radius, 0), checks.integer("dilation", dilation)
-        mode = GRID_SAMPLE_MODES[checks.word("padding_mode", padding_mode, [*GRID_SAMPLE_MODES])]
-        rows, columns = array_ops.counting(height, flow)[:, None], array_ops.counting(width, flow)
+        reach = checks.integer("local_radius", local_radius, 0)
+        step = checks.integer("dilation", dilation)
+        mode = GRID_SAMPLE_MODES[checks.word("padding_mode", padding_mode, list(GRID_SAMPLE_MODES))]
+        rows = array_ops.counting(height, flow)[:, None]
+        columns = array_ops.counting(width, flow)
         centres = array_ops.joined([flow[:, 1:] + rows, flow[:, :1] + columns], 1)
         costs = lookup(first, second, centres, range(-reach * step, reach * step + 1, step), pad_mode=mode)
         return array_ops.rounded(

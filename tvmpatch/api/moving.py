@@ -43,10 +43,12 @@ def lookup(
     `centres` is `(N, rank, *size)`, in pixels and in the axes' order.
     """
     checks.floats(a=a, b=b)
-    (batch, channels, size), (_, _, other) = checks.image("a", a), checks.image("b", b)
+    batch, channels, size = checks.image("a", a)
+    _, _, other = checks.image("b", b)
     checks.shaped("b", b, (batch, channels, *other[: len(size)], *size[len(other) :]), "for this a")
     checks.shaped("centres", centres, (batch, len(size), *size), "for this a")
-    groups, axes = checks.integer("groups", groups), checks.shifted([Axis(1, 1)] * len(size), shifts)
+    groups = checks.integer("groups", groups)
+    axes = checks.shifted([Axis(1, 1)] * len(size), shifts)
     op = Lookup(
         a.dtype,
         batch,
@@ -141,14 +143,17 @@ def splat(
     """
     checks.floats(values=values)
     _check_axes(positions)
-    rank, last = positions.shape[3], checks.flag("channels_last", channels_last)
+    rank = positions.shape[3]
+    last = checks.flag("channels_last", channels_last)
     if rank < 1 or rank > 3:
         raise ValueError(
             f"positions must hold 1 to 3 coordinates along axis 3, as {LAYOUT}, got the shape {positions.shape}"
         )
     checks.axes("values", values, len(positions.shape) - 2, len(positions.shape) - 1)
-    reduced, size = len(values.shape) == len(positions.shape) - 2, tuple(checks.sizes("size", size, int(rank)))
-    batch, channels = values.shape[0], values.shape[-1 if last else 1]
+    reduced = len(values.shape) == len(positions.shape) - 2
+    size = tuple(checks.sizes("size", size, int(rank)))
+    batch = values.shape[0]
+    channels = values.shape[-1 if last else 1]
     op, shape = _sampling(values.dtype, batch, channels, size, positions, weights, reduced, pad_mode, last)
     checks.shaped("values", values, shape, "for these positions")
     image = (batch, *size, channels) if last else (batch, channels, *size)
@@ -174,7 +179,8 @@ def _sampling(
     _check_axes(positions)
     _, groups, taps, _, *out = positions.shape
     checks.shaped("positions", positions, (batch, groups, taps, len(size), *out), f"for this image, as {LAYOUT}")
-    groups, taps = checks.fixed("the groups", groups), checks.fixed("the taps", taps)
+    groups = checks.fixed("the groups", groups)
+    taps = checks.fixed("the taps", taps)
     if weights is not None and not isinstance(weights, Spec):
         raise TypeError(f"weights must be an array, got {weights!r}")
     if weights is not None:

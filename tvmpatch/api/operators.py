@@ -33,7 +33,8 @@ def extract(
     channels_last = checks.flag("channels_last", channels_last)
     batch, channels, size = checks.image("x", x, channels_last)
     axes = checks.windows(size, kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation)
-    constant, pad_mode = checks.pad_value(pad_mode, pad_value, x.dtype), checks.mode_for(padding, len(size), pad_mode)
+    constant = checks.pad_value(pad_mode, pad_value, x.dtype)
+    pad_mode = checks.mode_for(padding, len(size), pad_mode)
     op = Extract(
         x.dtype, batch, channels, axes, checks.order(order), pad_mode, pad_value=constant, channels_last=channels_last
     )
@@ -80,9 +81,13 @@ def combine(
     `weights` is "hann", "gaussian" or an array of the window's shape.
     """
     checks.axes("patches", patches, 4, 6, 8)
-    rank, order = len(patches.shape) // 2 - 1, checks.order(order)
+    rank = len(patches.shape) // 2 - 1
+    order = checks.order(order)
     dims = iter(patches.shape)
-    found = {letter: [next(dims) for _ in range(rank if letter in "ko" else 1)] for letter in order}
+    found = {}  # Each letter of the order has the extents of its axes.
+    for letter in order:
+        count = rank if letter in "ko" else 1
+        found[letter] = [next(dims) for _ in range(count)]
     size = checks.sizes("size", size, rank)
     axes = checks.windows(size, kernel_size=found["k"], stride=stride, padding=padding, dilation=dilation)
     if isinstance(weights, Spec):

@@ -16,7 +16,9 @@ class Parameters:
     """A planner's parameters. The first few are its `arrays`, and its `tables` may be arrays too."""
 
     def __init__(self, planner: Callable[..., Plan], arrays: tuple[str, ...], tables: tuple[str, ...]) -> None:
-        self.name, self.arrays, self.tables = planner.__name__, arrays, tables
+        self.name = planner.__name__
+        self.arrays = arrays
+        self.tables = tables
         own = inspect.signature(planner).parameters.values()
         self.positional = tuple(each.name for each in own if each.kind is each.POSITIONAL_OR_KEYWORD)
         shown = [each.replace(annotation=Array) if each.name in arrays else each for each in own]
@@ -38,7 +40,8 @@ class Parameters:
 
     def split(self, args: Args, kwargs: Kwargs) -> tuple[Args, tuple[Args, Kwargs]]:
         """Quickly give the arrays and all the rest, for a warm call's key. There are no arrays if one is missing."""
-        count, kwargs = len(self.arrays), dict(kwargs)
+        count = len(self.arrays)
+        kwargs = dict(kwargs)
         while len(args) < count:
             if self.arrays[len(args)] not in kwargs:
                 return (), (args, kwargs)

@@ -98,7 +98,9 @@ def extract_image_patches(
             raise ValueError(f"{name} must be 1 on the batch and channel axes, got {value!r}")
         return value[1:-1]
 
-    ksizes, strides, rates = spatial("ksizes", ksizes), spatial("strides", strides), spatial("rates", rates)
+    ksizes = spatial("ksizes", ksizes)
+    strides = spatial("strides", strides)
+    rates = spatial("rates", rates)
     op = windows_of(images, "nokc", True, ksizes=ksizes, strides=strides, padding=padding, rates=rates)
     return Plan.of(op, ("images",), (*op.layout("no").values(), *flat(op, "kc")))
 
@@ -142,7 +144,8 @@ def fold(
     given: list[Any] = [value for value in (output_size, kernel_size) if checks.is_sequence(value)]
     rank = len(given[0]) if given else 2
     checks.axes("input", input, 2, 3)
-    unbatched, taps = len(input.shape) == 2, math.prod(checks.integers("kernel_size", kernel_size, rank))
+    unbatched = len(input.shape) == 2
+    taps = math.prod(checks.integers("kernel_size", kernel_size, rank))
     if input.shape[-2] % taps:
         raise ValueError(
             f"input must have a multiple of kernel_size's {taps} taps on axis -2, got the shape {input.shape}"

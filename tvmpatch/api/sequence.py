@@ -71,7 +71,8 @@ def im2sequence(
     with explaining("im2sequence"):
         x, spec = _adopted("x", x)
     if real_sizes is None:
-        rows, batch = sequence_rows(x, kernels, strides, paddings, out=out), x.shape[0]
+        rows = sequence_rows(x, kernels, strides, paddings, out=out)
+        batch = x.shape[0]
         images = x.new_ones(batch + 1, dtype=int).cumsum(0) - 1 if is_tensor(x) else np.arange(batch + 1)
         return rows, _beside(images, rows) * (rows.shape[0] // (positive(batch - 1) + 1))
     with explaining("im2sequence"):
@@ -127,7 +128,8 @@ def ragged_tables(
         or not all(checks.is_sequence(s) and len(s) == 2 for s in sizes)
     ):
         raise ValueError(f"real_sizes must hold a (height, width) for each of the {canvas.batch} images, got {sizes!r}")
-    steps, pads = checks.integers("out_stride", out_stride, 2), checks.paddings("paddings", checks.by_side(paddings), 2)
+    steps = checks.integers("out_stride", out_stride, 2)
+    pads = checks.paddings("paddings", checks.by_side(paddings), 2)
     crops, offsets = [], [0]
     for i, size in enumerate(sizes):
         whole = [int(n) if isinstance(n, float) and n.is_integer() else n for n in size]  # Paddle keeps them as floats.
@@ -145,7 +147,8 @@ def ragged_tables(
         table, starts = (arrays.torch_frontend().constant(each, "int64", like) for each in (crops, offsets))
         owners = starts.new_zeros(offsets[-1]).index_fill(0, starts[1:-1], 1).cumsum(0)
         return [table.view(-1, len(Crop._fields)), owners, starts]
-    table, starts = np.array(crops, np.int64).reshape(-1, len(Crop._fields)), np.array(offsets, np.int64)
+    table = np.array(crops, np.int64).reshape(-1, len(Crop._fields))
+    starts = np.array(offsets, np.int64)
     tables = table, np.arange(len(crops)).repeat(np.diff(starts))
     if array_ops.backend_of(like).has_streams:
         return [*(arrays.frontend_of(like).uploaded(each, like) for each in tables), starts]

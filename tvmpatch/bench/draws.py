@@ -30,7 +30,8 @@ FUNCTIONS = {
     "aggregate": 2,
 }
 MOVING = {"sample": 4, "lookup": 2, "na2d": 2, "na1d": 1}  # These take every sixth number.
-BATCHES, CHANNELS = (1, 1, 1, 2, 4, 8, 32), (1, 1, 2, 3, 3, 8, 16, 24, 32, 64, 96, 256)
+BATCHES = (1, 1, 1, 2, 4, 8, 32)
+CHANNELS = (1, 1, 2, 3, 3, 8, 16, 24, 32, 64, 96, 256)
 TYPES = {"float32": 14, "float64": 1, "float16": 2, "bfloat16": 2, "uint8": 1}
 TAPS = {1: 2, 2: 4, 3: 12, 4: 3, 5: 4, 7: 4, 8: 3, 11: 1, 16: 3, 32: 2, 64: 2, 128: 1, 256: 1, 400: 1, 512: 1, 1024: 1}
 ORDERS = {"ncko": 4, "ncok": 2, "nock": 2, "nokc": 2, "ckno": 1}
@@ -56,6 +57,7 @@ class Draw(NamedTuple):
 
 
 def draw(seed: int, number: int) -> Draw:
+    """The call with this number in a seed's sequence. Every sixth has a moving window."""
     rng = random.Random(f"{seed} {number}")
     if number % 6 == 5:
         return _moving(rng, number)
@@ -87,8 +89,11 @@ def _moving(rng: random.Random, number: int) -> Draw:
 
 
 def _moving_fields(rng: random.Random, function: str) -> dict[str, Any]:
+    """A workload entry's fields for a moving window."""
     rank = int(function[2]) if function.startswith("na") else _among(rng, {1: 1, 2: 8, 3: 1})
-    batch, channels, size = rng.choice(BATCHES), rng.choice(CHANNELS), _size(rng, rank)
+    batch = rng.choice(BATCHES)
+    channels = rng.choice(CHANNELS)
+    size = _size(rng, rank)
     if function.startswith("na"):
         window = {"kernel_size": rng.choice([3, 5, 7, 7, 13, 63][: 7 - rank]), "dilation": rng.choice([1, 1, 1, 2])}
         return {"shape": [batch, *size, rng.choice([1, 2, 4, 8]), rng.choice([16, 32, 32, 64])], **window}
@@ -107,7 +112,8 @@ def _moving_fields(rng: random.Random, function: str) -> dict[str, Any]:
 
 
 def _size(rng: random.Random, rank: int) -> list[int]:
-    pixels, stretch = math.exp(rng.uniform(math.log(64), math.log(FULL_HD))), rng.uniform(1, 1.8)
+    pixels = math.exp(rng.uniform(math.log(64), math.log(FULL_HD)))
+    stretch = rng.uniform(1, 1.8)
     return [max(round((pixels / stretch) ** (1 / rank) * (stretch if i == rank - 1 else 1)), 2) for i in range(rank)]
 
 
@@ -116,14 +122,18 @@ def _among(rng: random.Random, shares: dict[Any, int]) -> Any:
 
 
 def _fields(rng: random.Random, function: str, dtype: str) -> dict[str, Any]:
+    """A workload entry's fields for a sliding window."""
     any_rank = function in ("unfold", "fold", "extract", "combine", "cost_volume", "aggregate")
     rank = _among(rng, {1: 2, 2: 7, 3: 1}) if any_rank else 2
-    size, batch, channels = _size(rng, rank), rng.choice(BATCHES), rng.choice(CHANNELS)
+    size = _size(rng, rank)
+    batch = rng.choice(BATCHES)
+    channels = rng.choice(CHANNELS)
     fields: dict[str, Any] = {"shape": [batch, channels, *size]} | ({} if dtype == "float32" else {"dtype": dtype})
     if function in ("correlation", "spatial_correlation_sample", "cost_volume", "aggregate"):
         return fields | _shifts(rng, function, rank, channels)
     kernel = [_among(rng, TAPS)] * rank if rng.random() < 0.85 else [_among(rng, TAPS) for _ in size]
-    kind, dilation = rng.randrange(6), rng.choice([1] * 8 + [2, 3])
+    kind = rng.randrange(6)
+    dilation = rng.choice([1] * 8 + [2, 3])
     stride = [max([1, 1, 2, k // 4, k // 2, k][kind], 1) for k in kernel]
     pads = [k // 2 * dilation for k in kernel] if rng.random() < 0.65 else 0
     if function in ("unpack_patch2col", "pack_col2patch"):
@@ -141,18 +151,19 @@ def _fields(rng: random.Random, function: str, dtype: str) -> dict[str, Any]:
         "reduce": rng.choice(["sum", "mean"]) if dtype != "uint8" else "sum",
         "weights": rng.choice([None, None, "hann", "gaussian"]) if dtype != "uint8" else None,
     }
-    taken = {"unfold": ["pad_mode"], "fold": ["reduce"], "extract": ["pad_mode", "order"], "combine": [*options]}
+    taken = {"unfold": ["pad_mode"], "fold": ["reduce"], "extract": ["pad_mode", "order"], "combine": list(options)}
     fields |= {key: options[key] for key in taken.get(function, ()) if options[key]}
-    return (
-        fields | last | {"channels_last": True}
-        if function in ("extract", "combine") and rng.random() < 0.25
-        else fields
-    )
+    if function in ("extract", "combine") and rng.random() < 0.25:
+        fields |= last | {"channels_last": True}
+    return fields
 
 
 def _shifts(rng: random.Random, function: str, rank: int, channels: int) -> dict[str, Any]:
-    reach, step = rng.choice([1, 2, 3, 4, 4, 10][: 8 - 2 * rank + 2]), rng.choice([1, 1, 1, 2])
-    kernel, stride = rng.choice([1, 1, 1, 1, 3, 3, 5, 9, 15]), rng.choice([1, 1, 1, 1, 2])
+    """The arguments of a correlation."""
+    reach = rng.choice([1, 2, 3, 4, 4, 10][: 8 - 2 * rank + 2])
+    step = rng.choice([1, 1, 1, 2])
+    kernel = rng.choice([1, 1, 1, 1, 3, 3, 5, 9, 15])
+    stride = rng.choice([1, 1, 1, 1, 2])
     metric = rng.choice(["dot", "dot", "dot", "l1"])
     if function == "correlation":
         most = reach * step

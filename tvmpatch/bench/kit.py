@@ -33,7 +33,8 @@ from .baselines import agrees, baselines
 
 def run(folder: Path, rounds: int) -> dict[str, Any]:
     """With no rounds, nothing is timed."""
-    kit, kernels = json.loads((folder / "kit.json").read_bytes()), load(folder / "bundle")
+    kit = json.loads((folder / "kit.json").read_bytes())
+    kernels = load(folder / "bundle")
     target = Target(*kit["target"])
     backend = backend_of(target)
     missing = set(target.features) - processors.cpu_features()
@@ -43,8 +44,9 @@ def run(folder: Path, rounds: int) -> dict[str, Any]:
     for symbol, fields in kit["kernels"].items():
         function = _library(folder).function(symbol)
         jit.provide(Op.from_json(fields), backend.target(), function)  # The kit's own target may be an older one.
-    cases = [case for case in conformance.read(folder / "cases") if case.name in kit["cases"]] if kit["cases"] else []
-    failed = [*conformance.failures(cases, backend)]
+    stored = conformance.read(folder / "cases") if kit["cases"] else []
+    cases = [case for case in stored if case.name in kit["cases"]]
+    failed = list(conformance.failures(cases, backend))
     print(f"conformance: {len(cases) - len({name.split()[0] for name in failed})} of {len(cases)} right", *failed)
     rows = [_row(workload, kernels, contest.Machine(backend), rounds) for workload in kit["workloads"]]
     fields = {"target": target.name, "hardware": hardware, "cases": len(cases), "failed": failed}
@@ -63,7 +65,9 @@ def _entrant(kernel: Kernel) -> contest.Entrant:
 def _row(workload: dict[str, Any], kernels: dict[str, Kernel], machine: contest.Machine, rounds: int) -> dict[str, Any]:
     """A workload's first kernel has the plain schedule, and its second the default one."""
     entry = entries.parse(workload["entry"])
-    op, operands, (plain, *candidates) = entry.op, data.inputs_of(entry.op), workload["kernels"]
+    op = entry.op
+    operands = data.inputs_of(entry.op)
+    plain, *candidates = workload["kernels"]
     shapes = [spec.shape for spec in entry.plan.results]
     posed = contest.solved(data.arguments(entry, operands), op, shapes, _entrant(kernels[plain]), machine)
     calls, wrong = contest.qualify({name: _entrant(kernels[name]) for name in candidates}, posed, machine)

@@ -57,8 +57,10 @@ def set_up(make: Callable[[], Layer], backend: Backend) -> Layer:
 
 
 def measure(name: str, layer: Layer, backend: Backend, rounds: int) -> list[LayerRow]:
-    rivals, leaves = {"tvmpatch": layer.ours} | layer.baselines, [x.clone().requires_grad_() for x in layer.inputs]
-    slopes = [*map(torch.randn_like, layer.ours(*layer.inputs))]
+    """Check a layer against its baselines, and time them all by each of the backend's clocks."""
+    rivals = {"tvmpatch": layer.ours} | layer.baselines
+    leaves = [x.clone().requires_grad_() for x in layer.inputs]
+    slopes = list(map(torch.randn_like, layer.ours(*layer.inputs)))
 
     def train(way: layers.Way) -> list[torch.Tensor]:
         results = way(*leaves)
@@ -74,9 +76,8 @@ def measure(name: str, layer: Layer, backend: Backend, rounds: int) -> list[Laye
             # A position on a pixel may round to either slope.
             if not (own.float() - theirs).norm() <= 1e-2 * theirs.float().norm():
                 raise RuntimeError(f"{name}: tvmpatch and {baseline} disagree")
-    return [
-        LayerRow(
-            name, kind, timing.race(forward, rounds, clock, isolated=[RUNTIME]), timing.race(training, rounds, clock)
-        )
-        for kind, clock in backend.clocks.items()
-    ]
+    rows = []
+    for kind, clock in backend.clocks.items():
+        forward_times = timing.race(forward, rounds, clock, isolated=[RUNTIME])
+        rows.append(LayerRow(name, kind, forward_times, timing.race(training, rounds, clock)))
+    return rows

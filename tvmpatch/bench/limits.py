@@ -14,7 +14,7 @@ from ..runtime import toolchain
 from ..runtime.clock import Call
 from ..runtime.library import Library
 
-MODES = "cached", "prefetched to L2", "prefetched to L1", "streamed"  # The loops in traffic.c has them in this order.
+MODES = "cached", "prefetched to L2", "prefetched to L1", "streamed"  # This is their order in traffic.c.
 STREAMS = 1, 4, 8  # The loops in traffic.c can follow so many streams at once.
 PRODUCTS = 2**28  # The cores' peak is timed on so many multiply-adds.
 

@@ -49,11 +49,11 @@ def mean_speedup(rows: Sequence[Row]) -> float | None:
 
 def measure(entry: Entry, target: Target, rounds: int) -> Row:
     jit.forget()  # Otherwise an earlier row's sizes would count as this one's changing.
-    op, posed, machine = entry.op, contest.problem(entry.op), contest.Machine(backend_of(target))
-    inputs, tensors = (
-        posed.inputs,
-        [data.to_tensor(x, machine.backend) for x in posed.inputs] if data.has_torch() else [],
-    )
+    op = entry.op
+    posed = contest.problem(entry.op)
+    machine = contest.Machine(backend_of(target))
+    inputs = posed.inputs
+    tensors = [data.to_tensor(x, machine.backend) for x in posed.inputs] if data.has_torch() else []
 
     calls: dict[Any, Call] = {"tvmpatch": public(entry, *(tensors if machine.needs_torch else inputs))}
     rivals = baselines(op, machine, data.has_torch())
@@ -103,7 +103,7 @@ def _training(
     # PyTorch 2.13 compiles the gradient of a windowed view into code that can write outside its arrays.
     sound = {name: baseline for name, baseline in rivals.items() if name not in ("NumPy view", "torch.compile view")}
     steps = training(entry, sound, inputs, d_out)
-    own = [*map(arrays.as_numpy, steps["tvmpatch"]())]
+    own = list(map(arrays.as_numpy, steps["tvmpatch"]()))
     wrong = [name for name, step in steps.items() if not all(map(data.agrees, step(), own))]
     if wrong:
         raise RuntimeError(f"{entry.name}: tvmpatch and {wrong[0]} disagree on a gradient")

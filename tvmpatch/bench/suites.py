@@ -25,7 +25,7 @@ def with_gradients(listed: list[Entry]) -> list[Entry]:
         for i in range(len(entry.op.gradients)):
             gradient = entries.parse(entry.fields | {"name": f"{entry.name}-grad{i}", "grad": i})
             found.setdefault(gradient.kernel, gradient)
-    return [*found.values()]
+    return list(found.values())
 
 
 def unseen(seed: int) -> list[Entry]:
@@ -41,7 +41,8 @@ def unseen(seed: int) -> list[Entry]:
     def image() -> list[int]:
         return [rng.randint(1, 8), rng.randint(8, 96), odd(15, 80), odd(15, 80)]
 
-    tiny, kitti = [rng.randint(2, 16), rng.randint(128, 512), 7, 7], rng.choice([[375, 1242], [370, 1224], [376, 1241]])
+    tiny = [rng.randint(2, 16), rng.randint(128, 512), 7, 7]
+    kitti = rng.choice([[375, 1242], [370, 1224], [376, 1241]])
     level, reach = rng.choice([4, 8, 16]), rng.choice([3, 4])
     tiles = {
         "shape": [1, 3, 1080, 1920],

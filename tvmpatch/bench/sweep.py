@@ -45,7 +45,8 @@ class Result(NamedTuple):
 
 
 def measure(drawn: Draw, rounds: int, target: Target) -> Result:
-    machine, waited = Machine(backend_of(target)), jit.waited
+    machine = Machine(backend_of(target))
+    waited = jit.waited
     drawn = drawn._replace(tensors=True) if machine.needs_torch else drawn
     kernels = [drawn.entry.op, *_gradients(drawn, machine)]
     jit.forget()
@@ -84,7 +85,8 @@ def _calls(drawn: Draw, op: Op, machine: Machine) -> dict[str, Call]:
     """Each returns the result, or in training the gradients. `op` may be the draw's operator in a wider type."""
     import torch
 
-    entry, rivals = drawn.entry, baselines.plain(op, machine.backend.name)
+    entry = drawn.entry
+    rivals = baselines.plain(op, machine.backend.name)
     if 4 * op.products > MOST_STORED:
         rivals.pop("PyTorch view", None)
     tensors = [data.to_tensor(x, machine.backend).to(getattr(torch, op.dtype)) for x in data.inputs_of(entry.op)]
@@ -102,7 +104,7 @@ def _calls(drawn: Draw, op: Op, machine: Machine) -> dict[str, Call]:
 def _check(drawn: Draw, rivals: dict[str, Call], machine: Machine) -> dict[str, float]:
     """Run each once, and give its time. The baselines of half types round as they sum, so float32 ones judge those."""
     op, results, seconds = drawn.entry.op, {}, {}
-    for name, call in [*rivals.items()]:
+    for name, call in list(rivals.items()):
         with contextlib.suppress(NotImplementedError):  # PyTorch lacks it for this type.
             start = time.perf_counter()
             results[name] = call()

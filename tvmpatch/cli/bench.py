@@ -60,7 +60,8 @@ def bench(
     chosen = _own_target(target)
 
     timing.keep_freed_pages()
-    console, results = options.console(), {}
+    console = options.console()
+    results = {}
     for title, group in groups.items():
         rows = []
         for entry in (entry for entry in group if entry in wanted):
@@ -97,7 +98,9 @@ def _layers(target: targets.Target, only: list[str] | None, rounds: int, json_pa
     if unknown:
         raise ValueError(f"no layer is named {unknown[0]!r}; there are {', '.join(listed)}")
     timing.keep_freed_pages()
-    console, machine, rows = options.console(), _machine(target), []
+    console = options.console()
+    machine = _machine(target)
+    rows = []
     for name in only or listed:
         console.print(f"timing {name}", style="dim")
         rows += layers.measure(name, layers.set_up(listed[name], backend), backend, rounds)
@@ -113,7 +116,8 @@ def _sweep(
     if not data.has_torch():
         raise ValueError("--sweep compares with PyTorch, which is not installed")
     timing.keep_freed_pages()
-    console, results = options.console(), []
+    console = options.console()
+    results = []
     drawn = [draws.draw(seed, number) for number in range(count)]
     wanted = options.selected([each.entry for each in drawn], only)
     for each in (each for each in drawn if each.entry in wanted):

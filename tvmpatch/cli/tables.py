@@ -12,38 +12,39 @@ from ..bench.sweep import Result
 from .options import milliseconds
 
 
+def _cell(value: float | str | None) -> str:
+    if value is None:
+        return "-"
+    return value if isinstance(value, str) else milliseconds(value)
+
+
 def _table(headers: Iterable[str], rows: Iterable[Iterable[float | str | None]]) -> Table:
     """Numbers are seconds."""
     table = Table(*headers, box=None)
     for row in rows:
-        table.add_row(*(each if isinstance(each, str) else "-" if each is None else milliseconds(each) for each in row))
+        table.add_row(*map(_cell, row))
     return table
 
 
 def forward(rows: Sequence[Row]) -> Table:
-    headers = (
-        "workload",
-        "tvmpatch",
-        EAGER,
-        "fastest baseline",
-        "",
-        "speed-up",
-        "with out=",
-        "limit",
-        "of limit",
-        "generic",
-    )
-    return _table(
-        headers,
-        (
-            (
-                *(row.name, row.tvmpatch, row.baselines.get(EAGER), min(row.baselines.values(), default=None)),
-                *(row.fastest_baseline or "", f"{row.speedup:.1f}x" if row.speedup else None),
-                *(row.into_out, row.limit, f"{row.limit / row.into_out:.0%}", row.generic),
-            )
-            for row in rows
-        ),
-    )
+    baselines = EAGER, "fastest baseline", "", "speed-up"
+    kernels = "with out=", "limit", "of limit", "generic"
+    return _table(("workload", "tvmpatch", *baselines, *kernels), map(_forward_cells, rows))
+
+
+def _forward_cells(row: Row) -> list[float | str | None]:
+    return [
+        row.name,
+        row.tvmpatch,
+        row.baselines.get(EAGER),
+        min(row.baselines.values(), default=None),
+        row.fastest_baseline or "",
+        f"{row.speedup:.1f}x" if row.speedup else None,
+        row.into_out,
+        row.limit,
+        f"{row.limit / row.into_out:.0%}",
+        row.generic,
+    ]
 
 
 def summary(rows: Sequence[Row]) -> str:
@@ -101,7 +102,8 @@ def swept(results: Sequence[Result]) -> list[Table | str]:
             for r in ranked
         ),
     )
-    mean, fast = statistics.geometric_mean(each.speedup for each in ranked), sum(each.is_fast for each in ranked)
+    mean = statistics.geometric_mean(each.speedup for each in ranked)
+    fast = sum(each.is_fast for each in ranked)
     return [
         table,
         f"Speed-up over the best plain PyTorch: geometric mean {mean:.1f}x, least {ranked[0].speedup:.2f}x; "

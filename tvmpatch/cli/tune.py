@@ -53,12 +53,14 @@ def tune(
     from ..tuning.remote import Remote
     from ..tuning.tuner import Tuner
 
-    folder, console = logs or records.user_folder(), options.console()
+    folder = logs or records.user_folder()
+    console = options.console()
     tuner = Tuner(listed, options.target(target), folder, Remote.parse(rpc) if rpc else None)
     total = math.inf if trials is None and minutes is not None else (trials or USUAL_TRIALS) * len(tuner.tasks)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     progress = Progress(*columns, console=console, refresh_per_second=2, disable=not console.is_terminal)
-    bar, told = progress.add_task("timing the defaults", total=None if math.isinf(total) else total), time.monotonic()
+    bar = progress.add_task("timing the defaults", total=None if math.isinf(total) else total)
+    told = time.monotonic()
 
     def on_trial(task: "Task") -> None:
         nonlocal told

@@ -40,7 +40,9 @@ def define(op: Op, algorithm: str | None = None, margins: Margins | None = None)
 
 def _with_results_in_order(function: tirx.PrimFunc, op: Op) -> tirx.PrimFunc:
     """A definition lists its results in the order in which they are computed, which need not be that of its buffers."""
-    parameters, first, count = [*function.params], len(op.inputs), len(op.results)
+    parameters = list(function.params)
+    first = len(op.inputs)
+    count = len(op.results)
     by_name = {parameter.name: parameter for parameter in parameters[first : first + count]}
     parameters[first : first + count] = [by_name[result.name] for result in op.results]
     return tirx.PrimFunc(parameters, function.body, attrs=function.attrs)
@@ -69,7 +71,8 @@ def schedule(
 def _without_unread_stages(function: tirx.PrimFunc, op: Op) -> tirx.PrimFunc:
     """Where all the windows lie in the padding, TVM may prove that a stage is never read, and then cannot place it."""
     kept: list[tirx.Stmt] = []
-    root, needed = function.body.block, {buffer.name for buffer in op.results}
+    root = function.body.block
+    needed = {buffer.name for buffer in op.results}
     stages = tirx.stmt_list(root.body)
     for stage in reversed(stages):
         block = nest(stage)[1].block

@@ -64,7 +64,11 @@ def words(number: str, dtype: str) -> tuple[int, ...]:
     if dtype == "bfloat16":  # NumPy lacks it. It is the upper half of a float32, rounded to even.
         (word,) = words(number, "float32")
         return ((word + 0x7FFF + (word >> 16 & 1)) >> 16,)
-    value = int(number) if info.integral else complex(number) if info.parts == 2 else float(number)
+    value: complex
+    if info.integral:
+        value = int(number)
+    else:
+        value = complex(number) if info.parts == 2 else float(number)
     with np.errstate(over="ignore"):
         return tuple(np.array([value], dtype).view(f"i{info.size // info.parts}").tolist())
 

@@ -30,6 +30,8 @@ def refuse(wrong: Any, message: str, detail: Callable[[], str]) -> None:
 
 
 class Condition(NamedTuple):
+    """A comparison of dynamic sizes, as C."""
+
     text: str
 
     def assume_false(self, message: str) -> None:

@@ -53,11 +53,15 @@ def slide(size: Dim, kernel: int, stride: int, dilation: int, padding: str | tup
     if padding == "same":
         windows = (size - 1) // stride + 1
         total = (windows - 1) * stride + extent - size
-        total = extent - 1 if stride == 1 else total if extent >= stride else positive(total)
+        if stride == 1:
+            total = extent - 1
+        elif extent < stride:
+            total = positive(total)
         # The division is exact, as PyTorch's ONNX exporter truncates a symbol's quotient.
         before = (total - total % 2) // 2
     elif padding == "cover":
-        windows, before = (positive(size - extent) + stride - 1) // stride + 1, 0
+        windows = (positive(size - extent) + stride - 1) // stride + 1
+        before = 0
     else:
         before = int(padding[0])
         windows = (size + (before + int(padding[1]) - extent)) // stride + 1

@@ -71,7 +71,8 @@ class Op:
     def __init_subclass__(cls, name: str | None = None) -> None:
         dataclasses.dataclass(frozen=True)(cls)
         if name:
-            cls.name, OPS[name] = name, cls
+            cls.name = name
+            OPS[name] = cls
 
     # What an operator must state.
 
@@ -187,7 +188,8 @@ class Op:
     def generalisations(self) -> list[Self]:
         """All the kernels with dynamic sizes that `generalised` may give for these, the most specific first."""
         batch, *sizes = self.exact.dims
-        kernels = (self.exact.with_dims([batch, *dims]) for dims in itertools.product(*((n, None) for n in sizes)))
+        exact_or_dynamic = [(size, None) for size in sizes]
+        kernels = (self.exact.with_dims([batch, *dims]) for dims in itertools.product(*exact_or_dynamic))
         return [kernel for kernel in kernels if kernel != self.exact]
 
     # What follows.

@@ -28,6 +28,8 @@ class Spec(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """What one call does: its operator, and how the caller's arrays are that operator's buffers."""
+
     op: Op
     operands: tuple[str, ...]  # The kernel reads these arguments, in this order. Each is a reshape of its buffer.
     results: tuple[Spec, ...]  # Each of these is a reshape of its buffer too.

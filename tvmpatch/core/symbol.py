@@ -11,7 +11,7 @@ from typing import Any
 def _arithmetic(operation: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[..., "Symbol"]:
     def method(self: "Symbol", other: Any) -> "Symbol":
         pair = (other, self) if reflected else (self, other)
-        hints = [*map(hint, pair)]
+        hints = list(map(hint, pair))
         return type(self)(operation(*map(value, pair)), None if None in hints else operation(*hints))
 
     return method
@@ -32,7 +32,8 @@ class Symbol:
     absolute: Any = abs
 
     def __init__(self, value: Any, hint: int | None = None) -> None:
-        self.value, self.hint = value, hint
+        self.value = value
+        self.hint = hint
 
     def __repr__(self) -> str:
         return str(self.value if self.hint is None else self.hint)
@@ -57,11 +58,16 @@ class Symbol:
     def __mod__(self, other: int) -> "Symbol":
         return self - self // other * other
 
-    __add__, __radd__ = _arithmetic(operator.add), _arithmetic(operator.add, True)
-    __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, True)
-    __mul__, __rmul__ = _arithmetic(operator.mul), _arithmetic(operator.mul, True)
-    __eq__, __ne__ = _comparison(operator.eq, True), _comparison(operator.ne, False)
-    __lt__, __gt__ = _comparison(operator.lt, False), _comparison(operator.gt, False)
+    __add__ = _arithmetic(operator.add)
+    __radd__ = _arithmetic(operator.add, True)
+    __sub__ = _arithmetic(operator.sub)
+    __rsub__ = _arithmetic(operator.sub, True)
+    __mul__ = _arithmetic(operator.mul)
+    __rmul__ = _arithmetic(operator.mul, True)
+    __eq__ = _comparison(operator.eq, True)
+    __ne__ = _comparison(operator.ne, False)
+    __lt__ = _comparison(operator.lt, False)
+    __gt__ = _comparison(operator.gt, False)
     __hash__ = object.__hash__
 
 

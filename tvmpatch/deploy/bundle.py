@@ -60,7 +60,8 @@ def load(directory: str | os.PathLike[str]) -> dict[str, "Kernel"]:
     manifest = read_manifest(directory)
     try:
         name = f"lib{manifest['prefix']}.so"
-        checksum, content = manifest["files"][name], (directory / name).read_bytes()
+        checksum = manifest["files"][name]
+        content = (directory / name).read_bytes()
         if hashlib.sha256(content).hexdigest() != checksum:
             raise ValueError(f"{name} does not match its checksum")
         if kernels_checksum(manifest) != manifest["checksum"]:
@@ -94,8 +95,11 @@ class Kernel:
     """Call it with its inputs. `size=` gives the dynamic image sizes that their shapes do not tell, as for `fold`."""
 
     def __init__(self, name: str, signature: dict[str, Any], library: Library, backend: Backend) -> None:
-        self.name, self._backend, self.free = name, backend, list(signature["free"])
-        self.inputs, self.output = list(signature["inputs"]), signature["output"]
+        self.name = name
+        self._backend = backend
+        self.free = list(signature["free"])
+        self.inputs = list(signature["inputs"])
+        self.output = signature["output"]
         self._results = self.output if isinstance(self.output, list) else [self.output]
         suffixes = "", "_input_shape", "_result_shape" if len(self._results) > 1 else "_shape"
         self._run, self._input_shape, self._shape = (library.function(signature["symbol"] + s) for s in suffixes)
@@ -106,7 +110,8 @@ class Kernel:
         with explaining(self.name):
             frontend, given = self._adopted(inputs, out)
             specs = [(x.shape, frontend.dtype(x)) for x in given]
-            key, known = (specs, repr(size)), self._last
+            key = (specs, repr(size))
+            known = self._last
             if known[0] != key:
                 known = self._last = key, *self._check(specs, size)
             _, sizes, wanted = known

@@ -92,8 +92,11 @@ def _braced(items: Iterable[Dim]) -> str:
 
 
 def _kernel(i: int, function: Function, targets: Sequence[Target]) -> str:
+    """The C functions of a bundle's kernel number `i`. Each of the `targets` has a build of it."""
     entry, arrays = function.entry, function.arrays
-    names, shapes, op = list(arrays), list(function.shapes().values()), entry.op
+    names = list(arrays)
+    shapes = list(function.shapes().values())
+    op = entry.op
     pointers = [f"arrays[{names.index(name)}]" for name in (*entry.plan.operands, *function.results)]
     backend = function.backend
     last = backend.last_arguments(number=-1, scratch=0)  # The driver tells the device, and provides scratch memory.

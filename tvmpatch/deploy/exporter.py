@@ -32,9 +32,10 @@ def export(
     Without `target`, an x86-64 bundle runs on any such processor. `name`, by default the directory's, is part of the
     bundle's file names and C names.
     """
-    listed = (
-        entries.read(workloads) if isinstance(workloads, str | os.PathLike) else entries.parse_all(workloads, "export")
-    )
+    if isinstance(workloads, str | os.PathLike):
+        listed = entries.read(workloads)
+    else:
+        listed = entries.parse_all(workloads, "export")
     return export_entries(listed, Path(directory), target, name)
 
 
@@ -54,6 +55,7 @@ def write(
     name: str,
     served: bool = False,
 ) -> None:
+    """Compile the entries for each target, and replace the bundle of that `name` in `directory`."""
     if not listed:
         raise ValueError("there are no workloads to export")
     prefix = f"tvmpatch_{interface.identifier(name)}"

@@ -5,7 +5,7 @@ Of a workload file's text only identifiers reach these files. The rest is number
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..backends import Backend
 from ..core.dtypes import DTYPES
@@ -103,12 +103,13 @@ class Function(NamedTuple):
 
     def shapes(self) -> dict[str, list[int | str | None]]:
         """Each size as a number, a dynamic size's name, or None if it is computed from those."""
-        return {
-            name: [
-                n if not isinstance(n, Formula) else n.text if n.text in self.entry.free else None for n in spec.shape
-            ]
-            for name, spec in self.arrays.items()
-        }
+
+        def described(size: Any) -> Any:
+            if not isinstance(size, Formula):
+                return size
+            return size.text if size.text in self.entry.free else None
+
+        return {name: list(map(described, spec.shape)) for name, spec in self.arrays.items()}
 
 
 def _c_type(dtype: str) -> str:
@@ -133,20 +134,20 @@ def header(prefix: str, functions: Sequence[Function]) -> str:
         for name, shape in function.shapes().items():
             sizes = ", ".join("?" if size is None else str(size) for size in shape)
             lines.append(f" *   {name}: {function.arrays[name].dtype} ({sizes})")
-        title = entry.fields["op"] + (
-            f", the gradient for input {int(entry.fields['grad'])}" if "grad" in entry.fields else ""
-        )
+        title = entry.fields["op"]
+        if "grad" in entry.fields:
+            title += f", the gradient for input {int(entry.fields['grad'])}"
         rank = f"enum {{ {function.symbol}_RANK = {len(entry.plan.shape)} }};"
-        return "\n".join(
-            [f"/* {title}", *lines, " */", rank, *(f"{each};" for each in function.prototypes.values()), ""]
-        )
+        prototypes = [f"{each};" for each in function.prototypes.values()]
+        return "\n".join([f"/* {title}", *lines, " */", rank, *prototypes, ""])
 
     device = functions[0].backend.bundle_note
     return HEADER.format(prefix=prefix, device=device, kernels="\n".join(map(declare, functions)))
 
 
 def cmake(prefix: str, backend: Backend) -> str:
-    name, libraries = prefix.replace("_", "::", 1), backend.static_link_libraries
+    name = prefix.replace("_", "::", 1)
+    libraries = backend.static_link_libraries
     text = CMAKE_TARGET.format(target=name, kind="SHARED", prefix=prefix, suffix="so", libraries="")
     if libraries is not None:
         text += CMAKE_TARGET.format(

@@ -11,6 +11,8 @@ Arrays = dict[str, Array]  # A call's array arguments go by their names.
 
 
 class Frontend(abc.ABC):
+    """One array library's way through a call."""
+
     def call(self, name: str, given: Arrays, options: dict[str, Any], out: Any) -> Any:
         """Run the public function of that name. Its arguments that are no arrays are the `options`."""
         planner = PLANNERS[name]

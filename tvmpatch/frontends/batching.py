@@ -23,16 +23,16 @@ def mapped(
     ]
     needs = [*(buffer for buffer, axis in zip(op.inputs, axes) if axis is not None), *op.results]
     if any("n" not in buffer.axes for buffer in needs):
-        return [*map(xp.stack, zip(*(call(op, each) for each in zip(*leading))))], [0] * len(op.results)
+        return list(map(xp.stack, zip(*(call(op, each) for each in zip(*leading))))), [0] * len(op.results)
     whole = op.replace(batch=size * op.batch)
     joined = [
         xp.moveaxis(x, 0, _batch(buffer)).reshape(buffer.shape) if "n" in buffer.axes else plain
         for x, plain, buffer in zip(leading, inputs, whole.inputs)
     ]
-    places = [*map(_batch, op.results)]
+    places = list(map(_batch, op.results))
     shapes = [(*buffer.shape[:place], size, *buffer.shape[place:]) for buffer, place in zip(op.results, places)]
     return [x.reshape(shape) for x, shape in zip(call(whole, joined), shapes)], places
 
 
 def _batch(buffer: Buffer) -> int:
-    return [*buffer.axes].index("n")
+    return list(buffer.axes).index("n")

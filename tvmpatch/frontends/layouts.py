@@ -25,7 +25,7 @@ def fit(op: Op, *arrays: Memory) -> Fit:
     strided = [not _lies_as(memory, buffer, buffer) for memory, buffer in zip(arrays, buffers)]
     for other in op.layouts if any(strided) else ():
         theirs = [*other.inputs, *other.results]
-        permuted = tuple([*a.axes] != [*b.axes] for a, b in zip(buffers, theirs))
+        permuted = tuple(list(a.axes) != list(b.axes) for a, b in zip(buffers, theirs))
         fits = (_lies_as(*each) for each, changed in zip(zip(arrays, buffers, theirs), permuted) if changed)
         if any(map(min, strided, permuted)) and all(fits):
             return Fit(other, permuted)
@@ -37,5 +37,5 @@ def _lies_as(memory: Memory, buffer: Buffer, other: Buffer) -> bool:
     if memory:
         with contextlib.suppress(ValueError):
             view = np.lib.stride_tricks.as_strided(np.empty(0, np.uint8), *memory).reshape(buffer.shape, copy=False)
-            return view.transpose([[*buffer.axes].index(name) for name in other.axes]).flags.c_contiguous
+            return view.transpose([list(buffer.axes).index(name) for name in other.axes]).flags.c_contiguous
     return False

@@ -1,4 +1,7 @@
-"""What the system knows about an array's memory. A span is its first address, and the one after its last."""
+"""What Linux knows about the pages behind an array: whether they are huge, and which file they map.
+
+A *span* is an array's first address, and the one after its last.
+"""
 
 import contextlib
 import ctypes
@@ -37,7 +40,7 @@ def meet_in_a_file(written: Span, others: list[Span]) -> bool:
 
 
 def _is_anonymous(address: int) -> bool:
-    """This takes microseconds, and reading the whole map a millisecond."""
+    """Whether a page surely maps no file. This takes microseconds, and reading all the mappings a millisecond."""
     with contextlib.suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as pages:
         entry = int.from_bytes(os.pread(pages.fileno(), 8, address // mmap.PAGESIZE * 8), "little")
         return entry & (PRESENT | OF_A_FILE) == PRESENT

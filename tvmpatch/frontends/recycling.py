@@ -16,6 +16,8 @@ _blocks: dict["Block", bool] = {}
 
 
 class Block(abc.ABC):
+    """Memory that has held a result, and may hold another once that is freed."""
+
     nbytes: int
 
     @abc.abstractmethod

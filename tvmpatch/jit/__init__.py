@@ -72,7 +72,8 @@ def start(ops: Iterable[Op], target: Target) -> None:
 def loaded(kernel: Op, target: Target) -> Function:
     """This very kernel, which is loaded only once."""
     global waited
-    loading, begun = _loading(kernel, target), time.monotonic()
+    loading = _loading(kernel, target)
+    begun = time.monotonic()
     if not loading.wait(PATIENCE):
         _explain_the_wait()
         loading.wait()

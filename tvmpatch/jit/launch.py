@@ -26,7 +26,8 @@ class Launch(NamedTuple):
 
 def bind(function: Function, kernel: Op, op: Op, device: Device, observers: Sequence[Observer] = ()) -> Launch:
     """`function` was built for `kernel`, which is the call's `op` with some sizes left dynamic."""
-    entry, scalars = function.entry, op.scalars(kernel)
+    entry = function.entry
+    scalars = op.scalars(kernel)
     backend, number = device
     without_scratch = backend.last_arguments(number, 0)
     function.declare(len([*op.inputs, *op.results, *scalars, "context", *without_scratch]))

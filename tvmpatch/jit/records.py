@@ -35,6 +35,8 @@ NEARBY = 2  # A record guides shapes whose every size is within this factor of i
 
 
 class Record(NamedTuple):
+    """The fastest decisions that tuning found for one workload and target."""
+
     workload: Op  # It has the batch size that was timed. The record serves them all.
     target: str
     decisions: dict[str, Any]
@@ -99,7 +101,8 @@ def _read(path: Path, *state: int) -> Record | None:
         workload = Op.from_json(fields["workload"])
         workload = workload.with_dims(map(int, workload.dims))
         times = float(fields["seconds"]), float(fields["default_seconds"])
-        decisions, hardware = dict(fields["decisions"]), str(fields["hardware"])
+        decisions = dict(fields["decisions"])
+        hardware = str(fields["hardware"])
         return Record(workload, str(fields["target"]), decisions, *times, hardware, path, version)
     except (OSError, ValueError, TypeError, KeyError) as error:
         skip(path, f"it lacks {error}" if isinstance(error, KeyError) else str(error))

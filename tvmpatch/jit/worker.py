@@ -53,7 +53,9 @@ class Worker:
 
     def start(self) -> None:
         ours, theirs = (_descriptor_of(end) for end in multiprocessing.Pipe())
-        self._connection, self.ended, self._has_answered = Connection(ours), False, False
+        self._connection = Connection(ours)
+        self.ended = False
+        self._has_answered = False
         # Its standard error goes to a file. A `Connection` only closes that when it is dropped, with no warning.
         self._errors = Connection(_descriptor_of(tempfile.TemporaryFile()))  # noqa: SIM115
         with Connection(theirs):
@@ -191,6 +193,7 @@ def _workers() -> Iterator[Worker]:
 
 
 def serve(descriptor: int, detached: bool) -> None:
+    """A worker's main loop: answer calls until the caller goes, or until a detached worker has long been idle."""
     connection = Connection(descriptor)
     threading.Thread(target=_end_with_the_caller, args=[descriptor], daemon=True).start()
     with contextlib.suppress(EOFError, OSError):  # The caller has gone.

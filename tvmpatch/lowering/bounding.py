@@ -27,7 +27,8 @@ def _bounded(loop: tirx.For) -> tirx.Stmt:
     # The number is the same throughout the loop, though its index may not show that.
     inner = [each.loop_var for each in loops_in(loop.body)]
     inner += [each.node.var for each in found_in(loop.body, tirx.AttrStmt)]  # These are a GPU's threads.
-    end, number = tirx.Var("end", "int64"), substitute(bound.b, dict.fromkeys(inner, integer(0)))
+    end = tirx.Var("end", "int64")
+    number = substitute(bound.b, dict.fromkeys(inner, integer(0)))
 
     def holds(test: tirx.LT) -> Any:
         return tirx.const(True) if tvm_ffi.structural_equal(test, bound) else test

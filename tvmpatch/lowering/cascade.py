@@ -19,12 +19,14 @@ def cascade(body: tirx.Stmt) -> tirx.Stmt:
 
 
 def _cascaded(loop: tirx.For) -> tirx.Stmt:
-    total, periods = last_store(loop), Cascade.of(loop).periods
+    """`put` and `get` reach one level's sum. Level 0 is the reduction's own, and the others are the carries."""
+    total = last_store(loop)
+    periods = Cascade.of(loop).periods
     tile = _tile(loop, total)
     counters = [each.loop_var for each in tile if isinstance(each, tirx.For)] or [integer(0)]
     shape = [each.extent for each in tile if isinstance(each, tirx.For)] or [integer(1)]
     carries = [tirx.decl_buffer(shape, total.buffer.dtype, "carry", scope="local") for _ in periods]
-    levels = [(total.buffer, [*total.indices]), *((carry, counters) for carry in carries)]
+    levels = [(total.buffer, list(total.indices)), *((carry, counters) for carry in carries)]
     zero = tirx.const(0, total.buffer.dtype)
 
     def put(level: int, value: Any) -> tirx.Stmt:
@@ -39,16 +41,15 @@ def _cascaded(loop: tirx.For) -> tirx.Stmt:
             body = changed(each, body=body) if isinstance(each, tirx.For) else tirx.IfThenElse(each, body, None)
         return body
 
-    top, carrying = len(periods), sequence()
+    top = len(periods)
+    carrying = sequence()
     for level, period in reversed(list(enumerate(periods))):
         carry = over_tile(put(level + 1, get(level + 1) + get(level)), put(level, zero))
         carrying = tirx.IfThenElse(loop.loop_var % period >= period - 1, sequence(carry, carrying), None)
-    return sequence(
-        *map(tirx.AllocBuffer, carries),
-        over_tile(put(top, get(0)), *(put(level, zero) for level in range(top))),
-        changed(loop, body=sequence(loop.body, carrying)),
-        over_tile(put(0, sum(map(get, range(1, top + 1)), get(0)))),
-    )
+    start = over_tile(put(top, get(0)), *(put(level, zero) for level in range(top)))
+    summing = changed(loop, body=sequence(loop.body, carrying))
+    finish = over_tile(put(0, sum(map(get, range(1, top + 1)), get(0))))
+    return sequence(*map(tirx.AllocBuffer, carries), start, summing, finish)
 
 
 def _tile(loop: tirx.For, total: tirx.BufferStore) -> list[Any]:

@@ -17,7 +17,8 @@ def in_place(function: tirx.PrimFunc) -> tirx.PrimFunc:
         return function
     if "canvas" not in parameters:
         return function.with_body(sequence(*(each for each in tirx.stmt_list(function.body) if not _clears(each))))
-    out, canvas = parameters.pop("out"), parameters["canvas"]
+    out = parameters.pop("out")
+    canvas = parameters["canvas"]
 
     def redirected(store: tirx.BufferStore) -> tirx.Stmt:
         if not store.buffer.same_as(out):
@@ -26,7 +27,7 @@ def in_place(function: tirx.PrimFunc) -> tirx.PrimFunc:
         return tirx.BufferStore(canvas, store.value, old.indices)
 
     body = tvm_ffi.structural_map(function.body, (tirx.BufferStore, redirected))
-    return tirx.PrimFunc([*parameters.values()], body, attrs=function.attrs)
+    return tirx.PrimFunc(list(parameters.values()), body, attrs=function.attrs)
 
 
 def _clears(statement: tirx.Stmt) -> bool:

@@ -36,10 +36,10 @@ def reindex(node: tirx.Stmt, chosen: Callable[[Any], bool], change: Callable[[li
     """Change the indices of every access to the `chosen` buffers."""
 
     def load(old: Any) -> Any:
-        return tirx.BufferLoad(old.source, change([*old.indices])) if chosen(old.source) else old
+        return tirx.BufferLoad(old.source, change(list(old.indices))) if chosen(old.source) else old
 
     def store(old: Any) -> Any:
-        return tirx.BufferStore(old.buffer, old.value, change([*old.indices])) if chosen(old.buffer) else old
+        return tirx.BufferStore(old.buffer, old.value, change(list(old.indices))) if chosen(old.buffer) else old
 
     return tvm_ffi.structural_map(node, [(tvm.ir.TensorLoad, load), (tirx.BufferStore, store)])
 
@@ -145,4 +145,6 @@ def sequence(*statements: tirx.Stmt) -> tirx.Stmt:
     """`tirx.stmt_seq` fails when nothing is left of its statements but a no-op."""
     flat = [each for statement in statements for each in tirx.stmt_list(statement)]
     kept = [each for each in flat if not (isinstance(each, tirx.Evaluate) and isinstance(each.value, tirx.IntImm))]
-    return tirx.SeqStmt(kept) if len(kept) > 1 else kept[0] if kept else tirx.Evaluate(0)
+    if not kept:
+        return tirx.Evaluate(0)
+    return tirx.SeqStmt(kept) if len(kept) > 1 else kept[0]

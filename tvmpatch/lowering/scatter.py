@@ -20,10 +20,12 @@ def scatter(body: tirx.Stmt) -> tirx.Stmt:
 
 
 def _to_own_place(loop: tirx.For) -> tirx.Stmt:
+    """Replace a loop that searches for a term's place by the one iteration that finds it."""
     for condition in conditions_of(last_store(loop)):
         if isinstance(condition, tirx.EQ) and uses(condition, [loop.loop_var]):
             slope, rest = sym.detect_linear_equation(condition.a - condition.b, [loop.loop_var])
-            place, named = rest * -int(slope), loop.loop_var  # TVM's barriers cannot take a load in a test.
+            place = rest * -int(slope)
+            named = loop.loop_var  # The place gets a name, as TVM's barriers cannot take a load in a test.
             term = substitute(loop.body, {named: place})
             return sequence(
                 tirx.Bind(named, place), tirx.IfThenElse(tirx.all(named >= 0, named < loop.extent), term, None)
@@ -46,7 +48,8 @@ def _by_calls(loop: tirx.For, function: str, scope: str) -> tirx.Stmt:
     def call(store: tirx.BufferStore) -> tirx.Stmt:
         if store.buffer.scope() != scope:
             return store
-        address, conditions = tirx.address_of(tirx.BufferLoad(store.buffer, store.indices)), conditions_of(store)
+        address = tirx.address_of(tirx.BufferLoad(store.buffer, store.indices))
+        conditions = conditions_of(store)
         term = store.value.b.args[1] if conditions else store.value.b
         called = tirx.Evaluate(tirx.call_extern(str(store.buffer.dtype), function, address, term))
         return tirx.IfThenElse(tirx.all(*conditions), called, None) if conditions else called

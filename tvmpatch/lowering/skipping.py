@@ -17,7 +17,10 @@ def skip_missing_terms(body: tirx.Stmt) -> tirx.Stmt:
 
 def _narrowed(loop: tirx.For) -> tirx.Stmt:
     inner = [each.loop_var for each in loops_in(loop.body)]
-    start, stop, guards, conditions = loop.min, loop.extent, [], conditions_of(last_store(loop))
+    start = loop.min
+    stop = loop.extent
+    guards = []
+    conditions = conditions_of(last_store(loop))
     for condition in conditions:
         if not uses(condition, [loop.loop_var]) or uses(condition, inner):
             continue

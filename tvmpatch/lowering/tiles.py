@@ -27,9 +27,11 @@ def sized(body: tirx.Stmt) -> tirx.Stmt:
 
 
 def _box(tile: Any, scope: tirx.Stmt) -> tuple[list[Any], list[Any]]:
+    """A tile's corner in its stage, and its shape."""
     counters = {each.loop_var: each.extent for each in loops_in(scope)}
     counters |= {each.node.var: each.value for each in found_in(scope, tirx.AttrStmt)}  # These are a GPU's threads.
-    analyzer, indices = sym.Analyzer(), [*accesses(scope, tile)[0].indices]
+    analyzer = sym.Analyzer()
+    indices = list(accesses(scope, tile)[0].indices)
     for counter, extent in counters.items():
         analyzer.update(counter, sym.ConstIntBound(0, max(analyzer.const_int_bound(extent).max_value, 1) - 1), True)
     corner = [analyzer.simplify(substitute(index, dict.fromkeys(counters, integer(0)))) for index in indices]
@@ -41,7 +43,7 @@ def _box(tile: Any, scope: tirx.Stmt) -> tuple[list[Any], list[Any]]:
         # This side has a dynamic length.
         return next(extent for counter, extent in counters.items() if counter.same_as(offset))
 
-    return corner, [*map(side, _from(corner, indices))]
+    return corner, list(map(side, _from(corner, indices)))
 
 
 def _from(corner: Sequence[Any], indices: Sequence[Any]) -> list[Any]:
@@ -61,10 +63,10 @@ def replaced(
     allocation."""
 
     def load(old: Any) -> Any:
-        return tirx.BufferLoad(new, place([*old.indices])) if old.source.same_as(tile) else old
+        return tirx.BufferLoad(new, place(list(old.indices))) if old.source.same_as(tile) else old
 
     def store(old: Any) -> Any:
-        return tirx.BufferStore(new, old.value, place([*old.indices])) if old.buffer.same_as(tile) else old
+        return tirx.BufferStore(new, old.value, place(list(old.indices))) if old.buffer.same_as(tile) else old
 
     def allocate(old: Any) -> Any:
         return allocation if old.buffer.same_as(tile) else old

@@ -20,6 +20,8 @@ Step = Callable[..., Sequence[Array]]
 
 
 class Case(NamedTuple):
+    """One call, with the result that its upstream function gave."""
+
     name: str
     planner: str
     options: dict[str, Any]
@@ -89,7 +91,8 @@ def _on_a_side_stream(step: Step, tensors: Sequence[Array]) -> Sequence[Array]:
 
     from ..frontends.torch import private
 
-    late, stream = [*map(torch.zeros_like, tensors)], torch.cuda.Stream()
+    late = list(map(torch.zeros_like, tensors))
+    stream = torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         private.keep_stream_busy(10**7)
@@ -102,7 +105,8 @@ def _in_a_graph(step: Step, tensors: Sequence[Array]) -> Sequence[Array]:
     """It is captured on zeros, so only its replay can give the results."""
     import torch
 
-    static, graph = [*map(torch.zeros_like, tensors)], torch.cuda.CUDAGraph()
+    static = list(map(torch.zeros_like, tensors))
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = step(*static)
     for each, x in zip(static, tensors):

@@ -31,7 +31,8 @@ class Machine:
     """Where kernels are checked and timed: this machine's first device of a backend."""
 
     def __init__(self, backend: Backend = CPU) -> None:
-        self.backend, self.clock = backend, next(iter(backend.clocks.values()))
+        self.backend = backend
+        self.clock = next(iter(backend.clocks.values()))
 
     @property
     def needs_torch(self) -> bool:
@@ -64,8 +65,8 @@ def _blank(shape: Sequence[int], dtype: str, in_place: bool) -> np.ndarray:
 def solved(inputs: Sequence[np.ndarray], op: Op, shapes: Sequence[Any], plain: Entrant, machine: Machine) -> Problem:
     """The expected results, of these shapes, are those of the kernel with the plain schedule."""
     results = [machine.put(_blank(shape, each.dtype, op.in_place)) for shape, each in zip(shapes, op.results)]
-    plain([*map(machine.put, inputs)], results)()
-    return Problem(inputs, [*map(machine.get, results)], op.in_place)
+    plain(list(map(machine.put, inputs)), results)()
+    return Problem(inputs, list(map(machine.get, results)), op.in_place)
 
 
 @functools.lru_cache(1)
@@ -90,8 +91,10 @@ def entrant(function: Function, op: Op, kernel: Op) -> Entrant:
 
 def qualify(entrants: Mapping[Key, Entrant], posed: Problem, machine: Machine) -> tuple[dict[Key, Call], list[Key]]:
     """The calls that fill poisoned results rightly, all on the same arrays; and the entrants that do not."""
-    inputs, results = [*map(machine.put, posed.inputs)], [*map(machine.put, posed.blanks())]
-    calls, blanks = {}, posed.blanks()
+    inputs = list(map(machine.put, posed.inputs))
+    results = list(map(machine.put, posed.blanks()))
+    calls = {}
+    blanks = posed.blanks()
     for key, each in entrants.items():
         for result, blank in zip(results, blanks):
             machine.fill(result, blank)

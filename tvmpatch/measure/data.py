@@ -57,7 +57,8 @@ def to_tensor(array: np.ndarray, backend: Backend = CPU) -> Array:
 
 
 def agrees(result: Array, expected: np.ndarray) -> bool:
-    result, name = arrays.as_numpy(result).reshape(expected.shape), expected.dtype.name
+    result = arrays.as_numpy(result).reshape(expected.shape)
+    name = expected.dtype.name
     if np.array_equal(result, expected, equal_nan=name != "bfloat16"):
         return True
     tolerance = {"float16": 2e-3, "bfloat16": 2e-2}.get(name, 1e-5)

@@ -81,7 +81,8 @@ def _stages(op: Aggregate, separable: bool = False) -> list[Array]:
     A pixel under no window has no terms. Its weights of 0 would not hide a NaN, so it is left out as well.
     """
     weights, values, *centre = (placeholder(buffer) for buffer in op.inputs)
-    sign, real = -1 if op.transposed else 1, real_type(op.dtype)
+    sign = -1 if op.transposed else 1
+    real = real_type(op.dtype)
 
     def shift(index: Index, i: int) -> Expr:
         return index[f"s{i}"] * (sign * op.axes[i].step) + long(sign * op.axes[i].first)
@@ -93,7 +94,8 @@ def _stages(op: Aggregate, separable: bool = False) -> list[Array]:
         return index[f"x{i}"] + shift(index, i) if op.transposed else index[f"x{i}"]
 
     def ending_here(index: Index) -> Expr:
-        at, conditions = dict(index), []
+        at = dict(index)
+        conditions = []
         for i, axis in enumerate(op.axes):
             start = position(index, i) + axis.before - (axis.extent - 1)
             at[f"o{i}"] = start // axis.stride
@@ -123,7 +125,9 @@ def _stages(op: Aggregate, separable: bool = False) -> list[Array]:
         there = {f"x{i}": index[f"x{i}"] + shift(index, i) - long(low) for i, (low, _) in enumerate(reaches)}
         if first is None:
             return spread[index] * second[index | there]
-        zero, a, b = tirx.const(0, real), first[index], second[index | there]
+        zero = tirx.const(0, real)
+        a = first[index]
+        b = second[index | there]
         return tirx.Select(a > b, spread[index], tirx.Select(a < b, zero - spread[index], zero))
 
     per_group = op.channels // op.groups

@@ -176,14 +176,17 @@ def _in_the_padding(op: Combine, index: Index) -> list[Expr]:
 def _integer_mean(dtype: str, value: Term, gather: Callable[[str, Role, Term], Array], overlap: Term) -> Term:
     """An exact mean. A sum of 64-bit integers could overflow, so their halves are summed apart."""
     wide = DTYPES[dtype].size == 8
-    sums = gather("sums", Role.SUMS, lambda index: value(index).astype("int64") & long(2**32 - 1 if wide else -1))
+    low_bits = long(2**32 - 1 if wide else -1)
+    sums = gather("sums", Role.SUMS, lambda index: value(index).astype("int64") & low_bits)
     high = gather("high", Role.HIGH_SUMS, lambda index: (value(index) >> 32).astype("int64")) if wide else None
 
     def finish(index: Index) -> Expr:
         count = tirx.max(overlap(index), long(1))
-        whole, rest = long(0), sums[index]
+        whole = long(0)
+        rest = sums[index]
         if high is not None:
-            whole, rest = (high[index] // count) << 32, ((high[index] % count) << 32) + rest
+            whole = (high[index] // count) << 32
+            rest = ((high[index] % count) << 32) + rest
         return narrow(rounded_quotient(whole, rest, count), dtype)
 
     return finish
@@ -196,10 +199,12 @@ def doubled(xp: Any, half: Any) -> Any:
 
 
 def _with_learned_weights(op: Combine, xp: Any, run: Callable[..., Any], patches: Any, weights: Any) -> list[Any]:
+    """`combine` as products and unweighted kernels, which the array library `xp` can differentiate by the weights."""
     mean = op.reduce == "mean"
     plain = op.replace(dtype=wide_type(op.dtype), weights=None, reduce="sum", pad_mode="zeros" if mean else op.pad_mode)
     single = plain.replace(dtype=real_type(op.dtype), batch=1, channels=1)
-    taps, at_each_tap = single.inputs[0], functools.partial(run, single.become("extract"))
+    taps = single.inputs[0]
+    at_each_tap = functools.partial(run, single.become("extract"))
 
     def among_readers(shares: Any) -> Any:
         return at_each_tap(run(single, shares))

@@ -37,7 +37,8 @@ class CostVolume(Shifts, name="cost_volume"):
     @property
     def gradients(self) -> dict[str, Gradient]:
         """A filled result is a constant, whatever its value."""
-        adjoint, count = self.without_constants.become("aggregate"), 3 if self.metric == "l1" else 2
+        adjoint = self.without_constants.become("aggregate")
+        count = 3 if self.metric == "l1" else 2
         return {
             "a": Gradient(adjoint, ("d_out", "b", "a")[:count]),
             "b": Gradient(adjoint.replace(transposed=True), ("d_out", "a", "b")[:count]),
@@ -89,7 +90,8 @@ def _stages(op: CostVolume, separable: bool, fill: Expr | None = None) -> list[A
     If `separable`, `sums` is over channels alone and for every pixel. `compared` holds it, and `window_sums` sum that.
     """
     a, b = (placeholder(buffer) for buffer in op.inputs)
-    first, second = compared("first", op, a, False), compared("second", op, b, True)
+    first = compared("first", op, a, False)
+    second = compared("second", op, b, True)
 
     def term(index: Index) -> Expr:
         return first(index) * second(index) if op.metric == "dot" else tirx.abs(first(index) - second(index))

@@ -64,7 +64,8 @@ def _copy(op: Extract, pad_value: Sequence[Expr]) -> list[Array]:
 
 def _weighted_copy(op: Extract) -> list[Array]:
     """The gradient of a `combine` that has weights or takes a mean. It has the same two stages, but does arithmetic."""
-    image, weights = placeholder(op.inputs[0]), tap_weights(op)
+    image = placeholder(op.inputs[0])
+    weights = tap_weights(op)
     weight: Term = weights
     overlap = None
     if op.reduce == "mean":
@@ -77,7 +78,8 @@ def _weighted_copy(op: Extract) -> list[Array]:
         return when(is_inside, divide(value, overlap(index)) if overlap else value)
 
     def copy(index: Index) -> Expr:
-        value, factor = padded[_under_tap(op, index)], weight(_under_tap(op, index))
+        value = padded[_under_tap(op, index)]
+        factor = weight(_under_tap(op, index))
         return narrow(weighted(value, factor) if op.weights == "array" else value * factor, op.dtype)
 
     padded = stage("padded", _padded_axes(op), pad, Role.PADDED)
@@ -107,7 +109,7 @@ def _read(op: Extract, image: Array, index: Index) -> tuple[Expr, list[Expr]]:
         padded = (pair for pair in zip(positions.values(), op.axes) if not _stays_inside(pair[1]))
         return image[index | positions], [within(position, axis.size) for position, axis in padded]
     sources = {name: source(x, axis.size, op.pad_mode) for (name, x), axis in zip(positions.items(), op.axes)}
-    last = [*positions][-1]
+    last = list(positions)[-1]
     return repeated(positions[last], op.axes[-1], op.pad_mode, lambda x: image[index | sources | {last: x}]), []
 
 

@@ -35,7 +35,8 @@ class L1Slope(Shifts, name="l1_slope"):
         return self.volume("ncsok")
 
     def define(self, *words: Expr) -> list[Array]:
-        arrays, zero = [*map(placeholder, self.inputs)], tirx.const(0, real_type(self.dtype))
+        arrays = list(map(placeholder, self.inputs))
+        zero = tirx.const(0, real_type(self.dtype))
         shifted = self.transposed, not self.transposed, self.transposed
         reads = [compared(f"padded{i}", self, *each) for i, each in enumerate(zip(arrays, shifted))]
 

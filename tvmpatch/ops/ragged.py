@@ -96,12 +96,16 @@ class RaggedExtract(_Ragged, name="ragged_extract"):
         return [ragged.extract(self, *inputs)]
 
     def define(self, *words: Expr) -> list[Array]:
-        image, (crops, owners) = placeholder(self.inputs[0], bits_type(self.dtype)), map(placeholder, self.tables)
+        image = placeholder(self.inputs[0], bits_type(self.dtype))
+        crops, owners = map(placeholder, self.tables)
 
         def copy(index: Index) -> Expr:
             owner = _bounded(owners[index], self.batch - 1)
-            crop, at, inside = self._crop(crops, owner), index | {"n": owner}, []
-            number, across = tirx.max(index["r"] - _bounded(crop.first), long(0)), tirx.max(crop.across, long(1))
+            crop = self._crop(crops, owner)
+            at = index | {"n": owner}
+            inside = []
+            number = tirx.max(index["r"] - _bounded(crop.first), long(0))
+            across = tirx.max(crop.across, long(1))
             places = zip((number // across, number % across), (crop.top, crop.left), (crop.height, crop.width))
             for i, (axis, (window, before, size)) in enumerate(zip(self.axes, places)):
                 at[f"x{i}"] = window * axis.stride + index[f"k{i}"] - _bounded(before)

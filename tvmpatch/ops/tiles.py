@@ -66,10 +66,12 @@ def _stages(op: Blend) -> list[Array]:
     """The stages are the reduction `sums`, then `out`, the new values of the box that the tiles span. They replace the
     old ones in `canvas`: see `tvmpatch.lowering.in_place`."""
     bits = bits_type(op.dtype) if op.reduce == "pick" else None
-    patches, shares = placeholder(op.inputs[0], bits), [placeholder(buffer) for buffer in op.inputs[1:]]
+    patches = placeholder(op.inputs[0], bits)
+    shares = [placeholder(buffer) for buffer in op.inputs[1:]]
     canvas = placeholder(op.output._replace(name="canvas"), bits)
     box = op.replace(axes=tuple(axis._replace(size=axis.span, before=0) for axis in op.axes))
-    axes, real = with_parts(box.image, op.dtype), real_type(op.dtype)
+    axes = with_parts(box.image, op.dtype)
+    real = real_type(op.dtype)
     # Rounded shares may sum to a little over 1, so a mean of the largest numbers is added up at half its size.
     halved = op.is_mean and not bits and can_overflow(op.dtype)
 

@@ -75,7 +75,7 @@ class Work(Generic[Result]):
 
 def _before_fork() -> None:
     _gate.acquire()
-    for work in [*_working]:
+    for work in list(_working):
         work.begin().wait()
 
 

@@ -57,7 +57,8 @@ def versions() -> dict[str, str]:
 def source_digest() -> str:
     """A digest of all the source that shapes a kernel. The schedules are found by import, as an editable install moves
     them."""
-    package, schedules = Path(__file__).parents[1], importlib.util.find_spec("tvmpatch.schedules")
+    package = Path(__file__).parents[1]
+    schedules = importlib.util.find_spec("tvmpatch.schedules")
     assert schedules is not None and schedules.origin is not None
     roots = [
         *(package / name for name in ("core", "ops", "lowering", "backends", "compiler", "runtime")),

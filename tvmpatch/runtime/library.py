@@ -8,14 +8,16 @@ from typing import Any, NoReturn
 SYMBOL = "tvmpatch_kernel"  # A library that holds one kernel has this entry point.
 ERRORS = {1: ValueError, 2: MemoryError}  # The keys are the statuses in support.h.
 
-_shared: dict[str, int | None] = {}
+_shared: dict[str, int | None] = {}  # This holds the address of the first library's scratch memory.
 
 
 class Function:
     """A C function that takes addresses and 64-bit integers, and returns a status. A call raises that as an error."""
 
     def __init__(self, entry: Any, last_error: Callable[[], bytes], scratch_query: "Function | None") -> None:
-        self.entry, self._last_error, self._scratch_query = entry, last_error, scratch_query
+        self.entry = entry
+        self._last_error = last_error
+        self._scratch_query = scratch_query
 
     def __call__(self, *words: int) -> None:
         if self.entry.argtypes is None:
@@ -45,11 +47,13 @@ class Function:
 
 
 class Library:
+    """A shared library of kernels, loaded into this process."""
+
     def __init__(self, path: str | Path, error_symbol: str = "tvmpatch_error") -> None:
         self._handle = ctypes.CDLL(str(path))
         self._last_error = self._handle[error_symbol]
         self._last_error.restype = ctypes.c_char_p
-        if hasattr(self._handle, "tvmpatch_blocks"):  # All libraries share the first one's tiles: see scratch.c.
+        if hasattr(self._handle, "tvmpatch_blocks"):  # All libraries share one scratch memory: see scratch.c.
             slots = ctypes.c_void_p.in_dll(self._handle, "tvmpatch_blocks")
             slots.value = _shared.setdefault("scratch", slots.value)
 

@@ -26,7 +26,8 @@ def tool(name: str, machine: str) -> list[str]:
         commands = [[f"{machine}-linux-gnu-{name}"]]
         package = f"gcc-{machine.replace('_', '-')}-linux-gnu"
     elif name == "gcc":
-        commands, package = [shlex.split(os.environ["CC"])] if os.environ.get("CC") else [["gcc"], ["cc"]], "gcc"
+        commands = [shlex.split(os.environ["CC"])] if os.environ.get("CC") else [["gcc"], ["cc"]]
+        package = "gcc"
     else:
         commands, package = [[name]], "binutils"
     for command in commands:

@@ -46,8 +46,10 @@ def add(window: Window, array: Tensor, rows: Sequence[Row], tiles: Tensor, reduc
     halved = reduce == "mean" and tiles.is_floating_point()
     terms = _weighted(window, rows, tiles, reduce)
     for row, part in zip(rows, (terms / 2 if halved else terms).split([row.tiles for row in rows])):
-        patches, size = part[*[None] * len(window.size)], [span.stop - span.start for span in window.box(row)]
-        box, sums = _box(window, row), combine(patches, size, **_options(window)).to(array.dtype)
+        patches = part[*[None] * len(window.size)]
+        size = [span.stop - span.start for span in window.box(row)]
+        box = _box(window, row)
+        sums = combine(patches, size, **_options(window)).to(array.dtype)
         array[box] = doubled(torch, array[box] / 2 + sums) if halved else array[box] + sums
     return array
 
@@ -63,7 +65,8 @@ def _options(window: Window) -> dict[str, Any]:
 
 def _weighted(window: Window, rows: Sequence[Row], tiles: Tensor, reduce: str) -> Tensor:
     def table(row: Row) -> Tensor:
-        factors, rank = [arrays.moved(each, tiles) for each in row.shares], len(window.size)
+        factors = [arrays.moved(each, tiles) for each in row.shares]
+        rank = len(window.size)
         if len(factors) > 1:
             factors = [each.reshape(len(each), *[1] * i, -1, *[1] * (rank - 1 - i)) for i, each in enumerate(factors)]
         return math.prod(factors[1:], start=factors[0])
@@ -76,9 +79,12 @@ def _weighted(window: Window, rows: Sequence[Row], tiles: Tensor, reduce: str) -
 class _Cut(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, window: Window, rows: Sequence[Row], array: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.window, ctx.rows, ctx.shape = window, rows, array.shape
+        ctx.window = window
+        ctx.rows = rows
+        ctx.shape = array.shape
         ctx.set_materialize_grads(False)
-        dtype, channels = TORCH.dtype(array), window.layout.split(array.shape)[1]
+        dtype = TORCH.dtype(array)
+        channels = window.layout.split(array.shape)[1]
         shape = window.layout.arrange(sum(row.tiles for row in rows), channels, window.size)
         tiles = TORCH.result(shape, dtype, [array], None)
         RowKernel("cut", window, TORCH.dense(array, dtype), dtype, pad_mode="none")(rows, tiles)
@@ -98,7 +104,9 @@ class _Cut(torch.autograd.Function):
 class _Add(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, window: Window, rows: Sequence[Row], reduce: str, array: Tensor, tiles: Tensor) -> Tensor:
-        ctx.window, ctx.rows, ctx.reduce = window, rows, reduce
+        ctx.window = window
+        ctx.rows = rows
+        ctx.reduce = reduce
         ctx.mark_dirty(array)
         dtype = TORCH.dtype(tiles)
         blender(window, array, dtype, rows[0], reduce)(rows, TORCH.dense(tiles, dtype))

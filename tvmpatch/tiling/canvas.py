@@ -36,7 +36,8 @@ class Canvas:
         self.window = Window(
             tuple(line.inner for line in self.lines), self.lines[-1].stride, Layout(self.layout.channels_last)
         )
-        self.out, self.frontend = out, arrays.adopt("function's result", like)[0]
+        self.out = out
+        self.frontend = arrays.adopt("function's result", like)[0]
         self.shape = self.layout.arrange(self.images, self.channels, [line.size for line in self.lines])
         shape = self.window.layout.arrange(*self._extent())
         self.sums = self.frontend.result(shape, self.dtype if self.pick else wide_type(self.dtype), [like], None)
@@ -71,7 +72,8 @@ class Canvas:
 
     def _finished(self, spans: Sequence[slice], top: int = 0) -> Array:
         """A part of the image, in the result's type. The sums start at the canvas's row `top`."""
-        part, shifts = self.sums, [self.lines[0].offset - top, *(line.offset for line in self.lines[1:])]
+        part = self.sums
+        shifts = [self.lines[0].offset - top, *(line.offset for line in self.lines[1:])]
         if self.window.layout.split(part.shape)[2] != tuple(span.stop - span.start for span in spans):
             spans = [slice(span.start + shift, span.stop + shift) for span, shift in zip(spans, shifts)]
             part = part[self.window.layout.arrange(slice(None), slice(None), spans)]
@@ -105,7 +107,10 @@ class Band(Canvas):
         self.step = line.stride if others else self.height  # At most so many rows are finished at a time.
         super().__init__(blending, like, out)
         self.result = out or Store("out", self.frontend.result(self.shape, self.dtype, [like], None))
-        self.image, self.top, self.halo, self.wraps = 0, 0, halo, wraps
+        self.image = 0
+        self.top = 0
+        self.halo = halo
+        self.wraps = wraps
         self.only_under = only_under
         self.held: list[tuple[list[slice], Array]] = []
 
@@ -124,6 +129,7 @@ class Band(Canvas):
         return self.result.given
 
     def _move_to(self, image: int, top: int) -> None:
+        """Move the band down until its first row is `top` of that image, and write the rows that leave it."""
         line = self.lines[0]
         while (self.image, self.top) < (image, top):
             done = min((top if self.image == image else line.length) - self.top, self.step)
@@ -135,7 +141,11 @@ class Band(Canvas):
                 self._release(ready)
             self._release(ready)  # A step that lies in the padding has no pieces, and may still end the image.
             self._roll(done)
-            self.image, self.top = (self.image + 1, 0) if ready is None else (self.image, self.top + done)
+            if ready is None:
+                self.image += 1
+                self.top = 0
+            else:
+                self.top += done
 
     def _pieces(self, rows: slice) -> list[list[slice]]:
         """Those rows in pieces that are small beside the band. A width that is a power of two suits a file's chunks."""
@@ -145,10 +155,13 @@ class Band(Canvas):
         if not others:
             return [[rows]]
         column = max(self.channels, 1) * math.prod(span.stop - span.start for span in (rows, *others[1:]))
-        width, size = 1 << (PIECE // column).bit_length(), others[0].stop
+        width = 1 << (PIECE // column).bit_length()
+        size = others[0].stop
         return [[rows, slice(at, min(at + width, size)), *others[1:]] for at in range(0, size, width)]
 
     def _roll(self, done: int) -> None:
+        """Drop the band's first `done` rows, and clear as many at its end."""
+
         def rows(start: int, stop: int) -> tuple[slice, ...]:
             return self.window.layout.arrange(
                 0, slice(None), [slice(start, stop), *[slice(None)] * (len(self.lines) - 1)]
@@ -169,7 +182,8 @@ class Band(Canvas):
                 self._write(spans, part)
 
     def _write(self, spans: Sequence[slice], part: Array) -> None:
-        layout, size = self.layout._replace(batched=False), [span.stop - span.start for span in spans]
+        layout = self.layout._replace(batched=False)
+        size = [span.stop - span.start for span in spans]
         index = self.layout.arrange(self.image, slice(None), spans)
         part = part.reshape(layout.arrange(1, self.channels, size))
         if self.only_under is not None:

@@ -60,7 +60,8 @@ class Line(NamedTuple):
         """The line as a result of another scale sees it. The offset is left to `aligned`."""
         if factor == 1:
             return self._replace(halo=self.halo * with_halo)
-        step, stride = factor.denominator, self.stride if len(self.starts) > 2 else 0
+        step = factor.denominator
+        stride = self.stride if len(self.starts) > 2 else 0
         lengths = {
             "the size": self.size,
             "stride": stride,
@@ -96,7 +97,9 @@ class Run(NamedTuple):
 def runs(lines: Sequence[Line], places: Iterable[tuple[int, ...]]) -> list[Run]:
     """`places` are (image, *corner), in row-major order."""
     found: list[Run] = []
-    starts, stride, following = lines[-1].starts, lines[-1].stride, None
+    starts = lines[-1].starts
+    stride = lines[-1].stride
+    following = None
     for place in places:
         if (place[:-1], starts[place[-1]]) == following:
             found[-1] = Run(*found[-1][:2], found[-1].tiles + 1)
@@ -140,5 +143,6 @@ class Layout(NamedTuple):
     def split(self, shape: Sequence[int]) -> tuple[int, int, tuple[int, ...]]:
         """The batch, the channels and the size."""
         batch, *rest = shape if self.batched else (1, *shape)
-        channels = rest.pop(-1 if self.channels_last else 0) if self.has_channels else 1
+        channel_axis = -1 if self.channels_last else 0
+        channels = rest.pop(channel_axis) if self.has_channels else 1
         return batch, channels, tuple(rest)

@@ -23,14 +23,16 @@ ERRORS = explaining("map_tiles")  # It never goes around the caller's function.
 
 
 class Job(NamedTuple):
+    """One call of `map_tiles`, with its arguments checked."""
+
     function: Callable[[Array], Any]
     x: Store
     layout: Layout
     batch: int
     weights: shares.Weights
     reduce: str | None
-    running: np.ndarray | None
-    padding: tuple[str, complex]
+    running: np.ndarray | None  # This tells which tiles the mask selects. With None, all are run.
+    padding: tuple[str, complex]  # These are `pad_mode` and `pad_value`.
     device: Any
     scale: Any
     outs: dict[str, Out] | None
@@ -40,10 +42,13 @@ class Job(NamedTuple):
         return self.layout.split(self.x.shape)[0]
 
     def run(self, lines: Sequence[Line], report: Callable[[int, int], None]) -> Any:
+        """The first batch tells the results' scales and types. If its tiles do not suit the scales, all starts again
+        with tiles that do."""
         batches = self._batches(lines, report)
         runs, results = next(batches)
         with ERRORS:
-            structure, stores = each_array(results, lambda *_: None), _stores(results)
+            structure = each_array(results, lambda *_: None)
+            stores = _stores(results)
             forms = self._forms(structure, stores, lines)
         placed = [line.aligned(form.factors[i] for form in forms.values()) for i, line in enumerate(lines)]
         if placed != lines:
@@ -117,6 +122,7 @@ class Job(NamedTuple):
         return self._layout(form).arrange(self.images, form.channels, size)
 
     def _canvas(self, path: str, form: ResultForm, first: Store, lines: Sequence[Line]) -> Canvas:
+        """Where one result is blended: in a whole image, or in a band that needs less memory."""
         scaled = [line.scaled(factor, form.with_halo, i) for i, (line, factor) in enumerate(zip(lines, form.factors))]
         pick = DTYPES[form.dtype].integral if self.reduce is None else self.reduce == "pick"
         out = self.outs[path] if self.outs else None

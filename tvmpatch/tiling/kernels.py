@@ -43,7 +43,8 @@ class Window(NamedTuple):
 @functools.lru_cache(REMEMBERED)
 def row_op(op: str, window: Window, dtype: str, channels: int, **fields: Any) -> Any:
     leading = [Axis(None, 1, None, size, size) for size in window.size[:-1]]
-    axes, last = (*leading, Axis(None, None, None, window.size[-1], window.stride)), window.layout.channels_last
+    axes = (*leading, Axis(None, None, None, window.size[-1], window.stride))
+    last = window.layout.channels_last
     kind: Any = OPS[op]
     return kind(dtype, 1, channels, axes, "nokc" if last else "nock", channels_last=last, **fields)
 
@@ -57,7 +58,8 @@ class RowKernel:
     def __init__(self, name: str, window: Window, array: Array, dtype: str, **fields: Any) -> None:
         self.frontend, self.array = arrays.adopt("x", array)
         _, channels, self.size = window.layout.split(array.shape)
-        self.op, self.device = row_op(name, window, dtype, channels, **fields), self.frontend.device(array)
+        self.op = row_op(name, window, dtype, channels, **fields)
+        self.device = self.frontend.device(array)
         self.tile_bytes = channels * math.prod(window.size) * DTYPES[dtype].size
         self.image_bytes = channels * math.prod(self.size) * DTYPES[self.frontend.dtype(array)].size
 
@@ -69,7 +71,8 @@ class RowKernel:
         """`cut` fills the tiles, and `blend` adds them, times their shares, to the array."""
         if not (rows and self.tile_bytes):
             return
-        (function, constants), frontend = self._function, self.frontend
+        function, constants = self._function
+        frontend = self.frontend
         tile, start = frontend.address(tiles), frontend.address(self.array)
         last = frontend.context(tiles), *self.device.backend.last_arguments(self.device.number, 0)
         for number, origin, count, shares in rows:

@@ -17,7 +17,7 @@ from .job import ERRORS, Job
 from .results import by_path
 from .stores import Out, Store
 
-VAST = 2**25  # A tile of fewer pixels is filled in a moment.
+VAST = 2**25  # A tile of more pixels is refused if nearly all of it is padding.
 
 
 def map_tiles(
@@ -70,15 +70,17 @@ def map_tiles(
 
 
 def _outs(out: Any, image: Store) -> dict[str, Out]:
+    """The arrays in `out`, by their paths in it. None may overlap `x` or another."""
     found: dict[str, Out] = {}
     for path, each in by_path(out).items():
         store = Out(f"out{path}", each).intact()
-        store.check_writable(image, [*found.values()])
+        store.check_writable(image, list(found.values()))
         found[path] = store
     return found
 
 
 def _layout(shape: Sequence[int], kernel_size: Ints, stride: Ints, channels_last: bool) -> Layout:
+    """Tell the image's batch, channel and spatial axes apart."""
     per_axis: list[Any] = [value for value in (kernel_size, stride) if checks.is_sequence(value)]
     if not per_axis and len(shape) in (2, 3):
         raise ValueError(
@@ -95,6 +97,7 @@ def _layout(shape: Sequence[int], kernel_size: Ints, stride: Ints, channels_last
 
 
 def _lines(size: Sequence[int], kernel_size: Ints, stride: Ints, halo: Ints) -> list[Line]:
+    """Where the tiles lie along each spatial axis."""
     axes = checks.windows(size, kernel_size=kernel_size, stride=stride, padding="cover", dilation=1)
     halos = checks.integers("halo", halo, len(size), 0)
     if any(axis.stride > axis.kernel - 2 * each for axis, each in zip(axes, halos)):
@@ -112,7 +115,7 @@ def _lines(size: Sequence[int], kernel_size: Ints, stride: Ints, halo: Ints) -> 
 
 
 def _running(mask: Store, lines: Sequence[Line]) -> np.ndarray | None:
-    """Which tiles hold something true; None if all do."""
+    """Which tiles to run: those where the mask is true somewhere. This gives None if that is all of them."""
     if is_tensor(mask.given) and not mask.frontend.follows_python(mask.given):
         raise TypeError("mask would be frozen into the trace; if it is a constant, pass it as a NumPy array")
     if mask.dtype != "bool":
@@ -123,7 +126,8 @@ def _running(mask: Store, lines: Sequence[Line]) -> np.ndarray | None:
     running = np.zeros([len(line.starts) for line in lines], bool)
     for corner in grid.corners(lines):
         spans = [line.span(tile) for line, tile in zip(lines, corner)]
-        running[corner] = bool(mask.read(tuple(slice(s.start, min(s.stop, n)) for s, n in zip(spans, size))).any())
+        inside = tuple(slice(span.start, min(span.stop, extent)) for span, extent in zip(spans, size))
+        running[corner] = bool(mask.read(inside).any())
     return None if running.all() else running
 
 

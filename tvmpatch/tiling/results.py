@@ -39,7 +39,7 @@ def scales(scale: Any, structure: Any, rank: int, path: str = "") -> dict[str, t
     nested = isinstance(scale, Mapping) if isinstance(structure, Mapping) else isinstance(scale, tuple | list)
     given = _keyed(scale) if nested else dict.fromkeys(parts, scale)
     if given.keys() != parts.keys():
-        raise ValueError(f"scale{path} must have an item for each of function's results, {[*parts]}, got {scale!r}")
+        raise ValueError(f"scale{path} must have an item for each of function's results, {list(parts)}, got {scale!r}")
     found: dict[str, tuple[Fraction, ...]] = {}
     for key, part in parts.items():
         found |= scales(given[key], part, rank, f"{path}[{key!r}]")
@@ -98,7 +98,7 @@ class ResultForm(NamedTuple):
         return all(own == asked or line.is_one_tile for own, asked, line in zip(self.factors, scale, lines))
 
     def __str__(self) -> str:
-        factors = [*map(str, self.factors)]
+        factors = list(map(str, self.factors))
         scale = factors[0] if len(set(factors)) == 1 else f"({', '.join(factors)})"
         return f"{'the whole tile' if self.with_halo else 'the tile without its halo'} at scale={scale}"
 
@@ -109,7 +109,8 @@ class ResultForm(NamedTuple):
         shape = self.layout.arrange(count, self.channels, self.size)
         if tiles.shape != shape:
             raise ValueError(f"{tiles.name} must have the shape {shape} for these tiles, got {tiles.shape}")
-        array, layout = tiles.array if tiles.in_memory else tiles.read((...,)), Layout(self.layout.channels_last)
+        array = tiles.array if tiles.in_memory else tiles.read((...,))
+        layout = Layout(self.layout.channels_last)
         if not self.layout.has_channels:
             array = array.reshape(layout.arrange(count, 1, self.size))
         if any(line.halo for line in lines):

@@ -26,9 +26,10 @@ def checked(weights: Any, lines: Sequence[Line]) -> Weights:
         return checks.word("weights", "constant" if weights is None else weights, ("gaussian", "hann", "constant"))
     if getattr(weights, "requires_grad", False):
         raise ValueError("weights must be constant, and requires a gradient")
-    table = (
-        arrays.as_numpy(arrays.adopt("weights", weights)[1]) if hasattr(weights, "__dlpack__") else np.array(weights)
-    )
+    if hasattr(weights, "__dlpack__"):
+        table = arrays.as_numpy(arrays.adopt("weights", weights)[1])
+    else:
+        table = np.array(weights)
     whole, inner = (tuple(getattr(line, name) for line in lines) for name in ("kernel", "inner"))
     if table.shape not in (whole, inner):
         raise ValueError(f"weights must have a tile's shape, {whole}, got {table.shape}")
@@ -65,9 +66,11 @@ def _along(line: Line, name: str, pick: bool, dtype: str) -> Callable[[int, int]
 
     @functools.cache
     def among(distances: tuple[int, ...]) -> np.ndarray:
-        total, wins = np.zeros_like(taper), np.ones(len(taper), bool)
+        total = np.zeros_like(taper)
+        wins = np.ones(len(taper), bool)
         for d in distances:
-            here, theirs = slice(max(d, 0), line.inner + min(d, 0)), taper[max(-d, 0) : line.inner - max(d, 0)]
+            here = slice(max(d, 0), line.inner + min(d, 0))
+            theirs = taper[max(-d, 0) : line.inner - max(d, 0)]
             total[here] += theirs
             wins[here] &= taper[here] > theirs if d < 0 else taper[here] >= theirs
         return (wins if pick else taper / total).astype(dtype)
@@ -85,7 +88,10 @@ class _Tables:
     canvas between two tiles' edges, and is kept while the current row of tiles needs it."""
 
     def __init__(self, table: np.ndarray, lines: Sequence[Line], running: np.ndarray | None, pick: bool) -> None:
-        self.table, self.lines, self.pick, self.positive = table, lines, pick, bool(table.min() > 0)
+        self.table = table
+        self.lines = lines
+        self.pick = pick
+        self.positive = bool(table.min() > 0)
         self.running = np.ones([len(line.starts) for line in lines], bool) if running is None else running
         self.edges = sorted({start + side for start in lines[0].starts for side in (0, lines[0].inner)})
         self.slabs: dict[int, list[np.ndarray]] = {}
@@ -111,8 +117,10 @@ class _Tables:
 
     def _slab(self, slab: slice) -> list[np.ndarray]:
         """The number of the tile that weighs most; or the weights' sum, and if that may be 0, the tiles' count."""
-        shape, rows = (slab.stop - slab.start, *(line.length for line in self.lines[1:])), self.lines[0].meeting(slab)
-        weight, number = np.full(shape, -np.inf if self.pick else 0, self.table.dtype), np.zeros(shape, np.int32)
+        shape = (slab.stop - slab.start, *(line.length for line in self.lines[1:]))
+        rows = self.lines[0].meeting(slab)
+        weight = np.full(shape, -np.inf if self.pick else 0, self.table.dtype)
+        number = np.zeros(shape, np.int32)
         for row, *others in np.argwhere(self.running[rows.start : rows.stop]).tolist():
             corner = (rows.start + row, *others)
             own, place = self._meeting(corner, slab)
@@ -123,7 +131,9 @@ class _Tables:
                 weight[place] += self.table[own]
                 if not self.positive:
                     number[place] += 1
-        return [number] if self.pick else [weight] if self.positive else [weight, number]
+        if self.pick:
+            return [number]
+        return [weight] if self.positive else [weight, number]
 
     def _number(self, corner: Sequence[int]) -> int:
         return int(np.ravel_multi_index(corner, self.running.shape))

@@ -16,7 +16,10 @@ from .stores import Store
 
 class Source:
     def __init__(self, x: Store, layout: Layout, lines: Sequence[Line], pad_mode: str, pad_value: complex) -> None:
-        self.x, self.layout, self.lines, self.pad_mode = x, layout, lines, pad_mode
+        self.x = x
+        self.layout = layout
+        self.lines = lines
+        self.pad_mode = pad_mode
         self.window = Window(tuple(line.kernel for line in lines), lines[-1].stride, Layout(layout.channels_last))
         images, self.channels, size = layout.split(x.shape)
         self.padding = {"pad_mode": pad_mode, "pad_value": checks.number("pad_value", pad_value, x.dtype)}
@@ -45,14 +48,11 @@ class Source:
         self.array = arrays.cast(array, wide_type(self.x.dtype)) if array.requires_grad else array
 
     def tiles(self, runs: Sequence[Run]) -> Array:
-        rows = [
-            Row(
-                run.image,
-                [line.starts[i] - margin for line, i, margin in zip(self.lines, run.corner, self.margins)],
-                run.tiles,
-            )
-            for run in runs
-        ]
+        """Cut one batch out of the image."""
+        rows = []
+        for run in runs:
+            starts = [line.starts[i] - margin for line, i, margin in zip(self.lines, run.corner, self.margins)]
+            rows.append(Row(run.image, starts, run.tiles))
         if self.watched and rows:
             self.array, tiles = imported("tvmpatch.tiling.autograd").cut(self.window, self.array, rows)
             return arrays.cast(tiles, self.x.dtype)
@@ -76,7 +76,8 @@ class Source:
         """A dense copy of what a row reads of the image, and the row's place in it."""
         spans = self.window.box(row)
         pieces = [self._pieces(span, line.size) for span, line in zip(spans, self.lines)]
-        layout, size = self.window.layout, [each[-1][0].stop for each in pieces]
+        layout = self.window.layout
+        size = [each[-1][0].stop for each in pieces]
         box = self.x.frontend.empty(layout.arrange(1, self.channels, size), self.x.dtype, self.x.like)
         for parts in itertools.product(*pieces):
             into, taken = zip(*parts)

@@ -20,7 +20,8 @@ class Store:
     """One that is not `in_memory` is reached only by slicing, like an array of zarr or HDF5."""
 
     def __init__(self, name: str, x: Any) -> None:
-        self.name, self.given = name, x
+        self.name = name
+        self.given = x
         self.frontend: Any
         self.in_memory = hasattr(x, "__dlpack__") or not all(hasattr(x, a) for a in ("shape", "dtype", "__getitem__"))
         self.frontend, self.array = adopted(name, x) if self.in_memory else (NUMPY, x)

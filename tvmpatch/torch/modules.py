@@ -38,7 +38,10 @@ class SlidingWindow(_Layer):
 
     def __init__(self, kernel_size: Ints, padding: Padding = 0, stride: Ints = 1, dilation: Ints = 1) -> None:
         super().__init__()
-        self.kernel_size, self.padding, self.stride, self.dilation = kernel_size, padding, stride, dilation
+        self.kernel_size = kernel_size
+        self.padding = padding
+        self.stride = stride
+        self.dilation = dilation
 
     def forward(self, inp: Tensor) -> Tensor:
         return patches.sliding_window(inp, self.kernel_size, self.padding, self.stride, self.dilation)
@@ -53,8 +56,11 @@ class SlidingWindowTranspose(_Layer):
         self, output_size: Ints, kernel_size: Ints, padding: Padding = 0, stride: Ints = 1, dilation: Ints = 1
     ) -> None:
         super().__init__()
-        self.output_size, self.kernel_size = output_size, kernel_size
-        self.padding, self.stride, self.dilation = padding, stride, dilation
+        self.output_size = output_size
+        self.kernel_size = kernel_size
+        self.padding = padding
+        self.stride = stride
+        self.dilation = dilation
 
     def forward(self, inp: Tensor) -> Tensor:
         window = self.kernel_size, self.padding, self.stride, self.dilation
@@ -68,7 +74,10 @@ class Im2Sequence(_Layer):
 
     def __init__(self, kernels: Ints, strides: Ints = 1, paddings: Padding = 0, out_stride: Ints = 1) -> None:
         super().__init__()
-        self.kernels, self.strides, self.paddings, self.out_stride = kernels, strides, paddings, out_stride
+        self.kernels = kernels
+        self.strides = strides
+        self.paddings = paddings
+        self.out_stride = out_stride
 
     def forward(self, x: Tensor, real_sizes: Any = None) -> tuple[Tensor, Tensor]:
         window = self.kernels, self.strides, self.paddings
@@ -103,9 +112,14 @@ class Correlation(_Layer):
         is_multiply: bool | None = None,
     ) -> None:
         super().__init__()
-        self.pad_size, self.kernel_size, self.max_displacement = pad_size, kernel_size, max_displacement
-        self.stride1, self.stride2, self.corr_multiply = stride1, stride2, corr_multiply
-        self.padding, self.is_multiply = padding, is_multiply
+        self.pad_size = pad_size
+        self.kernel_size = kernel_size
+        self.max_displacement = max_displacement
+        self.stride1 = stride1
+        self.stride2 = stride2
+        self.corr_multiply = corr_multiply
+        self.padding = padding
+        self.is_multiply = is_multiply
 
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
         padding = self.pad_size if self.padding is None else self.padding
@@ -130,13 +144,18 @@ class FlowNet2Correlation(_Layer):
         corr_multiply: int = 1,
     ) -> None:
         super().__init__()
-        self.pad_size, self.kernel_size, self.max_displacement = pad_size, kernel_size, max_displacement
-        self.stride1, self.stride2, self.corr_multiply = stride1, stride2, corr_multiply
+        self.pad_size = pad_size
+        self.kernel_size = kernel_size
+        self.max_displacement = max_displacement
+        self.stride1 = stride1
+        self.stride2 = stride2
+        self.corr_multiply = corr_multiply
 
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
         if self.kernel_size % 2 == 0:
             raise ValueError(f"FlowNet2Correlation: kernel_size must be odd, got {self.kernel_size}")
-        margin, radius = self.pad_size - self.max_displacement, self.kernel_size // 2
+        margin = self.pad_size - self.max_displacement
+        radius = self.kernel_size // 2
         reach = self.max_displacement // self.stride2 * self.stride2
         window = {
             "kernel_size": self.kernel_size,
@@ -162,8 +181,12 @@ class SpatialCorrelationSampler(_Layer):
         dilation_patch: Ints = 1,
     ) -> None:
         super().__init__()
-        self.kernel_size, self.patch_size, self.stride = kernel_size, patch_size, stride
-        self.padding, self.dilation, self.dilation_patch = padding, dilation, dilation_patch
+        self.kernel_size = kernel_size
+        self.patch_size = patch_size
+        self.stride = stride
+        self.padding = padding
+        self.dilation = dilation
+        self.dilation_patch = dilation_patch
 
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
         window = self.kernel_size, self.patch_size, self.stride, self.padding, self.dilation, self.dilation_patch
@@ -189,7 +212,9 @@ class DeformConv2d(_Layer):
         super().__init__()
         if in_channels % checks.integer("groups", groups) or out_channels % groups:
             raise ValueError(f"groups must divide {in_channels} and {out_channels} channels, got {groups}")
-        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.in_channels = in_channels
+        self.out_channels = out_channels
+        self.groups = groups
         self.kernel_size = tuple(checks.integers("kernel_size", kernel_size, 2))
         self.stride = tuple(checks.integers("stride", stride, 2))
         self.padding = tuple(checks.integers("padding", padding, 2, 0))

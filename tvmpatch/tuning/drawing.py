@@ -20,7 +20,8 @@ def draw(
     A decision may change the loops that later ones apply to, so a trace cannot be replayed with other decisions.
     Each sample runs the schedule function again.
     """
-    rng, drawn = random.Random(seed), {}
+    rng = random.Random(seed)
+    drawn = {}
     for _ in range(count):
         pair = rng.choices(parents, k=2) if parents and rng.random() < 0.85 else [{}]
         kept = {name: rng.choice(pair).get(name, value) for name, value in pair[0].items()}

@@ -102,7 +102,9 @@ def adopt(path: Path, logs: Path) -> list[str]:
             raise ValueError(f"it found wrong results, from {', '.join(wrong)}")
         winners = {}
         for row in report["workloads"]:
-            entry, default, best = entries.parse(row["entry"]), row["default_and_best"][0], row["default_and_best"][-1]
+            entry = entries.parse(row["entry"])
+            default = row["default_and_best"][0]
+            best = row["default_and_best"][-1]
             if best["seconds"] < MARGIN * default["seconds"]:
                 timed = best["decisions"], best["seconds"], default["seconds"]
                 record = records.Record(entry.op, Path(report["target"]).name, *timed, report["hardware"])

@@ -26,8 +26,12 @@ BUILD_LIMIT = 300
 
 class Laboratory:
     def __init__(self, target: Target, remote: Remote | None, servers: int, folder: Path) -> None:
-        self.target, self.remote, self.folder, self.closed = target, remote, Path(tempfile.mkdtemp(dir=folder)), False
-        self._builders, self._timers = Workers(min(len(os.sched_getaffinity(0)), 4)), Workers(servers)
+        self.target = target
+        self.remote = remote
+        self.folder = Path(tempfile.mkdtemp(dir=folder))
+        self.closed = False
+        self._builders = Workers(min(len(os.sched_getaffinity(0)), 4))
+        self._timers = Workers(servers)
         self._numbers = itertools.count()
 
     def draw(self, task: Task, parents: Sequence[Decisions], count: int, seed: int) -> list[Decisions]:

@@ -94,24 +94,25 @@ class Notes:
 @derived_object
 class Builder(ms.builder.PyBuilder):
     def __init__(self, laboratory: Laboratory, notes: Notes) -> None:
-        self.laboratory, self.notes = laboratory, notes
+        self.laboratory = laboratory
+        self.notes = notes
 
     def build(self, inputs: Sequence[ms.builder.BuilderInput]) -> list[ms.builder.BuilderResult]:
-        labels = [
-            (self.notes.tasks[number], decisions)
-            for number, decisions in map(search.label, (each.mod for each in inputs))
-        ]
+        """All the builds are started before any is waited for."""
+        started = []
+        for candidate in inputs:
+            number, decisions = search.label(candidate.mod)
+            task = self.notes.tasks[number]
+            started.append((task, decisions, self.laboratory.build(task, decisions)))
         results = []
-        for (task, decisions), future in [(each, self.laboratory.build(*each)) for each in labels]:
+        for task, decisions, future in started:
             if future.exception():
-                results.append(
-                    ms.builder.BuilderResult(
-                        None, self.notes.note(task, decisions, self.laboratory, future.result).error
-                    )
-                )
+                trial = self.notes.note(task, decisions, self.laboratory, future.result)
+                results.append(ms.builder.BuilderResult(None, trial.error))
             else:
-                self.notes.built[str(future.result().library)] = task, future.result()
-                results.append(ms.builder.BuilderResult(str(future.result().library), None))
+                library = str(future.result().library)
+                self.notes.built[library] = task, future.result()
+                results.append(ms.builder.BuilderResult(library, None))
         return results
 
 
@@ -120,7 +121,8 @@ class Runner(ms.runner.PyRunner):
     """Checks each candidate, and times it in turns with the default, so that a busy spell falls on both."""
 
     def __init__(self, laboratory: Laboratory, notes: Notes) -> None:
-        self.laboratory, self.notes = laboratory, notes
+        self.laboratory = laboratory
+        self.notes = notes
 
     def run(self, inputs: Sequence[ms.runner.RunnerInput]) -> list[ms.runner.RunnerFuture]:
         jobs = [self.notes.built.pop(str(each.artifact_path)) for each in inputs]
@@ -138,7 +140,8 @@ class Database(ms.database.PyDatabase):
     """Keeps each task's readable history. Meta-schedule's own would embed the IR, and ignore the target."""
 
     def __init__(self, notes: Notes, on_trial: Callable[[Task], None]) -> None:
-        self.notes, self.on_trial = notes, on_trial
+        self.notes = notes
+        self.on_trial = on_trial
 
     def commit_workload(self, mod: tvm.IRModule) -> ms.database.Workload:
         return ms.database.Workload(mod)

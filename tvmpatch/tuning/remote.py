@@ -28,6 +28,8 @@ SESSION = 120  # A server gives up on a candidate after so many seconds.
 
 
 class Remote(NamedTuple):
+    """An RPC tracker, and the key under which its servers are registered."""
+
     host: str
     port: int
     key: str
@@ -78,9 +80,12 @@ class Remote(NamedTuple):
 
 
 class _Server(contest.Machine):
+    """One RPC server's memory and clock."""
+
     def __init__(self, session: Any, target: Target) -> None:
         self.backend = backend_of(target)
-        self.session, self.device = session, session.device(self.backend.name)
+        self.session = session
+        self.device = session.device(self.backend.name)
         self.clock = lambda call, turn: [call()]  # The server does the timing.
 
     def put(self, array: np.ndarray) -> Any:

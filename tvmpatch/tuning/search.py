@@ -40,13 +40,18 @@ class Strategy(ms.search_strategy.PySearchStrategy):
     def __init__(
         self, task: Any, laboratory: Laboratory, allowance: Callable[[Any], int], rng: random.Random, guided: bool
     ) -> None:
-        self.task, self.laboratory, self.allowance, self.rng, self.guided = task, laboratory, allowance, rng, guided
+        self.task = task
+        self.laboratory = laboratory
+        self.allowance = allowance
+        self.rng = rng
+        self.guided = guided
 
     def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
         self.context = context
 
     def pre_tuning(self, max_trials: int, per_round: int, spaces: Any, database: Any = None, model: Any = None) -> None:
-        self.model, task = model, self.task
+        self.model = model
+        task = self.task
         earlier = [candidate(self.context.mod, task.number, trial.decisions) for trial in task.known]
         model.update(self.context, earlier, [result(trial, task.default_seconds) for trial in task.known])
 
@@ -54,7 +59,8 @@ class Strategy(ms.search_strategy.PySearchStrategy):
         count = self.allowance(self.task)
         if not count:
             return None
-        task, guided = self.task, self.guided and len(self.task.measured) >= SURVEY
+        task = self.task
+        guided = self.guided and len(self.task.measured) >= SURVEY
         parents, pool = ([trial.decisions for trial in task.best(4)], POOL * count) if guided else ([], 2 * count)
         draw = functools.partial(self.laboratory.draw, task, seed=self.rng.getrandbits(64))
         drawn = [candidate(self.context.mod, task.number, each) for each in draw(parents, pool) or draw([], 100)]

@@ -48,7 +48,9 @@ class Tuner:
         if remote is None and Machine(backend).needs_torch and not data.has_torch():
             raise ValueError("tuning this machine's GPU needs PyTorch, for its memory and its timers")
         backend.compiler_version(target)  # With no compiler, this fails now and not in every candidate.
-        self.target, self.logs, self.remote = target, logs, remote
+        self.target = target
+        self.logs = logs
+        self.remote = remote
         self.workers = remote.servers() if remote else 1
         self.hardware = f"RPC servers with the key {remote.key}" if remote else backend.hardware()
         # Batch sizes share a kernel, which is tuned at the one that does the most work.
@@ -57,7 +59,8 @@ class Tuner:
             same_kernel[entry.kernel].append(entry)
         self.tasks = [self._task(number, group) for number, group in enumerate(same_kernel.values())]
         self.weighted = any("calls" in entry.fields for entry in listed)
-        self.random, self.guided = random.Random(seed), guided
+        self.random = random.Random(seed)
+        self.guided = guided
 
     def _task(self, number: int, group: list[Entry]) -> Task:
         def images(entry: Entry) -> int:
@@ -140,23 +143,29 @@ class Tuner:
     def _conclude(self, task: Task) -> None:
         """Time the best few again, beside the default and the record in use, with a fresh check of their results."""
         in_use = records.find(task.entry.kernel, self.target, self.logs)
-        keys = [*map(json.dumps, self._laboratory.finalists(task, in_use, FINALISTS))]
+        keys = list(map(json.dumps, self._laboratory.finalists(task, in_use, FINALISTS)))
         try:
             building = {key: self._laboratory.build(task, json.loads(key)) for key in dict.fromkeys(keys)}
             field = {key: future.result() for key, future in building.items()}
-            times = self._laboratory.measure(task, [*field.values()], 9).result()
-            default, current, winner = field[keys[0]], field[keys[1]], [*field.values()][times.index(min(times))]
+            times = self._laboratory.measure(task, list(field.values()), 9).result()
+            default = field[keys[0]]
+            current = field[keys[1]]
+            winner = list(field.values())[times.index(min(times))]
             # The best of several is partly luck, so it must win once more.
             task.default_seconds, incumbent, seconds = self._laboratory.measure(
                 task, [default, current, winner], 15
             ).result()
         except (ArithmeticError, ChildProcessError, TimeoutError) as error:
             raise RuntimeError(f"{task.entry.name}: a finalist failed when run again: {error!r}") from None
-        task.seconds, task.outcome = (
-            (task.default_seconds, "the default is best") if current == default else (incumbent, "its record is best")
-        )
+        if current == default:
+            task.seconds = task.default_seconds
+            task.outcome = "the default is best"
+        else:
+            task.seconds = incumbent
+            task.outcome = "its record is best"
         to_beat = incumbent if winner == default else min(incumbent, task.default_seconds)
         if winner != current and seconds < MARGIN * to_beat:
             timed = self._laboratory.to_record(task, winner.decisions), seconds, task.default_seconds, self.hardware
             if keep(records.Record(task.entry.op, self.target.name, *timed), self.logs, beaten=in_use):
-                task.seconds, task.outcome = seconds, "new record"
+                task.seconds = seconds
+                task.outcome = "new record"

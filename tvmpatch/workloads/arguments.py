@@ -35,7 +35,9 @@ def described(planner: str, options: dict[str, Any], op: Any) -> dict[str, Any]:
 
 
 def _options(planner: str, fields: dict[str, Any]) -> dict[str, Any]:
-    parameters, form = inspect.signature(PLANNERS[planner].function).parameters.values(), PLANNERS[planner].form
+    """An entry's arguments that are no arrays, as the function takes them."""
+    parameters = inspect.signature(PLANNERS[planner].function).parameters.values()
+    form = PLANNERS[planner].form
     known = {p.name: p.default for p in parameters if p.annotation is not Spec and p.name not in form.implied}
     known |= form.extra
     options = keywords.translated(fields["op"], {key: value for key, value in fields.items() if key not in COMMON})

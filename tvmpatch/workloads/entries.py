@@ -19,6 +19,8 @@ NOT_CHANNELS = "shape may leave only a batch or a spatial axis free, not the cha
 
 
 class Entry(NamedTuple):
+    """One call of a workload file, checked and planned."""
+
     name: str
     fields: dict[str, Any]  # These are as in the file.
     inputs: dict[str, Spec]
@@ -78,7 +80,8 @@ def parse_all(listed: Iterable[Any], source: str) -> list[Entry]:
 
 
 def _kernels_of(fields: dict[str, Any]) -> list[dict[str, Any]]:
-    if fields.get("op") in [*BLOCKS]:
+    """Most entries are one kernel. A block, or both gradients of a correlation, are several."""
+    if fields.get("op") in list(BLOCKS):
         return _kernels_of_block(fields)
     if fields.get("op") != "correlation_grad":
         return [fields]
@@ -98,7 +101,7 @@ def _kernels_of_block(fields: dict[str, Any]) -> list[dict[str, Any]]:
         raise ValueError(f"the key {missing[0]!r} is missing")
     _check_name(fields)
     dtype, levels, radius, stored = (fields.get(key, default) for key, default in defaults.items())
-    features = Spec(checks.shape("shape", fields["shape"]), checks.word("dtype", dtype, [*DTYPES]))
+    features = Spec(checks.shape("shape", fields["shape"]), checks.word("dtype", dtype, list(DTYPES)))
     found = blocks.operators(BLOCKS[fields["op"]], features, levels, radius, checks.flag("stored", stored))
     calls = {"calls": fields["calls"]} if "calls" in fields else {}
     return [
@@ -126,6 +129,7 @@ def parse(fields: dict[str, Any]) -> Entry:
 
 
 def _kernel(fields: dict[str, Any]) -> Entry:
+    """An entry that gives an operator's own fields."""
     try:
         op = Op.from_json(fields[KERNEL])
         op.check_fields()
@@ -136,7 +140,9 @@ def _kernel(fields: dict[str, Any]) -> Entry:
 
 
 def _call(fields: dict[str, Any]) -> Entry:
-    planner, free = arguments.planner_of(fields["op"]), []
+    """An entry that names a public function. A size that is null in its shape is dynamic."""
+    planner = arguments.planner_of(fields["op"])
+    free = []
 
     def spec(described: Any, prefix: str = "") -> Spec:
         shape = described.get("shape")
@@ -147,9 +153,10 @@ def _call(fields: dict[str, Any]) -> Entry:
         unnamed = iter(names)
         sizes = [Formula(size or next(unnamed)) if size is None or size in free else size for size in shape]
         checks.sizes("shape", sizes, len(sizes))
-        return Spec(checks.shape("shape", sizes), checks.word("dtype", described.get("dtype", "float32"), [*DTYPES]))
+        return Spec(checks.shape("shape", sizes), checks.word("dtype", described.get("dtype", "float32"), list(DTYPES)))
 
-    image, described = spec(fields), fields.get("inputs", {})
+    image = spec(fields)
+    described = fields.get("inputs", {})
     if not isinstance(described, Mapping) or not all(isinstance(each, Mapping) for each in described.values()):
         raise TypeError(f"inputs must hold a shape and a dtype under each name, got {described!r}")
     others = {
@@ -166,7 +173,8 @@ def _call(fields: dict[str, Any]) -> Entry:
 
 
 def _gradient(forward: Entry, index: int) -> Entry:
-    """Its inputs are the results' gradients, then all the forward arrays that any gradient reads."""
+    """The entry for the gradient of input `index`. Its inputs are the results' gradients, and then all the forward
+    arrays that any gradient reads."""
     op, planned = forward.op, forward.plan
     possible = [i for i, buffer in enumerate(op.inputs) if buffer.name in op.gradients]
     if index not in possible:

@@ -53,9 +53,11 @@ class Recorder:
         self.origins.setdefault(json.dumps(origin | dict.fromkeys(op.constants, "any")), origin)
 
     def ran(self, op: Op) -> None:
-        op, now = op.without_constants, time.monotonic() - jit.waited
+        op = op.without_constants
+        now = time.monotonic() - jit.waited
         with self.lock:
-            self.seconds, self.last = self.seconds + max(now - (self.last or now), 0), now
+            self.seconds += max(now - (self.last or now), 0)
+            self.last = now
             self.counts[op] += 1
             new = op not in self.fields
             if new:
@@ -66,7 +68,7 @@ class Recorder:
     def _descriptions(self, op: Op) -> Iterator[dict[str, Any]]:
         shapes = {buffer.shape: None for buffer in (*op.inputs, *op.results)}
         gradients: list[dict[str, int]] = [{}, {"grad": 0}, {"grad": 1}]
-        for grad, origin, shape in itertools.product(gradients, reversed([*self.origins.values()]), shapes):
+        for grad, origin, shape in itertools.product(gradients, reversed(list(self.origins.values())), shapes):
             fields = {"op": origin["op"], "shape": list(shape), "dtype": op.dtype, **origin, **grad}
             with contextlib.suppress(TypeError, ValueError):
                 if entries.parse({"name": "call", **fields}).op.without_constants == op:
@@ -75,7 +77,9 @@ class Recorder:
     def save(self) -> None:
         """Add the counts to the file, which other processes may be adding to."""
         with self.lock:
-            counts, seconds, self.counts, self.seconds = self.counts, self.seconds, collections.Counter(), 0
+            counts, seconds = self.counts, self.seconds
+            self.counts = collections.Counter()
+            self.seconds = 0
             try:
                 if counts:
                     with locked(self.path):
@@ -99,12 +103,17 @@ class Recorder:
 
 
 def _find(listed: list[dict[str, Any]], fields: dict[str, Any]) -> dict[str, Any] | None:
-    return next((each for each in listed if {k: v for k, v in each.items() if k not in COUNTS} == fields), None)
+    """The entry for the same call, whatever its counts."""
+    for entry in listed:
+        if {key: value for key, value in entry.items() if key not in COUNTS} == fields:
+            return entry
+    return None
 
 
 def _new_name(listed: list[dict[str, Any]], fields: dict[str, Any], op: Op) -> str:
     """A gradient is named after its forward call."""
-    stem, taken = op.name if fields["op"] == entries.KERNEL else fields["op"], {each.get("name") for each in listed}
+    stem = op.name if fields["op"] == entries.KERNEL else fields["op"]
+    taken = {each.get("name") for each in listed}
     suffix = f"-grad{fields['grad']}" if "grad" in fields else ""
     forward = _find(listed, {key: value for key, value in fields.items() if key != "grad"})
     stems = itertools.chain([forward.get("name")] if forward else [], (f"{stem}-{i}" for i in itertools.count(1)))

@@ -17,11 +17,20 @@ ARM_FEATURES = {"fullfp16": 10, "dotprod": 20, "sve": 22}  # Each has its bit in
 
 def x86(features: tuple[str, ...], **options: Any) -> Target:
     """The best x86-64 level that `features` reach."""
-    name, cpu, width, registers = "x86-64", "x86-64", 16, 16
+    name = "x86-64"
+    cpu = "x86-64"
+    width = 16
+    registers = 16
     if set(AVX512) <= set(features):
-        name, cpu, width, registers = "x86-64-avx512", "x86-64-v4", 64, 32
+        name = "x86-64-avx512"
+        cpu = "x86-64-v4"
+        width = 64
+        registers = 32
     elif set(AVX2) <= set(features):
-        name, cpu, width, registers = "x86-64-avx2", "x86-64-v3", 32, 16
+        name = "x86-64-avx2"
+        cpu = "x86-64-v3"
+        width = 32
+        registers = 16
     base = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": cpu}
     prefetch_level = 1 if options.get("mcpu") == "znver5" else 2
     return Target(name, json.dumps(base | options), width, registers, features, prefetch_level)

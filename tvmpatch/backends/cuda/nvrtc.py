@@ -18,12 +18,17 @@ INSTALL = 'Install tvmpatch\'s `cuda` extra, or a CUDA build of PyTorch: pip ins
 
 class Nvrtc:
     def __init__(self, path: Path) -> None:
-        self._library, major, minor, count = ctypes.CDLL(str(path)), c_int(), c_int(), c_int()
+        self._library = ctypes.CDLL(str(path))
+        major = c_int()
+        minor = c_int()
+        count = c_int()
         self._library.nvrtcVersion(byref(major), byref(minor))
         self._library.nvrtcGetNumSupportedArchs(byref(count))
         numbers = (c_int * count.value)()
         self._library.nvrtcGetSupportedArchs(numbers)
-        self.major, self.minor, self.architectures = major.value, minor.value, [f"sm_{n}" for n in numbers]
+        self.major = major.value
+        self.minor = minor.value
+        self.architectures = [f"sm_{n}" for n in numbers]
         for builtins in path.parent.glob(f"libnvrtc-builtins.so.{self.major}.{self.minor}"):
             ctypes.CDLL(str(builtins))  # NVRTC asks for it by name, and a package's folder is on no search path.
 
@@ -73,7 +78,8 @@ def code_for(target: Target, known: Sequence[str]) -> str | None:
 def find(target: Target) -> Nvrtc:
     """The NVRTC to build with. It prefers one that the driver is new enough for, then the nearest code, then the
     earliest."""
-    architecture, found = target.tvm["arch"], installed()
+    architecture = target.tvm["arch"]
+    found = installed()
     if not found:
         raise RuntimeError(f"tvmpatch needs NVRTC {' or '.join(map(str, MAJORS))} to build a CUDA kernel. {INSTALL}")
     offered = {each: code_for(target, each.architectures) for each in found}

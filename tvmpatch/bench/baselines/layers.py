@@ -68,7 +68,7 @@ def raft(batch: int, size: Size, lookups: int = 12) -> Layer:
         return [look(at).permute(0, 3, 1, 2).contiguous() for at in coords]
 
     features = torch.randn(2, batch, 256, *size).unbind()
-    return Layer(features, lambda a, b: [*map(CorrBlock(a, b), coords)], {"all pairs": all_pairs})
+    return Layer(features, lambda a, b: list(map(CorrBlock(a, b), coords)), {"all pairs": all_pairs})
 
 
 def raft_stereo(batch: int, size: Size, lookups: int = 16) -> Layer:
@@ -87,7 +87,7 @@ def raft_stereo(batch: int, size: Size, lookups: int = 16) -> Layer:
         return [look(at).permute(0, 3, 1, 2).contiguous() for at in coords]
 
     features = torch.randn(2, batch, 256, *size).unbind()
-    return Layer(features, lambda a, b: [*map(CorrBlock1D(a, b), coords)], {"all pairs": all_pairs})
+    return Layer(features, lambda a, b: list(map(CorrBlock1D(a, b), coords)), {"all pairs": all_pairs})
 
 
 def _operators_baselines(call: Callable[..., list[Tensor]], **fields: Any) -> dict[str, Way]:
@@ -97,7 +97,8 @@ def _operators_baselines(call: Callable[..., list[Tensor]], **fields: Any) -> di
 
 
 def unimatch(batch: int, size: Size) -> Layer:
-    flow, pixels = _flow(batch, size, 4), _pixels(*size)
+    flow = _flow(batch, size, 4)
+    pixels = _pixels(*size)
 
     def theirs(baseline: Any, a: Tensor, b: Tensor) -> list[Tensor]:
         centres = (pixels + flow).flip(1).flatten(2)
@@ -118,7 +119,8 @@ def neighbourhood_attention(batch: int, side: int, heads: int, dtype: str = "flo
 
 def deformable_attention(batch: int, sizes: list[Size], queries: int = 0, dtype: torch.dtype = torch.float32) -> Layer:
     """By default each pixel is a query, as in an encoder. A point lies about two pixels from its query."""
-    scales, areas = torch.tensor(sizes).flip(1), [height * width for height, width in sizes]
+    scales = torch.tensor(sizes).flip(1)
+    areas = [height * width for height, width in sizes]
     centres = torch.cat([(_pixels(*size).flatten(1).T + 0.5) / scale for size, scale in zip(sizes, scales)])
     centres = torch.rand(queries, 2) if queries else centres
     shape = batch, len(centres), 8, len(sizes), 4
@@ -153,7 +155,8 @@ def deformable_convolution(batch: int, channels: int, size: Size, groups: int = 
         return lambda x, offset, weight, mask: [function(x, offset, weight, padding=1, mask=mask)]
 
     weight = torch.randn(64, channels, 3, 3) / (9 * channels) ** 0.5
-    offset, mask = 2 * torch.randn(batch, 18 * groups, *size), torch.rand(batch, 9 * groups, *size)
+    offset = 2 * torch.randn(batch, 18 * groups, *size)
+    mask = torch.rand(batch, 9 * groups, *size)
     inputs = torch.randn(batch, channels, *size), offset, weight, mask
     others: dict[str, Way] = {"grid_sample": sampled}
     if importlib.util.find_spec("torchvision"):
@@ -177,7 +180,7 @@ def _runtimes_convolution(inputs: Sequence[Tensor], groups: int) -> Way:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    return lambda *arrays: [*map(torch.from_numpy, session.run(None, {n: x.numpy() for n, x in zip(names, arrays)}))]
+    return lambda *arrays: list(map(torch.from_numpy, session.run(None, {n: x.numpy() for n, x in zip(names, arrays)})))
 
 
 def warp(batch: int, channels: int, size: Sequence[int]) -> Layer:

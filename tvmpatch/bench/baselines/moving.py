@@ -17,7 +17,8 @@ TILES = 16, 64  # So many queries attend together. Which is faster depends on th
 def sampling(op: Any, device: str | None) -> Iterator[Way]:
     if not _suits(op, "values", device):
         return
-    images, read = _by_group(op.slots[1], device), _reader(op, device)
+    images = _by_group(op.slots[1], device)
+    read = _reader(op, device)
     places = chain(reshaped(-1, op.taps, len(op.size), op.points), lambda x: x.transpose(2, 3))
     axes = {"n": op.batch, "g": op.groups, "c": op.channels} | ({} if op.reduced else {"k": op.taps}) | {"q": op.points}
     summed: Step = (lambda x: x.sum(2)) if op.reduced and op.taps > 1 else None
@@ -33,9 +34,11 @@ def sampling(op: Any, device: str | None) -> Iterator[Way]:
 def looking_up(op: Any, device: str | None) -> Iterator[Way]:
     if not _suits(op, "costs", device):
         return
-    first, second, read = _by_group(op.slots[1], device), _by_group(op.slots[2], device), _reader(op, device)
+    first = _by_group(op.slots[1], device)
+    second = _by_group(op.slots[2], device)
+    read = _reader(op, device)
     ranges = (range(start, start + step * count, step) for start, step, count in op.shifts)
-    shifts = library(device).tensor([*itertools.product(*ranges)], device=device)[:, None]
+    shifts = library(device).tensor(list(itertools.product(*ranges)), device=device)[:, None]
     outward = chain((lambda x: x / op.channels) if op.normalize else None, reshaped(*op.output.shape), dense(device))
 
     def around(centres: Array) -> Array:
@@ -58,7 +61,8 @@ def looking_up(op: Any, device: str | None) -> Iterator[Way]:
 def attending(op: Any, device: str | None) -> Iterator[Way]:
     if not device or op.result != "mixed" or op.moving:
         return
-    torch, scale = library(device), float(op.scale)
+    torch = library(device)
+    scale = float(op.scale)
     keys, counts = (torch.tensor(each, device=device) for each in _neighbours(op))
     causal = not counts.all()
 
@@ -85,7 +89,8 @@ def attending(op: Any, device: str | None) -> Iterator[Way]:
 
 def _by_tiles(op: Any, device: str, queries: int) -> Baseline:
     """Dense attention of each tile of about that many queries to all the keys that any of them sees, under a mask."""
-    torch, (keys, _) = library(device), _neighbours(op)
+    torch = library(device)
+    keys, _ = _neighbours(op)
     tiles = _tiles(op, round(queries ** (1 / len(op.size))))
     boxes = [np.unique(keys[tile]) for tile in tiles]
     length, box_length = max(map(len, tiles)), max(map(len, boxes))
@@ -132,18 +137,22 @@ def _suits(op: Any, result: str, device: str | None) -> bool:
 def _by_group(buffer: Any, device: str | None) -> Baseline:
     """Reshape an image to `(N*G, C, ...)`."""
     axes = {name: buffer.axes[name] for name in "ngc"} | buffer.axes
-    return chain(arranged(buffer.axes, axes, device), reshaped(-1, *[*axes.values()][2:]))
+    return chain(arranged(buffer.axes, axes, device), reshaped(-1, *list(axes.values())[2:]))
 
 
 def _reader(op: Any, device: str | None) -> Baseline:
     """A function from an image `(B, C, *size)` and pixels `(B, K, Q, rank)` to values `(B, C, K, Q)`."""
-    torch, rank, mode = library(device), len(op.size), "zeros" if op.pad_mode == "zeros" else "border"
-    size, functional = torch.tensor(op.size, device=device), torch.nn.functional
+    torch = library(device)
+    rank = len(op.size)
+    mode = "zeros" if op.pad_mode == "zeros" else "border"
+    size = torch.tensor(op.size, device=device)
+    functional = torch.nn.functional
 
     def read(image: Array, places: Array) -> Array:
         grid = ((2 * places + 1) / size - 1).flip(-1)
         if rank == 1:
-            image, grid = image[:, :, None], functional.pad(grid, (0, 1))
+            image = image[:, :, None]
+            grid = functional.pad(grid, (0, 1))
         taps = functional.grid_sample(image, grid[:, None] if rank == 3 else grid, "bilinear", mode, False)
         return taps[:, :, 0] if rank == 3 else taps
 
@@ -153,8 +162,9 @@ def _reader(op: Any, device: str | None) -> Baseline:
 def _neighbours(op: Any) -> tuple[np.ndarray, np.ndarray]:
     """Each query's keys, and whether each counts. In the place of one that does not stands the query's own."""
     own = np.indices(op.size).reshape(len(op.size), -1, 1)
-    taps = np.indices([*op.taps.values()]).reshape(len(op.size), 1, -1)
-    keys, counts = [], np.full((op.points, taps.shape[-1]), True)
+    taps = np.indices(list(op.taps.values())).reshape(len(op.size), 1, -1)
+    keys = []
+    counts = np.full((op.points, taps.shape[-1]), True)
     for axis, size, x, tap in zip(op.along, op.size, own, taps):
         keys.append(axis.first(x, size, np.minimum, np.maximum) + tap * axis.dilation)
         if axis.causal:

@@ -22,7 +22,8 @@ def extracting(op: Any, device: str | None) -> Iterator[Way]:
     if not device:
         return
     if _has_function(op, device):
-        (window, pads), unfold = _arguments(op), library(device).nn.functional.unfold
+        window, pads = _arguments(op)
+        unfold = library(device).nn.functional.unfold
         inward = padded(op.image, pads, device, op.pad_mode), arranged(op.image, op.layout("ncx"), device)
         flat = reshaped(op.batch, op.channels, 1, -1) if len(op.axes) == 1 else None
         outward = reshaped(*op.layout("ncko").values()), arranged(op.layout("ncko"), op.layout(op.order), device)
@@ -53,7 +54,8 @@ def _summing(op: Any, device: str | None) -> Iterator[Way]:
     if not device:
         return
     if _has_function(op, device):
-        (window, pads), fold = _arguments(op), library(device).nn.functional.fold
+        window, pads = _arguments(op)
+        fold = library(device).nn.functional.fold
         size = [1, *_padded_size(op, pads)][-2:]
         inward = arranged(op.layout(op.order), op.layout("ncko"), device), reshaped(op.batch, -1, op.volume("o"))
         outward = (lambda x: x[:, :, 0]) if len(op.axes) == 1 else None, arranged(op.layout("ncx"), op.image, device)
@@ -81,7 +83,7 @@ def _arguments(op: Any) -> tuple[list[list[int]], Pads]:
     alike = all((a.size + 2 * a.before - a.extent) // a.stride + 1 == a.windows for a in op.axes)
     own = alike and op.pad_mode == "zeros"
     axes = [(1, 1, 0, 1), *((a.kernel, a.dilation, a.before * own, a.stride) for a in op.axes)][-2:]
-    return [*map(list, zip(*axes))], [(0, 0)] * len(op.axes) if own else window_pads(op)
+    return list(map(list, zip(*axes))), [(0, 0)] * len(op.axes) if own else window_pads(op)
 
 
 def _padded_size(op: Any, pads: Pads) -> list[int]:
@@ -89,7 +91,7 @@ def _padded_size(op: Any, pads: Pads) -> list[int]:
 
 
 def _padded_shape(op: Any, pads: Pads) -> list[int]:
-    return [*(op.image | dict(zip(op.along("x"), _padded_size(op, pads)))).values()]
+    return list((op.image | dict(zip(op.along("x"), _padded_size(op, pads)))).values())
 
 
 def _unpadded(op: Any, pads: Pads, device: str | None) -> Step:
@@ -100,7 +102,8 @@ def _unpadded(op: Any, pads: Pads, device: str | None) -> Step:
         return chain((lambda x: x[inside]) if any(map(any, pads)) else None, dense(device))
 
     def along(i: int) -> Step:
-        axis, lib = [*op.image].index(f"x{i}"), library(device)
+        axis = list(op.image).index(f"x{i}")
+        lib = library(device)
         sources = np.pad(np.arange(op.axes[i].size), pads[i], steps.NUMPY_MODES[op.pad_mode])
         border = np.delete(np.arange(len(sources)), spans[i])
         border, sources = (lib.asarray(each, device=device) for each in (border, sources[border]))
@@ -120,7 +123,9 @@ def _unpadded(op: Any, pads: Pads, device: str | None) -> Step:
 
 def _add_views(op: Any, letter: str, device: str | None) -> Baseline:
     """A loop over the taps, "k", or over the windows, "o"."""
-    other, lib, shape = "ko".replace(letter, ""), library(device), _padded_shape(op, window_pads(op))
+    other = "ko".replace(letter, "")
+    lib = library(device)
+    shape = _padded_shape(op, window_pads(op))
     order = letter + (f"n{other}c" if op.channels_last else f"nc{other}")
     spans = []
     for a in op.axes:
@@ -129,9 +134,9 @@ def _add_views(op: Any, letter: str, device: str | None) -> Baseline:
             [slice(i * move, i * move + (count - 1) * step + 1, step) for i in range(a.kernel + a.windows - count)]
         )
     pieces = itertools.product(*map(range, op.along(letter).values()))
-    places = [
-        *itertools.islice(zip(pieces, (steps.sliced(op.image, each) for each in itertools.product(*spans))), 2**16)
-    ]
+    places = list(
+        itertools.islice(zip(pieces, (steps.sliced(op.image, each) for each in itertools.product(*spans))), 2**16)
+    )
 
     def add(patches: Array) -> Array:
         total = lib.zeros(shape, dtype=patches.dtype, device=patches.device)
@@ -146,7 +151,8 @@ def _add_views(op: Any, letter: str, device: str | None) -> Baseline:
 def _index(op: Any, device: str) -> tuple[Array, int, str, Pads]:
     """The pixel that each tap of each window reads; the axis, and the order, to use that in; and the zeros to add."""
     pads = window_pads(op) if op.pad_mode == "zeros" else [(0, 0)] * len(op.axes)
-    size, plane = _padded_size(op, pads), op.replace(batch=1, channels=1, channels_last=False)
+    size = _padded_size(op, pads)
+    plane = op.replace(batch=1, channels=1, channels_last=False)
     pixels = "".join(letter for letter in op.order if letter in "ko")
     repeated = None if op.pad_mode == "zeros" else padded(plane.image, window_pads(op), None, op.pad_mode)
     index = chain(repeated, _windows(plane, f"nc{pixels}", None))(np.arange(math.prod(size)).reshape(1, 1, *size))
@@ -156,7 +162,8 @@ def _index(op: Any, device: str) -> tuple[Array, int, str, Pads]:
 
 def _index_add(op: Any, device: str) -> Baseline:
     index, axis, letters, pads = _index(op, device)
-    shape, last = _padded_shape(op, pads), axis + len(op.axes) - 1
+    shape = _padded_shape(op, pads)
+    last = axis + len(op.axes) - 1
 
     def add(terms: Array) -> Array:
         total = terms.new_zeros(shape)
@@ -178,7 +185,8 @@ def _taper(op: Any, device: str | None) -> Array:
 
 def _overlap(op: Any, window: Array | None, device: Any) -> Array:
     """What a mean divides by, which a user would keep."""
-    single, torch = op.replace(batch=1, channels=1), library(device)
+    single = op.replace(batch=1, channels=1)
+    torch = library(device)
     ones = torch.ones(single.inputs[0].shape, dtype=getattr(torch, op.dtype), device=device)
     total = _index_add(single, device)(ones if window is None else ones * window)
     return total.where(total != 0, 1)

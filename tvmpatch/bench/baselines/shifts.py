@@ -40,26 +40,35 @@ def aggregating(op: Any, device: str | None) -> Iterator[Way]:
     per_pixel = all(a.kernel == a.stride == 1 and not a.before and a.size == a.windows for a in op.axes)
     if op.fill or op.metric != "dot" or not per_pixel:
         return
-    size, sign = [*op.along("x").values()], -1 if op.transposed else 1
+    size = list(op.along("x").values())
+    sign = -1 if op.transposed else 1
     _, second, starts = _operands(op, [(0, a.size) for a in op.axes], sign, device)
     flat = chain(steps.typed(op.dtype, op.output.dtype, device), reshaped(op.batch, op.groups, -1, 1, *size))
-    places, finish = _places(starts, size), chain(_scaled(op))
+    places = _places(starts, size)
+    finish = chain(_scaled(op))
     if op.transposed:  # Each weight is read where its value is.
         pads = [(each[0] - a.first * sign, max(each) - each[0] + a.first * sign) for each, a in zip(starts, op.axes)]
         flat = chain(flat, _cropped_or_padded(["n", "g", "s", "c", *op.along("x")], pads, device))
 
     def in_turn(weights: Array, values: Array) -> Array:
-        weights, values, total = flat(weights), second(values), None
+        weights = flat(weights)
+        values = second(values)
+        total = None
         for i, place in enumerate(places):
-            pair = weights[:, :, i][place] if op.transposed else weights[:, :, i], values[place]
-            total = (
-                pair[0] * pair[1] if total is None else total.addcmul_(*pair) if device else total + pair[0] * pair[1]
-            )
+            weight = weights[:, :, i][place] if op.transposed else weights[:, :, i]
+            value = values[place]
+            if total is None:
+                total = weight * value
+            elif device:
+                total.addcmul_(weight, value)
+            else:
+                total = total + weight * value
         return finish(total)
 
     yield Way(EAGER if device else "NumPy view", in_turn, "torch.compile", len(places))
     if device and not op.transposed:
-        shifted, summed = _shifted_view(op, size, device), [*range(3, 3 + len(size))]
+        shifted = _shifted_view(op, size, device)
+        summed = list(range(3, 3 + len(size)))
         shaped = chain(flat, reshaped(op.batch, op.groups, 1, *op.layout("sx").values()))
         yield steps.view_way(
             device, lambda weights, values: finish((shaped(weights) * shifted(second(values))).sum(summed))
@@ -77,7 +86,7 @@ def _operands(
         pads = [(-start, start + length - a.size) for (start, length), a in zip(spans, op.axes)]
         grouped = reshaped(op.batch, op.groups, -1, *(length for _, length in spans))
         return chain(
-            steps.typed(op.dtype, op.output.dtype, device), _cropped_or_padded([*op.image], pads, device), grouped
+            steps.typed(op.dtype, op.output.dtype, device), _cropped_or_padded(list(op.image), pads, device), grouped
         )
 
     wider = [(start + min(each), length + max(each) - min(each)) for (start, length), each in zip(spans, shifts)]
@@ -105,13 +114,15 @@ def _scaled(op: Any) -> Step:
 
 def _shifted_view(op: Any, size: list[int], device: str | None) -> Baseline:
     """A view of (N, G, C, *padded) as (N, G, C, *shifts, *size)."""
-    lib, falling = library(device), [3 + i for i, a in enumerate(op.axes) if a.step < 0]
+    lib = library(device)
+    falling = [3 + i for i, a in enumerate(op.axes) if a.step < 0]
     slides = [steps.sliding(3 + i, a.shifts, abs(a.step), n, 1, device) for i, (a, n) in enumerate(zip(op.axes, size))]
     return chain(*slides, (lambda x: lib.flip(x, falling)) if falling else None)
 
 
 def _shift_by_shift(op: Any, starts: list[range], device: str | None) -> Callable[[Array, Array], Array]:
-    places, stack = _places(starts, [a.span for a in op.axes]), library(device).stack
+    places = _places(starts, [a.span for a in op.axes])
+    stack = library(device).stack
     if op.metric == "dot":
         return lambda a, b: stack([(a * b[place]).sum(2) for place in places], 2)
     return lambda a, b: stack([abs(a - b[place]).sum(2) for place in places], 2)
@@ -119,7 +130,8 @@ def _shift_by_shift(op: Any, starts: list[range], device: str | None) -> Callabl
 
 def _all_shifts(op: Any, device: str | None) -> Callable[[Array, Array], Array]:
     spans = [a.span for a in op.axes]
-    shifted, alone = _shifted_view(op, spans, device), (op.batch, op.groups, -1, *[1] * len(spans), *spans)
+    shifted = _shifted_view(op, spans, device)
+    alone = (op.batch, op.groups, -1, *[1] * len(spans), *spans)
     if not device:
         return lambda a, b: np.einsum("ngc...,ngc...->ng...", a.reshape(alone), shifted(b))
     if op.metric == "dot":
@@ -129,9 +141,12 @@ def _all_shifts(op: Any, device: str | None) -> Callable[[Array, Array], Array]:
 
 def _banded(op: Any, starts: list[range], device: str) -> Callable[[Array, Array], Array]:
     """Pieces of each row times pieces of the shifted rows, of which products only a band is kept."""
-    torch, (*rows, last) = library(device), op.axes
-    block, reach = min(BAND, last.span), max(starts[-1])
-    extra, places = -last.span % block, _places(starts[:-1], [a.span for a in rows])
+    torch = library(device)
+    *rows, last = op.axes
+    block = min(BAND, last.span)
+    reach = max(starts[-1])
+    extra = -last.span % block
+    places = _places(starts[:-1], [a.span for a in rows])
     places = [(*place[1:], ...) for place in places]
 
     def compare(a: Array, b: Array) -> Array:
@@ -147,11 +162,13 @@ def _banded(op: Any, starts: list[range], device: str) -> Callable[[Array, Array
 
 
 def _window_sums(op: Any, i: int, device: str | None) -> Step:
-    a, spans = op.axes[i], [each.windows if j < i else each.span for j, each in enumerate(op.axes)]
+    a = op.axes[i]
+    spans = [each.windows if j < i else each.span for j, each in enumerate(op.axes)]
     if a.kernel == a.stride == 1:
         return None
     if device and a.dilation == 1 and i == len(spans) - 1 and DTYPES[op.output.dtype].kind == "float":
-        pool, window = library(device).nn.functional.avg_pool2d, ((1, a.kernel), (1, a.stride))
+        pool = library(device).nn.functional.avg_pool2d
+        window = ((1, a.kernel), (1, a.stride))
         return chain(reshaped(-1, 1, a.span), lambda x: pool(x, *window, divisor_override=1))
     slide = steps.sliding(1 + i, a.windows, a.stride, a.kernel, a.dilation, device)
     return chain(reshaped(-1, *spans), slide, lambda x: x.sum(-1))

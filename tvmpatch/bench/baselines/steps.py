@@ -46,7 +46,7 @@ def chain(*steps: Step) -> Baseline:
 
 
 def arranged(names: Iterable[str], wanted: Iterable[str], device: str | None) -> Step:
-    order = [[*names].index(name) for name in wanted]
+    order = [list(names).index(name) for name in wanted]
     if order == sorted(order):
         return None
     return (lambda x: x.permute(order)) if device else lambda x: x.transpose(order)
@@ -90,7 +90,8 @@ def sliced(names: Iterable[str], spans: Iterable[slice]) -> tuple[slice, ...]:
 
 def sliding(axis: int, count: int, step: int, size: int, dilation: int, device: str | None) -> Step:
     """A view in which `axis` runs over `count` windows, and a new last axis over their taps."""
-    extent, before = (size - 1) * dilation + 1, (slice(None),) * axis
+    extent = (size - 1) * dilation + 1
+    before = (slice(None),) * axis
     if not device:
         index: Any = (*before, slice(0, count * step, step), ..., slice(None, None, dilation))
         return lambda x: np.lib.stride_tricks.sliding_window_view(x, extent, axis)[index]

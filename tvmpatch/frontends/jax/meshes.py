@@ -33,7 +33,8 @@ def _marked(x: Any, axes: tuple[Any, ...]) -> Any:
 
 def result_type(like: Any, result: Buffer) -> Any:
     """`like` is the type of any of the inputs, which are `alike`."""
-    shape, dtype = result.shape, jnp.dtype(result.dtype)
+    shape = result.shape
+    dtype = jnp.dtype(result.dtype)
     if not HAS_VARYING_TYPES:
         return jax.core.ShapedArray(shape, dtype)
     return like.update(shape, dtype, weak_type=False, sharding=NamedSharding(like.sharding.mesh, PartitionSpec()))

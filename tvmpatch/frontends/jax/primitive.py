@@ -41,7 +41,7 @@ def _jvp(inputs: Sequence[Any], tangents: Sequence[Any], op: Op) -> tuple[list[A
     names = [buffer.name for buffer in (*op.inputs, *op.results)]
     moving = [name for name, x in zip(names, tangents) if type(x) is not ad.Zero]
     if op.through_others and not set(moving) <= set(op.gradients):
-        return jax.jvp(functools.partial(_through_others, op), [*inputs], [*map(ad.instantiate_zeros, tangents)])
+        return jax.jvp(functools.partial(_through_others, op), list(inputs), list(map(ad.instantiate_zeros, tangents)))
     results = run(op, inputs)
     known = dict(zip(names, (*inputs, *results))) | {f"t_{name}": x for name, x in zip(names, tangents)}
     terms = [run(each, [known[name] for name in operands])[i] for each, operands, i in map(op.tangent, moving)]

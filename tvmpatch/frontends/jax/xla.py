@@ -29,7 +29,7 @@ def call(*inputs: Any, op: Op) -> list[Any]:
     for observer in jit.observers:
         observer(op)
     results = [jax.ShapeDtypeStruct(buffer.shape, jnp.dtype(buffer.dtype)) for buffer in op.results]
-    return [*jax.ffi.ffi_call("tvmpatch", results)(*inputs, words=np.array([digest, *launch.scalars], np.int64))]
+    return list(jax.ffi.ffi_call("tvmpatch", results)(*inputs, words=np.array([digest, *launch.scalars], np.int64)))
 
 
 @functools.cache

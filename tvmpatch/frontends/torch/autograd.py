@@ -9,6 +9,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -66,8 +67,8 @@ def _direct(op: Op, wanted: Sequence[Spec], inputs: Sequence[Tensor]) -> list[Te
     results = TENSORS.results(wanted, inputs, None)
     if not all(map(TENSORS.is_dense, inputs)):  # A result takes their format, as that of PyTorch's own operators would.
         for x, own, theirs in zip(results, op.results, TENSORS.fit(op, inputs).op.results):
-            if [*own.axes] != [*theirs.axes]:
-                permuted = x.view(theirs.shape).permute([[*theirs.axes].index(name) for name in own.axes])
+            if list(own.axes) != list(theirs.axes):
+                permuted = x.view(theirs.shape).permute([list(theirs.axes).index(name) for name in own.axes])
                 x.as_strided_(x.shape, permuted.view(x.shape).stride())
     TENSORS.run(op, inputs, results)
     return results
@@ -116,7 +117,9 @@ class _Backward(NamedTuple):
 
     @classmethod
     def of(cls, op: Op, shapes: Sequence[Shape], needed: Sequence[bool], backend: Backend) -> "_Backward":
-        names, gradients = [buffer.name for buffer in (*op.inputs, *op.results)], op.gradients
+        """Plan the gradients that are `needed`, for inputs of these `shapes`."""
+        names = [buffer.name for buffer in (*op.inputs, *op.results)]
+        gradients = op.gradients
         asked = [i for i, is_needed in enumerate(needed) if is_needed]
         found = {i: gradients[names[i]] for i in asked if names[i] in gradients}
         refusal = next((op.why_no_gradient(names[i]) for i in asked if i not in found), None)
@@ -128,7 +131,7 @@ class _Backward(NamedTuple):
                 Spec(tuple(shapes[served[r]]) if r in served else buffer.shape, buffer.dtype)
                 for r, buffer in enumerate(operator.results)
             ]
-            return _Step(operator, [*map(known.index, operands)], wanted, [*served.items()])
+            return _Step(operator, list(map(known.index, operands)), wanted, list(served.items()))
 
         steps = []
         for i, gradient in found.items():
@@ -139,7 +142,7 @@ class _Backward(NamedTuple):
         together, fused = op.all_gradients, None
         if together and backend.fuses_gradients(op) and len(asked) == len(together.op.results):
             fused = step(together.op, together.operands, dict(enumerate(asked)))
-        return cls([*map(names.index, kept)], steps, len(needed), refusal, fused)
+        return cls(list(map(names.index, kept)), steps, len(needed), refusal, fused)
 
     def unwatched_steps(self, like: Tensor) -> list[_Step]:
         """Adding terms in order is so slow that, in deterministic mode, the other gradients do not join that kernel."""
@@ -166,9 +169,10 @@ class _Backward(NamedTuple):
 
 
 def _backward_of(op: Op, inputs: Sequence[Tensor]) -> _Backward:
-    known = all(type(dim) is int for dims in (op.dims, *(x.shape for x in inputs)) for dim in dims)
-    make = _remembered_backward if known else _Backward.of
-    return make(op, tuple(x.shape for x in inputs), tuple(x.requires_grad for x in inputs), backend_for(inputs[0]))
+    shapes = tuple(x.shape for x in inputs)
+    has_symbols = any(type(dim) is not int for dim in itertools.chain(op.dims, *shapes))
+    make = _Backward.of if has_symbols else _remembered_backward
+    return make(op, shapes, tuple(x.requires_grad for x in inputs), backend_for(inputs[0]))
 
 
 _remembered_backward = functools.lru_cache(REMEMBERED)(_Backward.of)

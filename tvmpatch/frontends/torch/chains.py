@@ -18,6 +18,8 @@ from .tensors import TENSORS
 
 
 class Link(torch.autograd.Function):
+    """One lookup in the chain."""
+
     @staticmethod
     def forward(
         ctx: Any, lookup: Callable[..., Tensor], pairs: Tensor, coords: Tensor, options: tuple[Any, ...]
@@ -31,7 +33,8 @@ class Link(torch.autograd.Function):
     def backward(ctx: Any, d_costs: Tensor | None, d_pairs: Tensor | None) -> tuple[Tensor | None, ...]:
         if d_costs is None:
             return None, d_pairs, None, None
-        (name, pairs, options), (coords,) = ctx.call, ctx.saved_tensors
+        name, pairs, options = ctx.call
+        (coords,) = ctx.saved_tensors
         specs = {"pairs": pairs, "coords": (tuple(coords.shape), TENSORS.dtype(coords))}
         op = remembered_plan(name, specs, dict(zip(("size", "levels", "radius", "dtype"), options))).op
         gradient, adding = _gradients(op)

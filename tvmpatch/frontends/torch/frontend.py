@@ -21,7 +21,7 @@ from .tensors import Tensors
 class Torch(Tensors):
     def arguments(self, planner: Planner, given: Arrays) -> Arrays:
         tensors = super().arguments(planner, given)
-        _check_dense([*tensors.values()])
+        _check_dense(list(tensors.values()))
         first = next(iter(tensors.values()))
         if len(tensors) > 1 and not first.is_meta and torch.is_autocast_enabled(first.device.type):
             return tensors | self._autocast(planner, tensors)
@@ -46,7 +46,7 @@ class Torch(Tensors):
     def execute(self, plan: Plan, arrays: Arrays, out: Any) -> Any:
         if private.is_tracing():
             results = tracing.execute(plan, arrays)
-            return returned(results if out is None else [*map(Tensor.copy_, outs(out, len(results)), results)])
+            return returned(results if out is None else list(map(Tensor.copy_, outs(out, len(results)), results)))
         inputs = [arrays[operand] for operand in plan.operands]
         is_plain = self.is_plain(*arrays.values())
         if not is_plain and onnx.is_exporting():
@@ -59,13 +59,14 @@ class Torch(Tensors):
     def _fill(self, plan: Plan, arrays: Arrays, out: Any, is_plain: bool) -> None:
         """A kernel writes into `out` only if nothing watches. Otherwise PyTorch must see the write."""
         op, operands, wanted = plan
-        inputs, results = [arrays[operand] for operand in operands], outs(out, len(wanted))
+        inputs = [arrays[operand] for operand in operands]
+        results = outs(out, len(wanted))
         for spec, result in zip(wanted, results):
             _check_dense(self.adopt_all({"the input": inputs[0], "out": result}))
             self.check_out(*spec, result)
         is_plain = is_plain and all(map(self.has_memory, results))
         if is_plain:
-            self.results(wanted, [*arrays.values()], out)
+            self.results(wanted, list(arrays.values()), out)
         needs_autograd = self.is_transformed() or autograd.is_needed(*inputs, *results)
         if is_plain and not needs_autograd:
             self.run(op, inputs, results)
@@ -97,7 +98,7 @@ class Torch(Tensors):
     def shapes_in_graph(self, table: Tensor, pixels: Any) -> list[list[Any]]:
         """A table's heights and widths, as sizes that a graph reads from it in each run."""
         if torch.jit.is_tracing():
-            return [[*row.unbind()] for row in table.long().unbind()]
+            return [list(row.unbind()) for row in table.long().unbind()]
         rows = table.tolist()
         for row in rows:
             for size in row:

@@ -110,7 +110,7 @@ class _Traced:
 
     def node(self, kind: str, inputs: Sequence[Any], dtype: str, shape: Sequence[Dim], **attributes: Any) -> Tensor:
         """Only its shape matters to the trace."""
-        hints = [*map(symbol.hint, shape)]
+        hints = list(map(symbol.hint, shape))
         return _Node.apply(
             kind, attributes, lambda: torch.zeros((), dtype=getattr(torch, dtype)).expand(hints), *inputs
         )

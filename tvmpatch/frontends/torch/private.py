@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad, profiler
 
-OLDEST, VERSION = (2, 6), tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+OLDEST = (2, 6)
+VERSION = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
 
 if VERSION < OLDEST:
     raise RuntimeError(f"tvmpatch needs PyTorch {OLDEST[0]}.{OLDEST[1]} or newer, and this is {torch.__version__}")
@@ -118,7 +119,8 @@ def storage_users(storage: Any) -> int:
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
     """Hide some code from `torch.jit.trace`."""
-    current, change = _find("torch._C:_get_tracing_state"), _find("torch._C:_set_tracing_state")
+    current = _find("torch._C:_get_tracing_state")
+    change = _find("torch._C:_set_tracing_state")
     if not (current and change):
         raise NotImplementedError(f"tvmpatch cannot be traced by PyTorch {torch.__version__}; use torch.export")
     state = current()
@@ -131,7 +133,8 @@ def untraced() -> Iterator[None]:
 
 def register_autograd(library: Any, name: str, backward: Any, setup: Any, check: Callable[..., None]) -> None:
     """As `torch.library.register_autograd` does, but `check` first sees the operator's arguments."""
-    make, info = _find("torch._library.autograd:make_autograd_impl"), _find("torch._library.autograd:Info")
+    make = _find("torch._library.autograd:make_autograd_impl")
+    info = _find("torch._library.autograd:Info")
     if not (make and info):
         torch.library.register_autograd(f"{library.ns}::{name}", backward, setup_context=setup, lib=library)
         return

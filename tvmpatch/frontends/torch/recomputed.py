@@ -19,7 +19,8 @@ class Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, ...]:
-        (weight, *inputs), (_, needs_weight, *needed) = ctx.saved_tensors, ctx.needs_input_grad
+        weight, *inputs = ctx.saved_tensors
+        _, needs_weight, *needed = ctx.needs_input_grad
         is_differentiated = torch.is_grad_enabled()
         with torch.autocast(weight.device.type, enabled=False):
             with torch.enable_grad():

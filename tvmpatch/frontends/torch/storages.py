@@ -15,7 +15,8 @@ from . import private
 
 class _Storage(Block):
     def __init__(self, nbytes: int) -> None:
-        self.nbytes, self.storage = nbytes, torch.UntypedStorage(nbytes, device="cpu")
+        self.nbytes = nbytes
+        self.storage = torch.UntypedStorage(nbytes, device="cpu")
         self._held_once = object()  # Counts of references differ between Pythons, so they are compared with this one's.
         pages.ask_for_huge(self.storage.data_ptr(), nbytes)
 

@@ -42,7 +42,7 @@ def execute(planned: Plan, tensors: dict[str, Tensor]) -> list[Tensor]:
     family, dims = ops.pack(op)
     if onnx.is_exporting():
         with private.untraced(), torch.no_grad():
-            true_results = _run(inputs, family, [*map(symbol.hint, dims)])
+            true_results = _run(inputs, family, list(map(symbol.hint, dims)))
         results = onnx.traced(op, inputs, true_results)
     else:
         with private.untraced():
@@ -54,15 +54,15 @@ def execute(planned: Plan, tensors: dict[str, Tensor]) -> list[Tensor]:
 def _shaped(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     """If it has that shape already, a reshape would only hide a wrong one in a later run."""
     with private.untraced():
-        has_it = [*x.shape] == [*map(symbol.hint, shape)]
-    return x if has_it else x.reshape([*map(symbol.value, shape)])
+        has_it = list(x.shape) == list(map(symbol.hint, shape))
+    return x if has_it else x.reshape(list(map(symbol.value, shape)))
 
 
 def _run(inputs: list[Tensor], family: str, dims: Sequence[Any]) -> list[Tensor]:
-    sizes = [*map(int, dims)]
+    sizes = list(map(int, dims))
     ops.unpack(family, sizes).check_fields()  # This comes first, as it names the cause.
     op, wanted = ops.checked(inputs, family, sizes)
-    return [*autograd.run(op, inputs, wanted, TENSORS.is_plain(*inputs))]
+    return list(autograd.run(op, inputs, wanted, TENSORS.is_plain(*inputs)))
 
 
 ops.library.define("traced(Tensor[] inputs, str family, Tensor[] dims) -> Tensor[]")

@@ -135,11 +135,9 @@ class Attention(Multilinear, name="attention"):
         `changes`, and their `mean`.
         """
         scale = tirx.reinterpret(operands.real, word.astype(bits_type(operands.real)))
-        scores, axes, query = (
-            operands.dots("scores", "query", "key", window),
-            operands.per_query(self.taps),
-            operands.per_query({}),
-        )
+        scores = operands.dots("scores", "query", "key", window)
+        axes = operands.per_query(self.taps)
+        query = operands.per_query({})
 
         # The scale's size is applied after the peak is taken off. A processor may fuse `score * scale - peak`, and
         # then a large peak would not cancel.
@@ -191,7 +189,8 @@ class Attention(Multilinear, name="attention"):
         def counts(index: Index, i: int) -> list[Expr]:
             return [position(index, i) >= 0, position(index, i) <= ends[i][index]] if self.along[i].causal else []
 
-        query, rank = {"q": self.points}, len(self.size)
+        query = {"q": self.points}
+        rank = len(self.size)
         corners = [stage(f"corner{i}{suffix}", (axes or {}) | query, functools.partial(first, i)) for i in range(rank)]
         ends = [stage(f"end{i}{suffix}", query, functools.partial(own, i=i)) for i in range(rank)]
         return Window(self.taps, rank, place, counts)

@@ -35,7 +35,8 @@ class TiledOperands(Operands):
         self.queries = self.tiles * TILE
 
     def _place(self, q: Expr) -> tuple[Expr, Expr]:
-        tile, across = q // TILE, tirx.max(long(self.across), long(1))
+        tile = q // TILE
+        across = tirx.max(long(self.across), long(1))
         return tile // across * SIDE + q % TILE // SIDE, tile % across * SIDE + q % SIDE
 
     def is_real(self, index: Index) -> list[Expr]:
@@ -66,7 +67,9 @@ class Boxes:
     """
 
     def __init__(self, op: Any, operands: TiledOperands, points: Points, chunk: int) -> None:
-        self.op, self.operands, self.points = op, operands, points
+        self.op = op
+        self.operands = operands
+        self.points = points
         self.tiles: dict[str, Dim] = {"n": op.batch, **op.levels_axis, "b": operands.tiles}
         self.pixels: dict[str, Dim] = {"m": (math.prod(op.size) + (chunk - 1)) // chunk, "p": chunk}
         self.channels = {"c": op.channels}
@@ -83,7 +86,8 @@ class Boxes:
     def _bound(self, index: Index) -> Expr:
         """The window's ends, and its starts negated. One that misses the image is left out. No GPU holds an image
         of 32 channels whose side needs more than 32 bits."""
-        index, op = index | {"q": index["b"] * TILE + index["j"]}, self.op
+        index = index | {"q": index["b"] * TILE + index["j"]}
+        op = self.op
         starts = [self._start(index, i) for i in range(2)]
         ends = [start + taps for start, taps in zip(starts, op.taps.values())]
         meets = [tirx.all(ends[i] > 0, starts[i] < op.extent(self.operands, index, i)) for i in range(2)]
@@ -96,11 +100,13 @@ class Boxes:
 
         top, left = (tirx.max(-bound(i), long(0)) for i in range(2))
         bottom, right = (tirx.min(bound(2 + i), long(self.op.extent(self.operands, index, i))) for i in range(2))
-        height, width = tirx.max(bottom - top, long(0)), tirx.max(right - left, long(1))
+        height = tirx.max(bottom - top, long(0))
+        width = tirx.max(right - left, long(1))
         return _chosen(index["e"], [top, left, width, height * width, (height * width + (chunk - 1)) // chunk])
 
     def _cell(self, i: int, index: Index) -> Expr:
-        number, width = index["m"] * self.pixels["p"] + index["p"], self.box[index | {"e": WIDTH}]
+        number = index["m"] * self.pixels["p"] + index["p"]
+        width = self.box[index | {"e": WIDTH}]
         within_box = tirx.truncmod(number, width) if i else tirx.truncdiv(number, width)
         return self.box[index | {"e": (TOP, LEFT)[i]}] + within_box
 
@@ -129,7 +135,9 @@ class Boxes:
     def dots(self) -> Term:
         """The dot product at each tap. The stage `products` has them all, and `dots` keeps those that lie in a
         window."""
-        own, under, op = self._own(), self._under(), self.op
+        own = self._own()
+        under = self._under()
+        op = self.op
         axes = self.operands.per_query(op.levels_axis) | self.pixels
         products = summed("products", axes, self.channels, lambda index: own[index] * under[_in_tile(index)])
 
@@ -147,25 +155,24 @@ class Boxes:
 
         def at_pixel(index: Index) -> Expr:
             taps = {name: self._tap(index, i) for i, name in enumerate(op.taps)}
-            return when([*map(within, taps.values(), op.taps.values())], weight(index | taps))
+            return when(list(map(within, taps.values(), op.taps.values())), weight(index | taps))
 
         dense = stage("dense", operands.per_query(op.levels_axis) | self.pixels, at_pixel)
         return self._to_queries(dense) if op.result == "a" else self._to_pixels(dense)
 
     def _to_queries(self, dense: Array) -> Array:
-        under, operands = self._under(), self.operands
+        """Multiply `dense` by the pixels under each box, and add the products to their queries."""
+        under = self._under()
+        operands = self.operands
 
         def term(index: Index) -> Expr:
             return when([self._has_chunk(_in_tile(index))], dense[index] * under[_in_tile(index)])
 
-        products = summed(
-            "products", operands.per_query(self.op.levels_axis) | self.channels, self.pixels, term, sparse=True
-        )
+        per_channel = operands.per_query(self.op.levels_axis) | self.channels
+        products = summed("products", per_channel, self.pixels, term, sparse=True)
         axes = {"x0" if name == "q" else name: extent for name, extent in operands.output.axes.items()}
-        over, places = (
-            self.op.levels_axis | {"q": operands.queries},
-            {"x0": lambda index: operands.in_arrays(index)["q"]},
-        )
+        over = self.op.levels_axis | {"q": operands.queries}
+        places = {"x0": lambda index: operands.in_arrays(index)["q"]}
         return scattered("out", axes, over, places, products.__getitem__, operands.is_real)
 
     def _to_pixels(self, dense: Array) -> Array:
@@ -178,7 +185,8 @@ class Boxes:
         products = summed(
             "products", {"g": self.op.groups} | self.tiles | self.pixels | self.channels, {"j": TILE}, term
         )
-        over, places = self.op.levels_axis | {"b": self.operands.tiles} | self.pixels, {"x0": self.cells.__getitem__}
+        over = self.op.levels_axis | {"b": self.operands.tiles} | self.pixels
+        places = {"x0": self.cells.__getitem__}
         return scattered(
             "out", self.operands.output.axes, over, places, products.__getitem__, lambda at: [self._has_chunk(at)]
         )
@@ -190,6 +198,6 @@ def _in_tile(index: Index) -> Index:
 
 def _chosen(number: Expr, values: list[Expr]) -> Expr:
     chosen = values[-1]
-    for i, value in reversed([*enumerate(values[:-1])]):
+    for i, value in reversed(list(enumerate(values[:-1]))):
         chosen = tirx.Select(number <= i, value, chosen)
     return chosen

@@ -72,13 +72,16 @@ class DeformableConvolution(DeformableColumns, name="deformable_convolution"):
     def stages(self, operands: Operands, *words: Any) -> list[Array]:
         """The stages are those of `sample` up to its `sums`, the `columns` that copy them, and their `products`."""
         points = Points(self, operands)
-        leading, queries = {"n": self.batch, "g": self.groups, "k": self.taps}, {"q": self.points}
+        leading = {"n": self.batch, "g": self.groups, "k": self.taps}
+        queries = {"q": self.points}
         axes = leading | {"c": self.channels} | queries
-        weight, window = self.weighted_shares(operands, points.own_shares()), self.window_of(operands, points)
+        weight = self.weighted_shares(operands, points.own_shares())
+        window = self.window_of(operands, points)
         sums = operands.mixed(
             "sums", leading | queries | axes if operands.channels_inner else axes, weight, "image", window
         )
-        columns, filters = stage("columns", axes, sums.__getitem__, Role.COLUMNS, whole=True), operands.read("filters")
+        columns = stage("columns", axes, sums.__getitem__, Role.COLUMNS, whole=True)
+        filters = operands.read("filters")
 
         def term(index: Index) -> Expr:
             channel = index["h"] * self.depth + index["d"]

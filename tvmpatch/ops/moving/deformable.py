@@ -76,8 +76,9 @@ class DeformableAttention(_Layer, name="deformable_attention"):
 
     def _shapes(self, operands: Operands) -> list[list[Expr]]:
         if self.shapes:
-            return [[*map(long, shape)] for shape in self.shapes]
-        table, levels = operands.inputs["shapes"], range(len(self.counts))
+            return [list(map(long, shape)) for shape in self.shapes]
+        table = operands.inputs["shapes"]
+        levels = range(len(self.counts))
         return [[table[{"l": level, "j": j, "h": 0}].astype("int64") for j in range(2)] for level in levels]
 
     def _too_long(self, operands: Operands) -> list[Expr]:
@@ -111,7 +112,7 @@ class DeformableAttention(_Layer, name="deformable_attention"):
 
     def pixel_index(self, operands: Operands, index: Index, positions: list[Expr]) -> Index:
         areas = [height * width for height, width in self._shapes(operands)]
-        start = self._of_level(index, [*itertools.accumulate(areas[:-1], initial=long(0))])
+        start = self._of_level(index, list(itertools.accumulate(areas[:-1], initial=long(0))))
         pixel = start + raveled(positions, [self.extent(operands, index, i) for i in range(2)])
         return {"x0": source(pixel, self.size[0], "replicate")}  # It stays in the image even if the shapes are wrong.
 
@@ -164,7 +165,8 @@ class DeformableColumns(_Layer, name="deformable_columns"):
     window: tuple[tuple[int, int, int, int], ...] = ()
 
     def position(self, operands: Operands, index: Index, i: int, coordinate: Expr) -> Expr:
-        (_, stride, padding, dilation), columns = self.window[i], self.window[1][0]
+        _, stride, padding, dilation = self.window[i]
+        columns = self.window[1][0]
         width = tirx.max(long(self.width), long(1))
         window = index["q"] % width if i else index["q"] // width + self.first_row
         tap = index["k"] % columns if i else index["k"] // columns

@@ -114,7 +114,8 @@ class Points:
     """
 
     def __init__(self, op: Interpolating, operands: Operands) -> None:
-        self.op, self.operands = op, operands
+        self.op = op
+        self.operands = operands
         self.far = (2 * long(op.margin)).astype(op.position_type)
         self.lost = -2 * self.far
         axes = self._axes({})
@@ -169,7 +170,9 @@ class Points:
     def shares(self, name: str, directions: list[str], wanted: str, hides_nan: bool) -> Array:
         """Each pixel's share of a point, differentiated along the `directions`. If one of those is the result that is
         `wanted`, the stage has an axis i, and holds the slopes along it."""
-        op, operands, one = self.op, self.operands, tirx.const(1, self.operands.real)
+        op = self.op
+        operands = self.operands
+        one = tirx.const(1, self.operands.real)
 
         def along(index: Index, i: int, direction: str | None) -> Expr:
             position = self.positions[i][index]
@@ -178,7 +181,8 @@ class Points:
             fraction = (position - tirx.floor(position)).astype(operands.real)
             if direction is None:
                 return tirx.Select(index[f"u{i}"] > 0, fraction, one - fraction)
-            gain, component = op.gain(operands, index, i).astype(operands.real), op.component(i)
+            gain = op.gain(operands, index, i).astype(operands.real)
+            component = op.component(i)
             slope = tirx.Select(fraction <= one, tirx.Select(index[f"u{i}"] > 0, gain, -gain), fraction)
             if direction == wanted:
                 return slope * tirx.Select(tirx.all(index["i"] >= component, index["i"] <= component), one, one - one)
@@ -186,11 +190,11 @@ class Points:
 
         def share(index: Index) -> Expr:
             """A share is linear along each axis, so no two directions act on the same one."""
-            ways = (dict(zip(axes, directions)) for axes in itertools.permutations(range(op.rank), len(directions)))
-            terms = [
-                math.prod([along(index, i, way.get(i)) for i in range(1, op.rank)], start=along(index, 0, way.get(0)))
-                for way in ways
-            ]
+            terms = []
+            for axes in itertools.permutations(range(op.rank), len(directions)):
+                direction_on = dict(zip(axes, directions))
+                first, *others = (along(index, i, direction_on.get(i)) for i in range(op.rank))
+                terms.append(math.prod(others, start=first))
             return functools.reduce(tirx.Add, terms) if terms else tirx.abs(one - one)
 
         slopes = {"i": op.places[0].axes["i"]} if wanted in directions else {}

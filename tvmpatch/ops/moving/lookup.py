@@ -120,7 +120,8 @@ class Lookup(Interpolating, name="lookup"):
         """The stages are those of `Points` and the `shares`; then `dots` at the taps, or for an image's gradient the
         taps' `weights`."""
         points = Points(self, operands)
-        shares, taps = points.own_shares(), {**self.levels_axis, **self.taps}
+        shares = points.own_shares()
+        taps = {**self.levels_axis, **self.taps}
         window = points.window(taps, lambda index, i: self.offset(i, index[f"t{i}"]))
         if self.result in self.images:
             weights = stage("weights", operands.per_query(window.taps), self._weights(operands, shares))
@@ -164,7 +165,7 @@ class Lookup(Interpolating, name="lookup"):
             """The cost of which this tap is that corner."""
             gaps = [index[f"t{i}"] - index[f"u{i}"] for i in range(len(self.size))]
             at = {name: gap // hop for name, gap, hop in zip(self.counts, gaps, self.hops)}
-            exists = [*map(within, at.values(), self.counts.values())]
+            exists = list(map(within, at.values(), self.counts.values()))
             exists += [gap % hop <= 0 for gap, hop in zip(gaps, self.hops) if hop > 1]
             return when(exists, shares[index] * costs(index | at))
 

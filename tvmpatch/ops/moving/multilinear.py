@@ -110,7 +110,7 @@ class Multilinear(Op):
     def copies_in_vain(self) -> bool:
         """Whether moving an image's channels last would take longer than all the reads of it."""
         images = [each for each in self.slots if "x0" in each.axes]
-        if all([*each.axes][-1] == "c" for each in images):
+        if all(list(each.axes)[-1] == "c" for each in images):
             return False
         if not all(type(dim) is int for dim in (self.points, *self.size)):
             return self.few_points

@@ -43,16 +43,15 @@ class Operands:
     """
 
     def __init__(self, op: Any, channels_inner: bool = False, planes: bool = False, flat: bool = False) -> None:
-        self.op, self.channels_inner, self.planes, self.flat, self.real = (
-            op,
-            channels_inner,
-            planes,
-            flat,
-            real_type(op.dtype),
-        )
+        self.op = op
+        self.channels_inner = channels_inner
+        self.planes = planes
+        self.flat = flat
+        self.real = real_type(op.dtype)
         self.buffers = {buffer.name: _flattened(buffer) if flat else buffer for buffer in (*op.inputs, *op.results)}
         self.inputs = {buffer.name: op.placeholder(self.buffers[buffer.name]) for buffer in op.inputs}
-        self.output, self.queries = self.buffers[op.output.name], op.points
+        self.output = self.buffers[op.output.name]
+        self.queries = op.points
         self.is_second_pass = False
         self._read: dict[str, Term] = {}
 
@@ -61,7 +60,8 @@ class Operands:
         passes."""
         other = copy.copy(self)
         images = (name for name in self.inputs if "x0" in self.buffers[name].axes)
-        other.is_second_pass, other._read = True, {name: self.read(name) for name in images}
+        other.is_second_pass = True
+        other._read = {name: self.read(name) for name in images}
         return other
 
     def stage(self, name: str, axes: dict[str, Dim], element: Term, role: Role, **attributes: Any) -> Array:
@@ -83,7 +83,7 @@ class Operands:
 
         if self.planes and "x0" in buffer.axes:
             return stage(f"{name}_plane", by_group(buffer.axes), element, Role.HEAD_COPY, of=name).__getitem__
-        if not self.channels_inner or "c" not in buffer.axes or [*buffer.axes][-1] == "c":
+        if not self.channels_inner or "c" not in buffer.axes or list(buffer.axes)[-1] == "c":
             return element
         return self.stage(
             f"{name}_rows", _last(buffer.axes, "c"), element, Role.CHANNELS_LAST_COPY, of=name
@@ -112,8 +112,11 @@ class Operands:
 
     def dots(self, name: str, own: str, image: str, window: Window) -> Term:
         """The dot products of a query's channels with each tap's. They are 0 where the tap does not count."""
-        first, second, channels = self.read(own), self.read(image), {"c": self.op.channels}
-        axes, last = self.per_query(window.taps), window.rank - 1
+        first = self.read(own)
+        second = self.read(image)
+        channels = {"c": self.op.channels}
+        axes = self.per_query(window.taps)
+        last = window.rank - 1
 
         def unskipped(index: Index) -> Expr:
             return first(index) * when(window.conditions(index), second(window.pixel(index)))
@@ -158,7 +161,8 @@ class Operands:
         over = {key: extent for key, extent in window.taps.items() if key not in axes}
 
         def term(index: Index) -> Expr:
-            conditions, value = window.conditions(index), values(window.pixel(index))
+            conditions = window.conditions(index)
+            value = values(window.pixel(index))
             if self.flat:
                 return when(conditions, weight(index)) * when(conditions, value)
             return when(conditions, weight(index) * value)
@@ -168,8 +172,12 @@ class Operands:
     def scatter(self, weight: Term, values: Term, window: Window) -> Array:
         """The first result, which is an image."""
         result = self.output
-        axes = by_group(result.axes) if self.planes else _last(result.axes, "c") if self.channels_inner else result.axes
-        if result.dtype == self.real and [*axes] == [*result.axes]:
+        axes = result.axes
+        if self.planes:
+            axes = by_group(axes)
+        elif self.channels_inner:
+            axes = _last(axes, "c")
+        if result.dtype == self.real and list(axes) == list(result.axes):
             return self.scattered(result.name, axes, weight, values, window)
         return self.out(self.scattered("sums", axes, weight, values, window).__getitem__)
 

@@ -24,14 +24,14 @@ class Level(NamedTuple):
 def levels_of(size: tuple[Dim, ...], count: int) -> list[Level]:
     sizes = [tuple(extent // 2**level for extent in size) for level in range(count)]
     starts = itertools.accumulate(map(math.prod, sizes), initial=0)
-    return [*map(Level, starts, sizes)]
+    return list(map(Level, starts, sizes))
 
 
 def length_of(size: tuple[Dim, ...], count: int) -> Dim:
     """The pixels of all levels."""
-    return (
-        None if any(each is None for each in size) else sum(math.prod(level.size) for level in levels_of(size, count))
-    )
+    if any(extent is None for extent in size):
+        return None
+    return sum(math.prod(level.size) for level in levels_of(size, count))
 
 
 class Pyramid(Op, name="pyramid"):
@@ -51,7 +51,8 @@ class Pyramid(Op, name="pyramid"):
     def _buffers(self) -> list[Buffer]:
         pixels = {f"x{i}": extent for i, extent in enumerate(self.size)}
         image = Buffer("image", self.dtype, {"n": self.batch, "c": self.channels, "r": self.rows, **pixels})
-        channels, length = {"c": self.channels}, {"p": length_of(self.size, self.levels)}
+        channels = {"c": self.channels}
+        length = {"p": length_of(self.size, self.levels)}
         inner = length | channels if self.channels_last else channels | length
         pyramid = Buffer("pyramid", real_type(self.dtype), {"n": self.batch, "r": self.rows, **inner})
         return [pyramid, image] if self.adjoint else [image, pyramid]
@@ -86,7 +87,8 @@ class Pyramid(Op, name="pyramid"):
         return super().to_onnx() if self.adjoint else [layers.pyramid(self, *inputs)]
 
     def define(self, *words: Any) -> list[Array]:
-        given, real = placeholder(self.inputs[0]), real_type(self.dtype)
+        given = placeholder(self.inputs[0])
+        real = real_type(self.dtype)
 
         def read(index: Index) -> Expr:
             return widen(given[index], self.inputs[0].dtype, real) * tirx.const(self.scale, real)
@@ -96,7 +98,9 @@ class Pyramid(Op, name="pyramid"):
 
     def _pooled(self, image: Term) -> Term:
         """An element of the pyramid. Each level but the first has a stage, `levelI`."""
-        levels, readers, rank = levels_of(self.size, self.levels), [image], len(self.size)
+        levels = levels_of(self.size, self.levels)
+        readers = [image]
+        rank = len(self.size)
         share = tirx.const(0.5**rank, real_type(self.dtype))  # It comes first, as the sum could overflow.
 
         def term(finer: Term, index: Index) -> Expr:
@@ -109,7 +113,8 @@ class Pyramid(Op, name="pyramid"):
             readers.append(means.__getitem__)
 
         def of_level(index: Index, level: Level, read: Term) -> Expr:
-            pixel, width = index["p"] - level.start, tirx.max(long(level.size[-1]), long(1))
+            pixel = index["p"] - level.start
+            width = tirx.max(long(level.size[-1]), long(1))
             return read(index | ({"x0": pixel} if rank == 1 else {"x0": pixel // width, "x1": pixel % width}))
 
         def element(index: Index) -> Expr:
@@ -127,5 +132,5 @@ class Pyramid(Op, name="pyramid"):
             mean = pyramid(index | {"p": raveled(block, level.size) + level.start})
             return when([x < long(extent) for x, extent in zip(block, level.size)], share * mean)
 
-        levels = [*enumerate(levels_of(self.size, self.levels))]
+        levels = list(enumerate(levels_of(self.size, self.levels)))
         return lambda index: functools.reduce(tirx.Add, (of_level(index, *each) for each in levels))

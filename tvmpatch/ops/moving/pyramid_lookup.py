@@ -122,7 +122,8 @@ class PyramidLookup(_InPyramid, name="pyramid_lookup"):
 
     @property
     def slots(self) -> list[Buffer]:
-        real, is_dynamic = real_type(self.dtype), self.pyramids is None or self.length is None
+        real = real_type(self.dtype)
+        is_dynamic = self.pyramids is None or self.length is None
         return [
             self.costs,
             Buffer("a", real, self.channels_at({"q": self.points}, True)),

@@ -122,11 +122,10 @@ class Sample(Interpolating, name="sample"):
         if not operands.flat:  # The scatter then has tasks of its own, which take all the queries in order.
             operands = operands.for_second_pass()
             points = Points(self, operands)
-            shares, window = points.shares("shares", [], "", False), self.window_of(operands, points)
-        dots, slopes = (
-            operands.dots("dots", "values", "image", window),
-            points.shares("slopes", ["out"], "out", False),
-        )
+            shares = points.shares("shares", [], "", False)
+            window = self.window_of(operands, points)
+        dots = operands.dots("dots", "values", "image", window)
+        slopes = points.shares("slopes", ["out"], "out", False)
         d_positions = operands.out(self._interpolated(operands, dots, slopes, self.weighted), -1)
         d_weights = [operands.out(self._interpolated(operands, dots, shares, False), 1)] if self.weighted else []
         return [*d_weights, d_positions, d_image]  # The image comes last, as a later pass may copy its sums.
@@ -142,11 +141,9 @@ class Sample(Interpolating, name="sample"):
         def weighted(index: Index) -> Expr:
             return shares[index] * operands.read("weights")(index) if self.weighted else shares[index]
 
-        return (
-            self._by_corner(operands, "weighted", Role.WEIGHTED_SHARES, weighted)
-            if self.weighted or operands.flat
-            else weighted
-        )
+        if self.weighted or operands.flat:
+            return self._by_corner(operands, "weighted", Role.WEIGHTED_SHARES, weighted)
+        return weighted
 
     def _numbered(self, operands: Operands, window: Window) -> Window:
         """The window, with each tap's pixel worked out once for all its channels. -1 is a tap that does not count."""

@@ -28,16 +28,16 @@ def _attended_levels(op: Any, image: Value, weights: Value, coordinates: Value) 
         yield moving.sample(
             level, pixels.reshape(level.inputs[0].axes), weights.slice("k", tap, count), stack(along, "i", 0)
         )
-        pixel, tap = pixel + math.prod(shape), tap + count
+        pixel = pixel + math.prod(shape)
+        tap = tap + count
 
 
 def deformable_columns(op: Any, image: Value, *others: Value) -> Value:
     *weights, offsets = others
-    queries, width = offsets.count("q", 0, op.points), offsets.size(op.width)
-    windows, taps = (
-        (queries / width + queries.size(op.first_row), queries.apply("Mod", width)),
-        np.divmod(np.arange(op.taps), op.window[1][0]),
-    )
+    queries = offsets.count("q", 0, op.points)
+    width = offsets.size(op.width)
+    windows = (queries / width + queries.size(op.first_row), queries.apply("Mod", width))
+    taps = np.divmod(np.arange(op.taps), op.window[1][0])
     starts = [
         window * stride + window.constant(tap * dilation - padding, ["k"])
         for window, tap, (_, stride, padding, dilation) in zip(windows, taps, op.window)
@@ -48,7 +48,8 @@ def deformable_columns(op: Any, image: Value, *others: Value) -> Value:
 
 
 def pyramid(op: Any, image: Value) -> Value:
-    levels, pooled = [image.cast(real_type(op.dtype)) * op.scale], [f"x{i}" for i in range(len(op.size))]
+    levels = [image.cast(real_type(op.dtype)) * op.scale]
+    pooled = [f"x{i}" for i in range(len(op.size))]
     while len(levels) < op.levels:
         level = levels[-1]
         for name in pooled:
@@ -65,7 +66,8 @@ def pyramid_lookup(op: Any, *inputs: Value) -> Value:
     if has_pairs:
         batch, points = op.batch * op.points, 1
     else:
-        batch, points = op.batch * op.pyramids, op.width if op.rank == 1 else op.points
+        batch = op.batch * op.pyramids
+        points = op.width if op.rank == 1 else op.points
     centres = stack((coordinates.take("i", coordinates.size(op.component(i))) for i in range(op.rank)), "i", 2)
     centres = centres.cast(op.position_type).reshape({"n": batch, "q": points, "i": op.rank})
     whole = features[-1].reshape({"n": batch, "x0": op.length, "g": 1, "c": op.channels})

@@ -17,7 +17,9 @@ LOST = -2 * FAR  # A point that is left out lies here.
 def lookup(op: Any, a: Value, b: Value, centres: Value) -> Value:
     """A line of taps at a time, as the channels under all the windows may be vast."""
     corners, fractions = _between(op, centres)
-    own, rows, (first, *others) = a.cast(real_type(op.dtype)), _rows(op, b), op.taps
+    own = a.cast(real_type(op.dtype))
+    rows = _rows(op, b)
+    first, *others = op.taps
     offsets = [corners[0].constant(op.offset(i, np.arange(n)), [name]) for i, (name, n) in enumerate(op.taps.items())]
 
     def line(tap: int) -> Value:
@@ -38,8 +40,10 @@ def sample(op: Any, image: Value, *others: Value) -> Value:
 
 
 def splat(op: Any, values: Value, *others: Value) -> Value:
-    pixels, values = op.batch * op.groups * math.prod(op.size), values.cast(real_type(op.dtype))
-    sums, flat = values.zeros({"p": pixels + 1, "c": op.channels}), {"p": op.batch * op.groups * op.taps * op.points}
+    pixels = op.batch * op.groups * math.prod(op.size)
+    values = values.cast(real_type(op.dtype))
+    sums = values.zeros({"p": pixels + 1, "c": op.channels})
+    flat = {"p": op.batch * op.groups * op.taps * op.points}
     for places, share in _corners(op, *others):
         terms = (values * share).arrange([*places.axes, "c"]).reshape(flat | {"c": op.channels})
         sums = sums.add_at("p", places.reshape(flat), terms)
@@ -56,11 +60,13 @@ def attention(op: Any, value: Value, query: Value, key: Value) -> Value:
         positions.append(first + first.constant(np.arange(axis.kernel) * axis.dilation, [f"t{i}"]))
         if axis.causal:
             seen.append((positions[-1] > -1) & (positions[-1] < x.value + 1))
-    places, taps = _places(op, positions, ["n", "g", "q", *op.taps]), math.prod(op.taps.values())
+    places = _places(op, positions, ["n", "g", "q", *op.taps])
+    taps = math.prod(op.taps.values())
     keys, values = (_rows(op, each).take("p", places) for each in (key, value))
     scores = (keys * query.cast(keys.dtype)).sum("c") * float(op.scale)
     for condition in seen:
-        scores, values = scores.where(condition, -math.inf), values.where(condition, 0)
+        scores = scores.where(condition, -math.inf)
+        values = values.where(condition, 0)
     flat = {name: scores.axes[name] for name in "ngq"} | {"t": taps}
     return (values * scores.reshape(flat).softmax("t").reshape(scores.axes)).reshape(flat | {"c": op.channels}).sum("t")
 
@@ -89,7 +95,8 @@ def _places(op: Any, positions: Sequence[Value], names: list[str]) -> Value:
     """The rows at those positions, along the axes of those names."""
     like = positions[0]
     pad_mode = getattr(op, "pad_mode", None)
-    place, conditions = like.count("n", 0, op.batch) * op.groups + like.count("g", 0, op.groups), []
+    place = like.count("n", 0, op.batch) * op.groups + like.count("g", 0, op.groups)
+    conditions = []
     for position, size in zip(positions, op.size):
         pixel = source(position, size, "reflect" if pad_mode == "reflect" else "replicate")
         place = place * like.size(size) + pixel
@@ -118,7 +125,8 @@ def _between(op: Any, positions: Value) -> tuple[list[Value], list[Value]]:
 
 def _corners(op: Any, *inputs: Value) -> list[tuple[Value, Value]]:
     """The places and shares of the pixels around each position. The inputs are perhaps weights, and the positions."""
-    (corners, fractions), found = _between(op, inputs[-1]), []
+    corners, fractions = _between(op, inputs[-1])
+    found = []
     for steps in np.ndindex(*[2] * len(op.size)):
         shares = [each if step else each.constant(1) - each for each, step in zip(fractions, steps)]
         places = _places(op, [corner + int(step) for corner, step in zip(corners, steps)], ["n", "g", "k", "q"])

@@ -58,14 +58,18 @@ def source(position: Value, size: Dim, mode: str) -> Value:
 
 def _windows(op: Any, x: Value, i: int) -> Value:
     """Axis xi becomes oi and ki."""
-    axis, taps_first = op.axes[i], op.order.index("k") < op.order.index("o")
-    x, window, tap = x.renamed(f"x{i}", f"o{i}"), f"o{i}", f"k{i}"
+    axis = op.axes[i]
+    taps_first = op.order.index("k") < op.order.index("o")
+    x = x.renamed(f"x{i}", f"o{i}")
+    window = f"o{i}"
+    tap = f"k{i}"
     spatial = [place for place, name in enumerate(x.axes) if name[0] in "xok"]
     if not _by_strides(op, i):
         taps = (x.slice(window, t * axis.dilation, axis.windows, axis.stride) for t in range(axis.kernel))
         last = max(place for place, name in enumerate(x.axes) if name[0] in "xo")
         return stack(taps, tap, spatial[0] if taps_first else last + 1)
-    axes, place = [*x.axes.items()], [*x.axes].index(window)
+    axes = list(x.axes.items())
+    place = list(x.axes).index(window)
     axes[place : place + 1] = (window, axis.windows + _strides(axis) - 1), (tap, axis.stride)
     x = x.over({window: (0, _padded_length(op, i))}).reshape(dict(axes))
     pieces = [x.slice(window, q, axis.windows) for q in range(_strides(axis))] if _strides(axis) > 1 else [x]
@@ -73,14 +77,17 @@ def _windows(op: Any, x: Value, i: int) -> Value:
 
 
 def combine(op: Any, patches: Value, *table: Value) -> Value:
-    integral, mean = DTYPES[op.dtype].integral, op.reduce == "mean"
+    integral = DTYPES[op.dtype].integral
+    mean = op.reduce == "mean"
     if integral and mean and DTYPES[op.dtype].size == 8 and not op.weights:
         raise ValueError(f"ONNX cannot hold reduce='mean' of {op.dtype} exactly")
     exact = "float64" if mean else "int64"
     x = patches.cast(exact if integral and not op.weights else real_type(op.dtype))
     if op.dtype == "bool":
         x = (x > 0).cast(x.dtype)
-    weights = table[0].cast(x.dtype) if table else _taper(op, x) if op.weights else None
+    weights = None
+    if op.weights:
+        weights = table[0].cast(x.dtype) if table else _taper(op, x)
 
     def times(weights: Value) -> Value:
         """A caller's table may hold zeros, whose terms are left out."""
@@ -89,7 +96,8 @@ def combine(op: Any, patches: Value, *table: Value) -> Value:
     if not mean:
         return _summed(op, x if weights is None else times(weights))
     x = x * op.headroom if op.headroom < 1 else x
-    plain, taps = op.replace(pad_mode="zeros"), {"n": 1, "c": 1} | op.layout("ko")
+    plain = op.replace(pad_mode="zeros")
+    taps = {"n": 1, "c": 1} | op.layout("ko")
 
     def overlap(weights: Value) -> Value:
         single = _summed(plain.replace(batch=1, channels=1), x.zeros(taps) + weights)
@@ -127,11 +135,9 @@ def _summed(op: Any, x: Value) -> Value:
         size = [axis.size if known else axis.span for axis in op.axes]
         window = {"strides": [a.stride for a in op.axes], "dilations": [a.dilation for a in op.axes]}
         columns = x.arrange(op.layout("ncko")).reshape({"n": op.batch, "ck": op.volume("ck"), "o": op.volume("o")})
-        axes, window["pads"] = (
-            op.layout("nc") | dict(zip(op.along("x"), size)),
-            [n for side in zip(*pads) for n in side],
-        )
-        x = columns.col2im(axes, size, [*op.along("k").values()], **window)
+        axes = op.layout("nc") | dict(zip(op.along("x"), size))
+        window["pads"] = [n for side in zip(*pads) for n in side]
+        x = columns.col2im(axes, size, list(op.along("k").values()), **window)
         if known:
             return x
     else:
@@ -149,10 +155,14 @@ def _summed(op: Any, x: Value) -> Value:
 
 def overlap_add(x: Value, i: int, axis: Axis) -> Value:
     """Axes oi and ki become xi, over the windows' span or a little more. The taps of one stride go together."""
-    window, tap, count = f"o{i}", f"k{i}", _strides(axis)
-    together, terms = axis.stride if axis.dilation == 1 else 1, []
+    window = f"o{i}"
+    tap = f"k{i}"
+    count = _strides(axis)
+    together = axis.stride if axis.dilation == 1 else 1
+    terms = []
     for first in range(0, axis.kernel, together):
-        (step, phase), taps = divmod(first * axis.dilation, axis.stride), min(together, axis.kernel - first)
+        step, phase = divmod(first * axis.dilation, axis.stride)
+        taps = min(together, axis.kernel - first)
         pads = {window: (step, count - 1 - step), tap: (phase, axis.stride - phase - taps)}
         terms.append((x.slice(tap, first, taps) if taps < axis.kernel else x).pad(pads))
     names = [name for name in x.axes if name != tap]

@@ -15,7 +15,8 @@ def extract(op: Any, image: Value, crops: Value, owners: Value) -> Value:
 def combine(op: Any, sequence: Value, crops: Value, owners: Value) -> Value:
     terms = sequence.cast("int64" if DTYPES[op.dtype].integral else real_type(op.dtype)).arrange(["r", "k0", "k1", "c"])
     taps = {"p": op.rows * op.volume("k")}
-    places, terms = _pixels(op, crops, owners).reshape(taps), terms.reshape(taps | {"c": op.channels})
+    places = _pixels(op, crops, owners).reshape(taps)
+    terms = terms.reshape(taps | {"c": op.channels})
     sums = terms.zeros({"p": op.volume("nx") + 1, "c": op.channels}).add_at("p", places, terms)
     return sums.slice("p", 0, op.volume("nx")).reshape(op.layout("nxc"))
 
@@ -24,7 +25,9 @@ def _pixels(op: Any, crops: Value, owners: Value) -> Value:
     """The padding is one past the last."""
     own = crops.take("image", owners)
     first, height, width, _, across, top, left = (own.take("field", own.size(i)) for i in range(crops.axes["field"]))
-    number, pixel, inside = own.count("r", 0, op.rows) - first, owners, []
+    number = own.count("r", 0, op.rows) - first
+    pixel = owners
+    inside = []
     places = zip(op.axes, (number / across, number.apply("Mod", across)), (top, left), (height, width))
     for i, (axis, window, before, size) in enumerate(places):
         position = window * axis.stride - before + own.count(f"k{i}", 0, axis.kernel)

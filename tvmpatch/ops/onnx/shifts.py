@@ -33,7 +33,8 @@ def cost_volume(op: Any, a: Value, b: Value) -> Value:
 def aggregate(op: Any, weights: Value, values: Value, *centre: Value) -> Value:
     if op.fill:
         raise ValueError("ONNX cannot hold the gradient of a cost volume with fill")
-    spread, image = _spread(op, weights.cast(real_type(op.dtype))), [(0, axis.size) for axis in op.axes]
+    spread = _spread(op, weights.cast(real_type(op.dtype)))
+    image = [(0, axis.size) for axis in op.axes]
     values, *own = (_grouped(op, each) for each in (values, *centre))
 
     def at(padded: Value, moves: Iterable[int]) -> Value:

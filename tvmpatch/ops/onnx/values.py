@@ -32,6 +32,8 @@ class Graph(Protocol):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Value:
+    """A value in an ONNX graph, whose axes have names. Its operators add nodes, and broadcast by those names."""
+
     graph: Graph
     handle: Any
     dtype: str
@@ -43,10 +45,10 @@ class Value:
         """Lists among the `others` are sizes."""
         inputs = [self.graph.sizes(each) if type(each) is list else each.handle for each in (self, *others)]
         dtype = dtype or self.dtype
-        return Value(self.graph, self.graph.node(kind, inputs, dtype, [*axes.values()], **attributes), dtype, axes)
+        return Value(self.graph, self.graph.node(kind, inputs, dtype, list(axes.values()), **attributes), dtype, axes)
 
     def _number(self, name: str) -> int:
-        return [*self.axes].index(name)
+        return list(self.axes).index(name)
 
     def constant(self, values: Any, names: Iterable[str] = ()) -> "Value":
         """A constant in the same graph, and of the same type."""
@@ -62,7 +64,9 @@ class Value:
 
     def zeros(self, axes: dict[str, Dim]) -> "Value":
         """Exporters leave this to the runtime, where they would store any other constant."""
-        made = self.graph.node("ConstantOfShape", [self.graph.sizes([*axes.values()])], "float32", [*axes.values()])
+        made = self.graph.node(
+            "ConstantOfShape", [self.graph.sizes(list(axes.values()))], "float32", list(axes.values())
+        )
         return Value(self.graph, made, "float32", axes).cast(self.dtype)
 
     def cast(self, dtype: str) -> "Value":
@@ -72,14 +76,15 @@ class Value:
         return dataclasses.replace(self, axes={new if name == old else name: n for name, n in self.axes.items()})
 
     def reshape(self, axes: dict[str, Dim]) -> "Value":
-        return self._node("Reshape", axes, [*axes.values()])
+        return self._node("Reshape", axes, list(axes.values()))
 
     def arrange(self, names: Iterable[str]) -> "Value":
         """The axes in that order. Those that it lacks have one element."""
-        axes, result = {name: self.axes.get(name, 1) for name in names}, self
+        axes = {name: self.axes.get(name, 1) for name in names}
+        result = self
         own = [name for name in axes if name in self.axes]
-        if own != [*self.axes]:
-            result = self._node("Transpose", {name: axes[name] for name in own}, perm=[*map(self._number, own)])
+        if own != list(self.axes):
+            result = self._node("Transpose", {name: axes[name] for name in own}, perm=list(map(self._number, own)))
         new = [i for i, name in enumerate(axes) if name not in self.axes]
         return result._node("Unsqueeze", axes, new) if new else result
 
@@ -143,7 +148,7 @@ class Value:
         return condition.apply("Where", self, otherwise, dtype=self.dtype)
 
     def expand(self, axes: dict[str, Dim]) -> "Value":
-        return self.arrange(axes)._node("Expand", axes, [*axes.values()])
+        return self.arrange(axes)._node("Expand", axes, list(axes.values()))
 
     def sum(self, name: str) -> "Value":
         axes = {key: extent for key, extent in self.axes.items() if key != name}
@@ -154,7 +159,7 @@ class Value:
 
     def take(self, name: str, places: "Value") -> "Value":
         """The axes of `places` replace that one."""
-        axes = [*self.axes.items()]
+        axes = list(self.axes.items())
         axes[self._number(name) : self._number(name) + 1] = places.axes.items()
         return self._node("Gather", dict(axes), places, axis=self._number(name))
 
@@ -169,12 +174,13 @@ class Value:
 
 
 def join(values: Sequence[Value], name: str) -> Value:
-    first, axes = values[0], values[0].axes | {name: sum(each.axes[name] for each in values)}
+    first = values[0]
+    axes = values[0].axes | {name: sum(each.axes[name] for each in values)}
     return first._node("Concat", axes, *values[1:], axis=first._number(name)) if len(values) > 1 else first
 
 
 def stack(values: Iterable[Value], name: str, place: int) -> Value:
-    return join([each.arrange([*[*each.axes][:place], name, *[*each.axes][place:]]) for each in values], name)
+    return join([each.arrange([*list(each.axes)[:place], name, *list(each.axes)[place:]]) for each in values], name)
 
 
 def total(values: Iterable[Value]) -> Value:

@@ -20,7 +20,8 @@ def widen(value: Expr, dtype: str, to: str) -> Expr:
 
 def narrow(value: Expr, dtype: str) -> Expr:
     """A number as an element of a `dtype` array, rounded half to even."""
-    info, source = DTYPES[dtype], str(value.ty.dtype)
+    info = DTYPES[dtype]
+    source = str(value.ty.dtype)
     if dtype == "bfloat16":
         word = tirx.reinterpret("uint32", value)
         rounded = (word + _u32(0x7FFF) + ((word >> _u32(16)) & _u32(1))) >> _u32(16)
@@ -59,7 +60,8 @@ def decay(x: Expr) -> Expr:
         return tirx.exp(x)
     power = tirx.nearbyint(x * _f32(1 / math.log(2)))
     short = 355 / 512  # The multiples of this part of log(2) are exact.
-    rest, series = x - power * _f32(short) - power * _f32(math.log(2) - short), _f32(1 / math.factorial(7))
+    rest = x - power * _f32(short) - power * _f32(math.log(2) - short)
+    series = _f32(1 / math.factorial(7))
     for order in reversed(range(7)):
         series = series * rest + _f32(1 / math.factorial(order))
     # Adding 2**23 puts a whole number in the last bits, from where it moves into the exponent.

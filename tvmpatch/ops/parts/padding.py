@@ -1,4 +1,9 @@
-"""Padding that repeats the image: which element a position holds, and which positions hold an element."""
+"""The padding modes that repeat the image: "replicate", "reflect" and "circular".
+
+An *element* is an index into the image along one axis. A *position* is the same, but may lie in the padding, below 0 or
+past the end. `source` tells which element a position holds. `copy` tells which positions hold an element, as the
+adjoint must sum them.
+"""
 
 from collections.abc import Callable
 
@@ -16,8 +21,10 @@ def source(position: Expr, size: Dim, mode: str) -> Expr:
 
 
 def repeated(position: Expr, axis: Axis, mode: str, read: Callable[[Expr], Expr]) -> Expr:
-    """`read(source(...))` by cases, in each of which neighbouring positions read neighbouring elements, or one."""
-    size, last = long(axis.size), long(axis.size) - 1
+    """The same as `read(source(position, ...))`, but by cases. In each case neighbouring positions read neighbouring
+    elements, or the same one, so that a vector needs no gather."""
+    size = long(axis.size)
+    last = long(axis.size) - 1
     sides = {"reflect": (-position, 2 * last - position), "circular": (position + size, position - size)}
     before, after = map(read, sides.get(mode, (long(0), last)))
     value = when([position < 0], before, when([position > last], after, read(position)))
@@ -31,18 +38,24 @@ def repeated(position: Expr, axis: Axis, mode: str, read: Callable[[Expr], Expr]
 
 
 def unpadded(padded: Array, i: int, axis: Axis, mode: str) -> Array:
-    """The adjoint of the padding along axis `i`. The stages are the reduction `borderI`, of the copies that only
-    elements near an end have, and `unpaddedI`."""
-    name, size, before = f"x{i}", long(axis.size), long(axis.before)
+    """The adjoint of the padding along axis `i`: each element is the sum of its own position and of its copies.
+
+    The reduction `borderI` sums the copies, which only elements near an end have. `unpaddedI` adds the two.
+    """
+    name = f"x{i}"
+    size = long(axis.size)
+    before = long(axis.before)
     copies, mirrors = copy_counts(axis, mode)
 
     def of_an_end(index: Index) -> Expr:
+        """With "replicate", the counter runs over all the padding, and only the two ends have copies."""
         x, first = index[name], index[f"m{i}"] < before
         position = index[f"m{i}"] + tirx.min(tirx.max(index[f"m{i}"] - before + 1, long(0)), long(1)) * size
         own = tirx.any(tirx.all(first, x <= 0), tirx.all(tirx.Not(first), x >= size - 1))
         return when([has_copies(axis, mode, x), own, position < long(axis.span)], padded[index | {name: position}])
 
     def of_a_period(index: Index) -> Expr:
+        """With the other modes, the counter runs over the periods of the repeated image."""
         x, number, terms = index[name], index[f"m{i}"], []
         for mirrored in range(mirrors):
             position, exists = copy(axis, mode, x, number, long(mirrored))
@@ -70,12 +83,13 @@ def has_copies(axis: Axis, mode: str, x: Expr) -> Expr:
 
 
 def _period(size: Dim, mode: str) -> Expr:
-    """Visibly positive, as TVM fails to lower nested divisions by a size of unknown sign."""
+    """The padded image repeats after so many positions. The `max` shows TVM that this is positive, as it fails to lower
+    nested divisions by a size of unknown sign."""
     return tirx.max(long(size if mode == "circular" else 2 * (size - 1)), long(1))
 
 
 def copy_counts(axis: Axis, mode: str) -> tuple[Dim, int]:
-    """The extents of `copy`'s two numbers."""
+    """How many values `copy` takes for `number`, and for `mirrored`."""
     size, end = long(axis.size), long(axis.span - axis.before)
     if mode == "replicate":
         return axis.before + 1 + tirx.max(end - size, long(0)), 1
@@ -96,4 +110,5 @@ def copy(axis: Axis, mode: str, x: Expr, number: Expr, mirrored: Expr) -> tuple[
 
 
 def _first_period(axis: Axis, mode: str) -> Expr:
+    """The image itself starts period 0, so those in the padding before it have negative numbers."""
     return -((long(axis.before) + long(axis.size) - 1) // _period(axis.size, mode))

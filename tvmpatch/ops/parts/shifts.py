@@ -20,7 +20,8 @@ def padded(
 ) -> Array:
     """`image` by group and in the type of the sums, over a (start, length) per axis. It is zero outside, and if
     `windowed`, also where no window reads it."""
-    per_group, real = op.channels // op.groups, real_type(op.dtype)
+    per_group = op.channels // op.groups
+    real = real_type(op.dtype)
     axes = {"n": op.batch, "g": op.groups, "c": per_group} | {f"x{i}": length for i, (_, length) in enumerate(ranges)}
 
     def element(index: Index) -> Expr:

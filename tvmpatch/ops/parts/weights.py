@@ -65,7 +65,8 @@ def of_a_mean(op: Patches, weights: Weights, axes: dict[str, Dim]) -> tuple[Term
             for i, each in enumerate(weights.factors)
         ]
         return weights, Weights([], [line.__getitem__ for line in lines])
-    raw, real = gathered("raw", op, axes, weights, role=Role.RAW_OVERLAP), real_type(op.dtype)
+    raw = gathered("raw", op, axes, weights, role=Role.RAW_OVERLAP)
+    real = real_type(op.dtype)
     zero, one, tiny = (tirx.const(value, real) for value in (0, 1, float(np.finfo(real).tiny)))
 
     def reciprocal(index: Index) -> Expr:

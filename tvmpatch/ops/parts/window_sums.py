@@ -25,7 +25,8 @@ def window_sums(source: Array, axes: Sequence[Axis]) -> Array:
     """The sum of each window of `source`, whose axes xi span the windows. Stages, for each axis that has windows:
     perhaps `blocksI`, and `boxI`. Each holds a reduction, such as `boxI_sums`."""
     for i, axis in enumerate(axes):
-        taps, block = source, _block(axis)
+        taps = source
+        block = _block(axis)
         if block > 1:
             blocks = Axis(0, axis.span - (block - 1) * axis.dilation, 0, block, 1, axis.dilation)
             source = _along(f"blocks{i}", Role.BLOCK_SUMS, i, blocks, taps, taps, ())

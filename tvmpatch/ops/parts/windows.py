@@ -50,13 +50,16 @@ def block_of(axis: Axis) -> int:
 def _by_window(axis: Axis, i: int) -> tuple[dict[str, Dim], Callable[[Expr, Index], Reader]]:
     """As `_readers`, but the reduction goes over the windows that meet a position's block. Most miss the position, but
     at each step the block reads neighbouring taps of one window."""
-    block, shift, phase = block_of(axis), axis.before // axis.stride, axis.before % axis.stride
+    block = block_of(axis)
+    shift = axis.before // axis.stride
+    phase = axis.before % axis.stride
     back = (axis.kernel - 1 - (phase if isinstance(phase, int) else 0)) // axis.stride
     ahead = (block - 1 + (phase if isinstance(phase, int) else axis.stride - 1)) // axis.stride
 
     def reader(x: Expr, index: Index) -> Reader:
         step = index[f"j{i}"] - back
-        tap, window = x % block + phase - step * axis.stride, x // block * (block // axis.stride) + shift + step
+        tap = x % block + phase - step * axis.stride
+        window = x // block * (block // axis.stride) + shift + step
         return tap, window, [within(window, axis.windows), within(tap, axis.kernel)]
 
     return {f"j{i}": back + ahead + 1}, reader

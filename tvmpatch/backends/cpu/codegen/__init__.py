@@ -37,7 +37,8 @@ EXPORTED {entry} {{
 
 def emit(kernel: Op, target: Target, scheduled: Scheduled, stem: Path) -> list[Path]:
     """Write an object file, and the C source of its entry point, which is named like `stem`."""
-    symbol, signature = stem.name, Signature.of(kernel)
+    symbol = stem.name
+    signature = Signature.of(kernel)
     generate(scheduled(), target, f"{symbol}_body").write_to_file(f"{stem}_body.o")
     source = ENTRY.format(
         body=signature.declare(f"{symbol}_body"),

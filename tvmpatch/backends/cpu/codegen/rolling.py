@@ -35,8 +35,10 @@ def wrap_rows(body: tirx.Stmt) -> tirx.Stmt:
 def in_runs(loop: tirx.For) -> tirx.Stmt:
     """A nest of tasks that rolls, as a parallel loop over runs of them, each with one ring."""
     run, task, begin, runs = (tirx.Var(name, "int64") for name in ("run", "task", "begin", "runs"))
-    down, (tasks, bindings, body) = nest(loop)[0][-1], merge(loop, task)
-    advance, height = Rolls.of(down).rows, int(find_loop(body, Ring).extent)
+    down = nest(loop)[0][-1]
+    tasks, bindings, body = merge(loop, task)
+    advance = Rolls.of(down).rows
+    height = int(find_loop(body, Ring).extent)
 
     def new_rows(rows: tirx.For) -> tirx.Stmt:
         kept = tirx.Select(tirx.all(task > begin, down.loop_var > 0), integer(height - advance), integer(0))

@@ -18,7 +18,8 @@ def skew(body: tirx.Stmt) -> tirx.Stmt:
 
 
 def _in_phases(loop: tirx.For) -> tirx.Stmt:
-    gap, phase = Phases.of(loop).gap, tirx.Var("phase", "int64")
+    gap = Phases.of(loop).gap
+    phase = tirx.Var("phase", "int64")
 
     def of_one_phase(rows: tirx.For) -> tirx.Stmt:
         row = tirx.Var("row", "int64")
@@ -34,7 +35,10 @@ def _in_phases(loop: tirx.For) -> tirx.Stmt:
 
 
 def _skewed(shifts: tirx.For) -> tirx.Stmt:
-    rising, count, rows = Skew.of(shifts).rising, int(shifts.extent), int(find_loop(shifts, TileRows).extent)
+    """The first steps, in which some rows have wrapped around, are written out. The others are a loop."""
+    rising = Skew.of(shifts).rising
+    count = int(shifts.extent)
+    rows = int(find_loop(shifts, TileRows).extent)
     step = tirx.Var("step", "int64")
 
     def row(loop: tirx.For, i: int, shift: Any) -> tirx.Stmt:
@@ -47,6 +51,8 @@ def _skewed(shifts: tirx.For) -> tirx.Stmt:
 
         return rewrite_loops(shifts.body, TileRows, unrolled)
 
-    wrapping = [at([integer((first - i) % count) for i in range(rows)]) for first in range(rows - 1)]
+    wrapping = []
+    for first in range(rows - 1):
+        wrapping.append(at([integer((first - i) % count) for i in range(rows)]))
     steady = serial(step, count - len(wrapping), at([step + len(wrapping) - i for i in range(rows)]))
     return sequence(*wrapping, steady)

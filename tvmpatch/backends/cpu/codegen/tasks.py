@@ -32,8 +32,10 @@ def portioned(node: tirx.Stmt, parameters: Sequence[tirx.Var]) -> list[tirx.Stmt
     loop = find_loop(node, Portions)
     if loop is None:
         return [node]
-    asked, extent = Portions.of(loop), find_loop(loop, Portion).extent
-    elements, others = product(asked.elements, parameters), product(asked.others, parameters)
+    asked = Portions.of(loop)
+    extent = find_loop(loop, Portion).extent
+    elements = product(asked.elements, parameters)
+    others = product(asked.others, parameters)
     for_threads = tirx.min(ceiling(threads() * SLOTS, others), tirx.truncdiv(elements, LEAST))
     wanted = tirx.max(for_threads, ceiling(elements, integer(asked.room)))
     task, length, count = (tirx.Var(name, "int64") for name in ("portion", "length", "portions"))

@@ -20,6 +20,7 @@ def transpose(body: tirx.Stmt) -> tirx.Stmt:
 
 
 def _through_registers(outermost: tirx.For) -> tirx.Stmt:
+    """Split a nest in two. The first collects the values in `held`, and the second stores them by vectors."""
     loops, conditions, node = [], [], outermost
     while not isinstance(node, tirx.BufferStore):
         if isinstance(node, tirx.For):

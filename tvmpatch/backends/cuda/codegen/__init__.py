@@ -27,7 +27,8 @@ def target_from(options: dict[str, Any]) -> Target:
 
 def emit(kernel: Op, target: Target, scheduled: Scheduled, stem: Path) -> list[Path]:
     """Write a source file whose entry point is named like `stem`."""
-    lowered, compiler = variants(kernel, target, scheduled), nvrtc.find(target)
+    lowered = variants(kernel, target, scheduled)
+    compiler = nvrtc.find(target)
     image = host.Image(compiler.compile(_source(lowered, target), target), target, compiler.major, compiler.minor)
     stem.with_suffix(".c").write_text(host.source(kernel, lowered, image, stem.name))
     return [stem.with_suffix(".c")]

@@ -33,6 +33,8 @@ OPERATIONS: dict[type, Callable[..., Any]] = {
 
 
 class Layout(NamedTuple):
+    """Where a tile's elements lie in shared memory."""
+
     shape: tuple[int, ...]
     axis: int  # This axis is stored as its remainder by `phases`, and then its quotient.
     phases: int
@@ -118,8 +120,10 @@ def _evaluate(index: Any, values: dict[int, Any]) -> Any:
 
 def best(body: tirx.Stmt, tile: Any, shape: tuple[int, ...], room: int) -> Layout:
     """It may take `room` bytes more than the tile's elements."""
-    warps, size = [*_warps(body, tile)], tile.dtype.bits // 8
-    indices, nbytes = np.concatenate(warps, 1), math.prod(shape) * size
+    warps = list(_warps(body, tile))
+    size = tile.dtype.bits // 8
+    indices = np.concatenate(warps, 1)
+    nbytes = math.prod(shape) * size
     most = nbytes + min(nbytes // 2 + 256, max(room, 0))
 
     def cost(layout: Layout) -> float:
@@ -127,7 +131,7 @@ def best(body: tirx.Stmt, tile: Any, shape: tuple[int, ...], room: int) -> Layou
 
     def with_gaps(layout: Layout) -> Layout:
         axes = [i for i, (a, b) in enumerate(zip(layout.strides, layout.strides[1:-1])) if a > b]
-        for axis in [*reversed(axes)] * 2:
+        for axis in list(reversed(axes)) * 2:
             if cost(layout) > 1:
                 gaps = range(0, BANKS * max(4 // size, 1), max(4 // size, 1))
                 tried = (layout._replace(gaps=(*layout.gaps[:axis], gap, *layout.gaps[axis + 1 :])) for gap in gaps)

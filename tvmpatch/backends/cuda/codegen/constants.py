@@ -14,11 +14,9 @@ def exactly(body: tirx.Stmt) -> tirx.Stmt:
 
 
 def _folded(call: Any) -> Any:
-    return (
-        _bits(call.args[0], str(call.ty.dtype))
-        if call.op.name.endswith("reinterpret") and isinstance(call.args[0], tirx.FloatImm)
-        else call
-    )
+    if call.op.name.endswith("reinterpret") and isinstance(call.args[0], tirx.FloatImm):
+        return _bits(call.args[0], str(call.ty.dtype))
+    return call
 
 
 def _by_bits(number: tirx.FloatImm) -> Any:

@@ -22,6 +22,8 @@ MOST_IN_FLIGHT = 32  # Each load in flight takes a register.
 
 
 class Launch(NamedTuple):
+    """One GPU kernel with the size of its grid."""
+
     function: tirx.PrimFunc
     blocks: Any  # This is an expression of the dynamic sizes.
     threads: int
@@ -41,57 +43,75 @@ def into_passes(function: tirx.PrimFunc) -> tuple[list[tirx.PrimFunc], list[Any]
     declarations = [each for each in statements if isinstance(each, tirx.DeclBuffer)]
     declarations += [tirx.DeclBuffer(buffer, data=pointer) for buffer, pointer in zip(scratch, pointers)]
     loops = [each for each in statements if isinstance(each, tirx.For)]
-    return [
-        tirx.PrimFunc([*function.params, *pointers], tirx.SeqStmt([*declarations, loop])) for loop in loops
-    ], scratch
+    parameters = [*function.params, *pointers]
+    passes = [tirx.PrimFunc(parameters, tirx.SeqStmt([*declarations, loop])) for loop in loops]
+    return passes, scratch
 
 
 def on_grid(function: tirx.PrimFunc) -> Launch:
+    """Replace a function's parallel loops by the numbers of the block and the thread."""
     *declarations, loop = function.body.seq
     block, thread = tirx.Var("block", "int64"), tirx.Var("thread", "int64")
     if ThreadEach.marks(loop):
-        count = ThreadEach.of(loop).threads
-        tasks, body = _task(loop, block * count + thread)
-        blocks, body = (tasks + (count - 1)) // count, loads_first([body]) if InFlight.marks(loop) else body
+        threads = ThreadEach.of(loop).threads
+        tasks, body = _task(loop, block * threads + thread)
+        blocks = (tasks + (threads - 1)) // threads
+        if InFlight.marks(loop):
+            body = loads_first([body])
     else:
-        count = BlockEach.of(loop).threads
+        threads = BlockEach.of(loop).threads
         blocks, bindings, body = merge(loop, block)
         body = tvm_ffi.structural_map(body, (tirx.AttrStmt, lambda bound: _unbound(bound, thread)))
-        body = sequence(
-            *bindings, rewrite_loops(body, Tasks, lambda inner: _shared_out(inner, thread, count, Lean.marks(loop)))
-        )
-    for axis in (grid_axis(thread, "threadIdx.x", count), grid_axis(block, "blockIdx.x", blocks)):
+        body = rewrite_loops(body, Tasks, lambda inner: _shared_out(inner, thread, threads, Lean.marks(loop)))
+        body = sequence(*bindings, body)
+    for axis in (grid_axis(thread, "threadIdx.x", threads), grid_axis(block, "blockIdx.x", blocks)):
         body = tirx.AttrStmt(axis, "thread_extent", axis.dom.extent, body)
-    return Launch(function.with_body(tirx.stmt_seq(*declarations, body)), blocks, count, lean.resident(loop, count))
+    function = function.with_body(tirx.stmt_seq(*declarations, body))
+    return Launch(function, blocks, threads, lean.resident(loop, threads))
 
 
 def _unbound(bound: tirx.AttrStmt, thread: tirx.Var) -> tirx.Stmt:
+    """A loop that the schedule bound to the threads takes the grid's own thread number."""
     return substitute(bound.body, {bound.node.var: thread}) if bound.attr_key == "thread_extent" else bound
 
 
-def _shared_out(loop: tirx.For, thread: tirx.Var, count: int, is_lean: bool) -> tirx.Stmt:
-    """A thread takes every `count`-th task."""
-    step, tasks = tirx.Var("step", "int64"), merge(loop, thread)[0]
-    steps = (tasks + (count - 1)) // count
+def _shared_out(loop: tirx.For, thread: tirx.Var, threads: int, is_lean: bool) -> tirx.Stmt:
+    """Share a nest's tasks among a block's threads. In each step, neighbouring threads take neighbouring tasks."""
+    step = tirx.Var("step", "int64")
+    tasks = merge(loop, thread)[0]
+    steps = (tasks + (threads - 1)) // threads
+    is_constant = isinstance(tasks, tirx.IntImm)
     if WholeWarps.marks(loop) and tasks.value % WARP:  # The spare threads of the last warp repeat the first tasks.
-        counter = step * count + thread
-        task = _task(loop, tirx.truncmod(counter, tasks), exists=True)[1]
+        counter = step * threads + thread
+        _, task = _task(loop, tirx.truncmod(counter, tasks), exists=True)
         return serial(step, steps, tirx.IfThenElse(counter < tasks + -tasks.value % WARP, task, None))
-    if not (InFlight.marks(loop) and isinstance(tasks, tirx.IntImm)):
-        all_exist = is_lean and isinstance(tasks, tirx.IntImm) and tasks.value % count == 0
-        return serial(step, steps, _task(loop, step * count + thread, all_exist)[1])
-    together = max(MOST_IN_FLIGHT // len(found_in(loop, tirx.BufferStore)), 1)
-    rounds = -(-steps.value // together)
-    each = -(-steps.value // rounds)
-    first = step * each if rounds > 1 else integer(0)
-    # A step that is whole in every round needs no test.
-    whole = [((rounds - 1) * each + i + 1) * count <= tasks.value for i in range(each)]
-    body = loads_first([_task(loop, (first + i) * count + thread, whole[i])[1] for i in range(each)])
-    return serial(step, rounds, body) if rounds > 1 else body
+    if InFlight.marks(loop) and is_constant:
+        return _in_rounds(loop, thread, threads, tasks.value)
+    # Only a lean kernel drops this test, as the others were timed and tuned with it.
+    all_exist = is_lean and is_constant and tasks.value % threads == 0
+    _, task = _task(loop, step * threads + thread, all_exist)
+    return serial(step, steps, task)
+
+
+def _in_rounds(loop: tirx.For, thread: tirx.Var, threads: int, tasks: int) -> tirx.Stmt:
+    """In each round, a thread starts the loads of several steps before it waits for any of them."""
+    steps = -(-tasks // threads)
+    most_steps = max(MOST_IN_FLIGHT // len(found_in(loop, tirx.BufferStore)), 1)
+    rounds = -(-steps // most_steps)
+    steps_per_round = -(-steps // rounds)
+    counter = tirx.Var("step", "int64")
+    first = counter * steps_per_round if rounds > 1 else integer(0)
+    statements = []
+    for i in range(steps_per_round):
+        # A step that is whole even in the last round needs no test.
+        is_whole = ((rounds - 1) * steps_per_round + i + 1) * threads <= tasks
+        statements.append(_task(loop, (first + i) * threads + thread, is_whole)[1])
+    body = loads_first(statements)
+    return serial(counter, rounds, body) if rounds > 1 else body
 
 
 def _task(loop: tirx.For, counter: Any, exists: bool = False) -> tuple[Any, tirx.Stmt]:
-    """The number of a nest's tasks, and one of them."""
+    """The number of a nest's tasks, and the task with that `counter`. Unless it surely `exists`, it is tested."""
     tasks, bindings, body = merge(loop, counter)
     body = sequence(*bindings, body)
     return tasks, body if exists else tirx.IfThenElse(counter < tasks, body, None)

@@ -44,6 +44,7 @@ class Image(NamedTuple):
 
 
 def source(kernel: Op, variants: Sequence[Variant], image: Image, symbol: str) -> str:
+    """The C file of one kernel. Its entry point is named `symbol`."""
     signature = Signature.of(kernel)
     signature = signature._replace(pointers=[f"array{i}" for i in range(len(signature.pointers))])
     names = [launch.name for variant in variants for launch in variant.launches]

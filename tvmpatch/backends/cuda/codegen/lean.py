@@ -37,6 +37,7 @@ def with_fewer_tests(body: tirx.Stmt) -> tirx.Stmt:
 
 
 def _tested_once(tasks: tirx.For) -> tirx.Stmt:
+    """Where consecutive statements of a task make the same test, put one test around them all."""
     loops, task = nest(tasks)
     if find_loop(task, Tasks):  # This is a block, whose barriers must stay outside every test.
         return tasks
@@ -51,7 +52,10 @@ def _tested_once(tasks: tirx.For) -> tirx.Stmt:
             runs[-1][1].append(statement)
         else:
             runs.append((test, [statement]))
-    tested = (sequence(*run) if test is None else tirx.IfThenElse(test, sequence(*run), None) for test, run in runs)
+    tested = []
+    for test, run in runs:
+        body = sequence(*run)
+        tested.append(body if test is None else tirx.IfThenElse(test, body, None))
     return nested(loops, sequence(*allocations, *tested))
 
 

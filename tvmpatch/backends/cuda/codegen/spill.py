@@ -25,8 +25,11 @@ def spilled(launch: Launch) -> tuple[Launch, list[Any]]:
     if not tiles:
         return launch, []
     *declarations, grid = launch.function.body.seq
-    threads, block, step = grid.body, tirx.Var("block", "int64"), tirx.Var("turn", "int64")
-    blocks, body = tirx.min(launch.blocks, integer(BLOCKS)), threads.body
+    threads = grid.body
+    block = tirx.Var("block", "int64")
+    step = tirx.Var("turn", "int64")
+    blocks = tirx.min(launch.blocks, integer(BLOCKS))
+    body = threads.body
     scratch = [tirx.decl_buffer([blocks * tile.shape[0]], tile.dtype, f"{tile.name}_spilled") for tile in tiles]
     pointers = [tirx.Var(buffer.name, tirx.buffer_data_pointer_type(buffer)) for buffer in scratch]
     for tile, buffer, pointer in zip(tiles, scratch, pointers):

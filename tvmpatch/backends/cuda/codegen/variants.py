@@ -41,6 +41,7 @@ class Variant(NamedTuple):
 
 
 def variants(kernel: Op, target: Target, scheduled: Scheduled) -> list[Variant]:
+    """A kernel's variants, in the order in which a call tries them."""
     function = scheduled()
     flat = flatten(function, lanes.shuffled, lay_out, dynamic_tiles=True)
     general = _lowered(f"{kernel.name}_general", flat, target, False)
@@ -78,6 +79,7 @@ def largest_index(op: Any) -> Any:
 
 
 def _lowered(name: str, flat: tirx.PrimFunc, target: Target, fast: bool) -> Variant:
+    """Run the last passes, which differ between the `fast` variants and the general one."""
     functions, scratch = into_passes(flat)
     passes, launches = tirx.transform, []
     attributes = {"target": tvm.target.Target(target.tvm), "calling_conv": 2, "tirx.is_global_func": True}
@@ -97,9 +99,8 @@ def _lowered(name: str, flat: tirx.PrimFunc, target: Target, fast: bool) -> Vari
         scratch += more_scratch  # Only one pass has tiles.
         function = run(launch.function, *narrowing, passes.LowerIntrin())
         launches.append(launch._replace(function=function.with_body(exactly(without_branches(function.body)))))
-    return Variant(
-        launches, scratch, fast, fast and (wide.needs_alignment(flat.body) or lanes.has_wide_accesses(flat.body))
-    )
+    needs_alignment = fast and (wide.needs_alignment(flat.body) or lanes.has_wide_accesses(flat.body))
+    return Variant(launches, scratch, fast, needs_alignment)
 
 
 def _with_named_tests(body: tirx.Stmt) -> tirx.Stmt:

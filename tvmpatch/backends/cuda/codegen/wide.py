@@ -35,7 +35,9 @@ def stores(body: tirx.Stmt, anywhere: bool) -> tirx.Stmt:
 
 
 def _gathered(loop: tirx.For) -> tirx.Stmt:
-    lane, guard = loop.loop_var, loop.body if isinstance(loop.body, tirx.IfThenElse) else None
+    """Compute a vector's elements one by one into registers, and then store them at once."""
+    lane = loop.loop_var
+    guard = loop.body if isinstance(loop.body, tirx.IfThenElse) else None
     store = loop.body if guard is None else guard.then_case
 
     def at_first_lane(expr: Any) -> Any:
@@ -61,22 +63,24 @@ def reads(body: tirx.Stmt) -> tirx.Stmt:
 
 
 def _widened(body: tirx.Stmt, outer: dict[Any, Any]) -> tirx.Stmt:
-    loaded, statements, analyzer = dict(outer), [], sym.Analyzer()
+    """Read shared memory in aligned vectors, each only once. The vectors in `outer` are in registers already."""
+    loaded = dict(outer)
+    statements = []
+    analyzer = sym.Analyzer()
 
     def from_registers(load: Any) -> Any:
         if not is_shared(load.source):
             return load
-        width, (base, offset) = 128 // load.source.dtype.bits, _terms(load.indices[0])
+        width = 128 // load.source.dtype.bits
+        base, offset = _terms(load.indices[0])
         alignment = analyzer.modular_set(base)
         if alignment.coeff % width:
             return load
         first = offset - (offset + alignment.base) % width
         key = (load.source.name, tvm_ffi.structural_hash(base), first)
         if key not in loaded:
-            lane, loaded[key] = (
-                tirx.Var("lane", "int64"),
-                tirx.decl_buffer([width], load.source.dtype, "wide", scope="local"),
-            )
+            lane = tirx.Var("lane", "int64")
+            loaded[key] = tirx.decl_buffer([width], load.source.dtype, "wide", scope="local")
             copy = tirx.BufferStore(loaded[key], tirx.BufferLoad(load.source, [base + integer(first) + lane]), [lane])
             vector = tirx.For(lane, integer(0), integer(width), tirx.ForKind.VECTORIZED, copy)
             statements.extend([tirx.AllocBuffer(loaded[key]), vector])

@@ -86,6 +86,7 @@ class Chunk:
             yield replace(chunk, variables=values, private=private, reading=None, fetched=set())
 
     def statement(self, node: Any) -> tirx.Stmt:
+        """A statement, done for all the lanes at once."""
         if isinstance(node, tirx.SeqStmt):
             return sequence(*(self.statement(child) for child in node.seq))
         if isinstance(node, tirx.AllocBuffer):
@@ -120,9 +121,12 @@ class Chunk:
         return self.reading if buffer.dtype.bits >= self.masked_bits else None
 
     def _loop(self, node: tirx.For) -> tirx.Stmt:
+        """A loop inside the vector. A vectorized one adds lanes, an unrolled one is written out, and a serial one
+        stays."""
         if node.kind == tirx.ForKind.VECTORIZED:
             loops, body = nest(node)
-            points = [constant(*point) for point in itertools.product(*(range(int(loop.extent)) for loop in loops))]
+            ranges = [range(int(loop.extent)) for loop in loops]
+            points = [constant(*point) for point in itertools.product(*ranges)]
             columns = Columns() if isinstance(body, tirx.BufferStore | tirx.IfThenElse) else None
             has_gaps = Transposed.marks(node) and Transposed.of(node).has_gaps and 2 * len(points) > self.limit
             chunks = replace(self, columns=columns).spread([loop.loop_var for loop in loops], points, has_gaps)
@@ -135,9 +139,11 @@ class Chunk:
         if node.kind == tirx.ForKind.UNROLLED:
             return sequence(*(at(constant(i)).statement(node.body) for i in range(int(node.extent))))
         # Where the lanes have ranges of their own, the loop spans them all, and each is on in its own.
-        counter, end = tirx.Var(node.loop_var.name, "int64"), node.min + node.extent
+        counter = tirx.Var(node.loop_var.name, "int64")
+        end = node.min + node.extent
         starts, stops = self.index(node.min), self.index(end)
-        start, stop = self.algebra.extreme(tirx.min, starts), self.algebra.extreme(tirx.max, stops)
+        start = self.algebra.extreme(tirx.min, starts)
+        stop = self.algebra.extreme(tirx.max, stops)
         own = []
         if len(starts) > 1:
             own.append(node.min <= node.loop_var)
@@ -147,6 +153,7 @@ class Chunk:
         return tirx.For(counter, start, stop - start, tirx.ForKind.SERIAL, body)
 
     def _store(self, node: tirx.BufferStore) -> tirx.Stmt:
+        """A store that leaves alone the elements of lanes that are off."""
         buffer, addresses = self._locate(node.buffer, node.indices[0])
         value, mask, stream = node.value, masks.ON, 0
         private = self.private.get(node.buffer.__chandle__())
@@ -233,6 +240,7 @@ class Chunk:
         return masks.negative(self.algebra, gap, self.vector_bits)
 
     def value(self, node: Expr) -> Expr:
+        """An expression, as a vector of all the lanes' values."""
         dtype = f"{node.ty.dtype}x{self.width}"
         if isinstance(node, tirx.IntImm | tirx.FloatImm) or (isinstance(node, tirx.Var) and node.ty.dtype != "int64"):
             return tirx.Broadcast(node, self.width)

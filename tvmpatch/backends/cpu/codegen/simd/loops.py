@@ -25,12 +25,14 @@ MOST_VECTORS = 12  # More in one step of a loop would only lengthen the compilat
 
 def vectorize(body: tirx.Stmt, target: Target, parameters: Sequence[tirx.Var]) -> tirx.Stmt:
     """Rewrite a flattened statement."""
-    masked_bits = 8 if target.has_masks else 32 if "avx2" in target.features else 128
+    masked_bits = _narrowest_masked(target)
     machine = 8 * target.vector_bytes, masked_bits, target.prefetch_level
     small = stacked(body)
 
     def distance(factors: int | Distance) -> Expr | None:
-        return product([factors] if isinstance(factors, int) else factors, parameters) if factors else None
+        if not factors:
+            return None
+        return product([factors] if isinstance(factors, int) else factors, parameters)
 
     def vectors(loop: tirx.For, streams: bool) -> tirx.Stmt:
         ahead = Prefetch.of(loop)
@@ -69,7 +71,8 @@ def vectorize(body: tirx.Stmt, target: Target, parameters: Sequence[tirx.Var]) -
 
 def _strip(loop: tirx.For, whole: Chunk, first: Expr, count: int, condition: Expr = ALWAYS) -> tirx.Stmt:
     """`count` iterations of a nest, from `first` on."""
-    (loops, body), ((base, offset),) = nest(loop), whole.index(first)
+    loops, body = nest(loop)
+    ((base, offset),) = whole.index(first)
     inner = list(itertools.product(*(range(int(each.extent)) for each in loops[1:])))
     points = [((base, offset + i), *constant(*point)) for i in range(count) for point in inner]
 
@@ -84,8 +87,17 @@ def _strip(loop: tirx.For, whole: Chunk, first: Expr, count: int, condition: Exp
     return inside if interior.holds is None else tirx.IfThenElse(interior.holds, inside, translated(None))
 
 
+def _narrowest_masked(target: Target) -> int:
+    """The bits of the narrowest element that the processor can load under a mask. No element has 128."""
+    if target.has_masks:
+        return 8
+    return 32 if "avx2" in target.features else 128
+
+
 def _strips(loop: tirx.For, whole: Chunk) -> tirx.Stmt:
-    step, extent = _step(math.prod(int(each.extent) for each in nest(loop)[0][1:]), whole.limit), loop.extent
+    """Cut a vectorized loop into strips, each of which is a few whole vectors."""
+    step = _step(math.prod(int(each.extent) for each in nest(loop)[0][1:]), whole.limit)
+    extent = loop.extent
     strip = functools.partial(_strip, loop, whole)
 
     def repeated(times: Expr, count: int, first: Callable[[Expr], Expr]) -> tirx.Stmt:
@@ -96,16 +108,14 @@ def _strips(loop: tirx.For, whole: Chunk) -> tirx.Stmt:
         times, left = divmod(extent.value, step)
         if times <= 1:
             return strip(integer(0), extent.value)
-        return sequence(
-            repeated(integer(times), step, lambda at: at), *[strip(integer(times * step), left)] if left else []
-        )
+        whole_steps = repeated(integer(times), step, lambda at: at)
+        return sequence(whole_steps, strip(integer(times * step), left)) if left else sequence(whole_steps)
 
     # A dynamic extent takes the longest step that fits, and its last step overlaps the one before. Every stage writes
     # the same values twice as it does once, and masked stores are several times slower, unless the processor has masks.
     def overlapping(count: int) -> tirx.Stmt:
-        return repeated(
-            tirx.truncdiv(extent + (count - 1), integer(count)), count, lambda at: tirx.min(at, extent - count)
-        )
+        times = tirx.truncdiv(extent + (count - 1), integer(count))
+        return repeated(times, count, lambda at: tirx.min(at, extent - count))
 
     if whole.has_masks and step > 1:
         return tirx.IfThenElse(extent >= step, overlapping(step), strip(integer(0), step, loop.loop_var < extent))
@@ -117,10 +127,12 @@ def _strips(loop: tirx.For, whole: Chunk) -> tirx.Stmt:
 
 def _lines(loop: tirx.For, whole: Chunk) -> tirx.Stmt:
     """Stream the cache lines that lie wholly within a row, and store its two ends as usual."""
-    store, head = last_store(loop), tirx.Var("head", "int64")
+    store = last_store(loop)
+    head = tirx.Var("head", "int64")
     line = streaming.LINE * 8 // store.buffer.dtype.bits
     next_end = ceiling(streaming.AHEAD // streaming.LINE * line, loop.extent) * loop.extent
-    lines, counter = (loop.extent - head) // line, tirx.Var("step", "int64")
+    lines = (loop.extent - head) // line
+    counter = tirx.Var("step", "int64")
 
     return sequence(
         tirx.Bind(head, -substitute(store.indices[0], {loop.loop_var: integer(0)}) % line),

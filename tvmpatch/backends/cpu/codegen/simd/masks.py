@@ -26,11 +26,19 @@ ON = Mask(True, True)
 
 
 def both(a: Expr, b: Expr) -> Expr:
-    return (b if a else False) if isinstance(a, bool) else both(b, a) if isinstance(b, bool) else tirx.And(a, b)
+    if isinstance(a, bool):
+        return b if a else False
+    if isinstance(b, bool):
+        return a if b else False
+    return tirx.And(a, b)
 
 
 def either(a: Expr, b: Expr) -> Expr:
-    return (True if a else b) if isinstance(a, bool) else either(b, a) if isinstance(b, bool) else tirx.Or(a, b)
+    if isinstance(a, bool):
+        return True if a else b
+    if isinstance(b, bool):
+        return True if b else a
+    return tirx.Or(a, b)
 
 
 def opposite(a: Expr) -> Expr:
@@ -62,7 +70,8 @@ def negative(algebra: Algebra, lanes: Lanes, vector_bits: int) -> Mask:
 
 
 def intersection(a: Mask, b: Mask) -> Mask:
-    vector = b.vector if a.vector is None else a.vector if b.vector is None else tirx.And(a.vector, b.vector)
+    vectors = [mask.vector for mask in (a, b) if mask.vector is not None]
+    vector = functools.reduce(tirx.And, vectors) if vectors else None
     return Mask(both(a.some, b.some), both(a.every, b.every), vector)
 
 

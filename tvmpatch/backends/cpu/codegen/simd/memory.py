@@ -36,7 +36,10 @@ def load(
     for base, offsets in by_base(addresses).items():
         places |= {(base, offset): len(places) + i for i, offset in enumerate(offsets)}
         whole = aligned and valid and math.gcd(algebra.divisors.get(base, 1), _known_length(buffer)) % width == 0
-        runs = [(i * width, width) for i in sorted({o // width for o in offsets})] if whole else _cover(offsets, width)
+        if whole:
+            runs = [(i * width, width) for i in sorted({offset // width for offset in offsets})]
+        else:
+            runs = _cover(offsets, width)
         loaded = [start + i for start, length in runs for i in range(length)]
         picks = [loaded.index(offset) for offset in offsets]
         indices = [(algebra.scalar((base, start)), length) for start, length in runs]
@@ -85,7 +88,8 @@ def store(
             runs.append([lane])
     plain, masked = [], []
     for run in runs:
-        index, part = _ramp(algebra.scalar(addresses[run[0]]), len(run)), shuffle([value], run)
+        index = _ramp(algebra.scalar(addresses[run[0]]), len(run))
+        part = shuffle([value], run)
         plain.append(
             streaming.store(buffer, index.base, part, stream) if stream else tirx.BufferStore(buffer, part, [index])
         )

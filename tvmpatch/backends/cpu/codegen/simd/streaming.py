@@ -32,7 +32,8 @@ def decided(loop: tirx.Stmt) -> tirx.Stmt:
     streams = find_loop(loop, Stream)
     if streams is None:
         return loop
-    result, least = last_store(streams).buffer, integer(Stream.of(streams).mib * MIB)
+    result = last_store(streams).buffer
+    least = integer(Stream.of(streams).mib * MIB)
     nbytes = result.ty.shape[0].astype("int64") * (result.dtype.bits // 8)
     suits = tirx.call_extern("int32", "tvmpatch_streams", tirx.address_of(result), nbytes, least)
     return sequence(tirx.Bind(WANTED, suits > 0), loop)
@@ -43,7 +44,8 @@ def alignment(algebra: Algebra, buffer: Expr, addresses: Lanes, whole: bool) -> 
 
     A `whole` vector is known to start on a multiple of its width.
     """
-    (base, offset), count = addresses[0], len(set(addresses))
+    base, offset = addresses[0]
+    count = len(set(addresses))
     if addresses[:count] != tuple((base, offset + i) for i in range(count)):
         return 0
     start = 0 if whole else math.gcd(algebra.divisors.get(base, 1), offset)
@@ -53,7 +55,8 @@ def alignment(algebra: Algebra, buffer: Expr, addresses: Lanes, whole: bool) -> 
 
 def store(buffer: Expr, index: Expr, value: Expr, alignment: int) -> tirx.Stmt:
     """The index is a multiple of `alignment` bytes."""
-    dtype, name = value.ty.dtype, f"stream_{value.ty.dtype}_{alignment}"
+    dtype = value.ty.dtype
+    name = f"stream_{value.ty.dtype}_{alignment}"
     vector = f"<{dtype.lanes} x {FLOATS.get(str(buffer.dtype), f'i{dtype.bits}')}>"
     words = f"<{dtype.lanes * dtype.bits // 32} x i32>"
     call = tirx.call_extern("int32", name, tirx.address_of(tirx.BufferLoad(buffer, [index])), value)
