@@ -15,7 +15,7 @@ static int64_t bytes_of(const Kernel* kernel, const Shapes* shapes, int array) {
 
 static int describe(const Kernel* kernel, const int64_t* sizes, Shapes* shapes) {
   for (int i = 0; i < kernel->size_count; i++)
-    if (sizes[i] < 0 || sizes[i] > LARGEST_SIZE) return REFUSE("a free size must be from 0 to 2^40, got %lld", (long long)sizes[i]);
+    if (sizes[i] < 0 || sizes[i] > LARGEST_SIZE) return REFUSE("a dynamic size must be from 0 to 2^40, got %lld", (long long)sizes[i]);
   *shapes = kernel->describe(sizes);
   if (shapes->refusal) return REFUSE("%s", shapes->refusal);
   for (int i = 0; i < kernel->array_count; i++)

@@ -19,7 +19,7 @@ typedef struct {
   int device_type, has_streams; /* the first is DLPack's number */
   int array_count, input_count, size_count; /* the results follow the inputs */
   Array arrays[MOST_ARRAYS];
-  struct { int array, axis; } sizes[MOST_SIZES]; /* where each free size can be read off */
+  struct { int array, axis; } sizes[MOST_SIZES]; /* where each dynamic size can be read off */
   Shapes (*describe)(const int64_t* sizes);
   int (*run)(void* const* arrays, const int64_t* sizes, int64_t context);
 } Kernel;
