@@ -21,6 +21,7 @@ from .api.patches import (
     unpack_patch2col,
 )
 from .api.sequence import im2sequence, im2sequence_grad
+from .api.warping import grid_sample, softsplat
 from .deploy.bundle import load
 from .deploy.exporter import export
 from .tiling.mapping import map_tiles
@@ -41,6 +42,7 @@ __all__ = [
     "extract",
     "extract_image_patches",
     "fold",
+    "grid_sample",
     "im2sequence",
     "im2sequence_grad",
     "load",
@@ -55,6 +57,7 @@ __all__ = [
     "sample",
     "sliding_window",
     "sliding_window_transpose",
+    "softsplat",
     "spatial_correlation_sample",
     "splat",
     "unfold",

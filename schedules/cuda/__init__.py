@@ -75,11 +75,8 @@ LOOKUP = [
     CHANNEL_VECTORS,
     QUERY_TILES,
 ]
-SAMPLE = [
-    CHANNEL_VECTORS,
-    Strategy(points.thread_per_point, algorithm=Algorithm.FLAT, is_legal=points.is_legal),
-    QUERY_TILES,
-]
+THREAD_PER_POINT = Strategy(points.thread_per_point, algorithm=Algorithm.FLAT, is_legal=points.is_legal)
+SAMPLE = [CHANNEL_VECTORS, THREAD_PER_POINT, QUERY_TILES]
 PAIRS = [Strategy(channel_vectors.channel_vectors, algorithm=Algorithm.FLAT)]
 
 SCHEDULES = Schedules(
@@ -94,6 +91,9 @@ SCHEDULES = Schedules(
         ops.Lookup: LOOKUP,
         ops.PyramidLookup: LOOKUP,
         ops.Sample: SAMPLE,
+        ops.GridSample: SAMPLE,
+        ops.FlowSplat: SAMPLE,
+        ops.SoftSplat: [THREAD_PER_POINT],
         ops.DeformableAttention: SAMPLE,
         ops.DeformableColumns: SAMPLE,
         ops.DeformableConvolution: in_both_layouts(Strategy(general.general)),

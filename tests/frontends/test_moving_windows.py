@@ -32,6 +32,8 @@ def every_name(x):
         ),
         tvmpatch.na2d(heads, heads * heads, 1 - heads, 3, is_causal=(False, True)),
         tvmpatch.splat(x, flow[:, None, None], x.shape[2:]),
+        tvmpatch.grid_sample(x, flow.permute(0, 2, 3, 1), padding_mode="border"),
+        tvmpatch.softsplat(x, flow, x[:, :1], "soft"),
     ]
     return torch.cat([each.flatten() for each in results])
 
@@ -57,12 +59,18 @@ def test_every_name_compiles_whole():
     torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in results), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(120))
 def test_seeded_draws_in_onnx(seed):
-    function, given, options = cases_moving.draw_call(seed, dtype=("float32", "float64", "float16")[seed % 3])
+    """The opsets lie on both sides of `GridSample` and `DeformConv`."""
+    kinds = *cases_moving.KINDS, *cases_moving.LAYERS
+    dtype = ("float32", "float64", "float32", "float16", "float32")[seed % 5]
+    function, given, options = cases_moving.draw_call(seed, kinds[seed % len(kinds)], dtype)
+    if function == "grid_sample":  # It becomes a bare `GridSample`, so a wild point is the runtime's affair.
+        given["grid"] = given["grid"].clip(-100, 100)
     op, operands, _ = plan(function, {name: Spec(x.shape, x.dtype.name) for name, x in given.items()}, options)
     wanted = cases_moving.expected(function, given, options)[1].detach().numpy()
-    direct(cases_moving.Case(op.key, op, [given[name] for name in operands], wanted))
+    opset = (20, 16 if "splat" in function else 13, 20, 18, 20, 16, 19)[seed % 7]
+    direct(cases_moving.Case(op.key, op, [given[name] for name in operands], wanted), opset)
 
 
 @pytest.mark.parametrize("pad_mode", ["zeros", "replicate", "reflect"])

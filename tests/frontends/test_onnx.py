@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 
 import tvmpatch
 from tests.support import cases, models
+from tvmpatch.core.plan import Spec
 from tvmpatch.ops.onnx.values import CODES, expressed
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -156,28 +157,32 @@ def test_seeded_draws(seed):
 
 
 def direct(case, opset=18):
-    w, graph = case.op, Direct(opset)
-    names = [(buffer.name, buffer.dtype) for buffer in w.inputs]
-    mean = getattr(w, "reduce", "") == "mean" and w.dtype.endswith("int64") and not w.weights
-    if w.dtype.startswith("complex") or mean or (w.name == "aggregate" and w.fill):
+    op, graph = case.op, Direct(opset)
+    names = [(buffer.name, buffer.dtype) for buffer in op.inputs]
+    mean = getattr(op, "reduce", "") == "mean" and op.dtype.endswith("int64") and not op.weights
+
+    def specs():
+        return [(name, Spec(buffer.shape, dtype)) for (name, dtype), buffer in zip(names, op.inputs)]
+
+    if op.dtype.startswith("complex") or mean or (op.name == "aggregate" and op.fill):
         with pytest.raises((TypeError, ValueError), match="ONNX"):
-            expressed(graph, w, names)
+            expressed(graph, op, specs())
         return
-    if w.dtype == "bfloat16":  # which the runtime cannot exchange with NumPy
+    if op.dtype == "bfloat16":  # which the runtime cannot exchange with NumPy
         names = [(name, dtype.replace("bfloat16", "float32")) for name, dtype in names]
     result = graph.node(
         "Cast",
-        expressed(graph, w, names),
-        to := w.output.dtype.replace("bfloat16", "float32"),
-        w.output.shape,
+        expressed(graph, op, specs()),
+        to := op.output.dtype.replace("bfloat16", "float32"),
+        op.output.shape,
         to=CODES[to],
     )
-    inputs = [helper.make_tensor_value_info(name, CODES[dtype], b.shape) for (name, dtype), b in zip(names, w.inputs)]
+    inputs = [helper.make_tensor_value_info(name, CODES[dtype], b.shape) for (name, dtype), b in zip(names, op.inputs)]
     body = helper.make_graph(graph.nodes, result, inputs, graph.shapes[-1:], value_info=graph.shapes[:-1])
     model = helper.make_model(body, opset_imports=[helper.make_opsetid("", graph.opset)], ir_version=10)
     onnx.shape_inference.infer_shapes(model, strict_mode=True)  # the shapes that the exporters are told
-    arrays = (x.astype(dtype).reshape(b.shape) for x, (_, dtype), b in zip(case.inputs, names, w.inputs))
-    case.check(run(model, *arrays).astype(cases.numpy_type(w.output.dtype)))
+    arrays = (x.astype(dtype).reshape(b.shape) for x, (_, dtype), b in zip(case.inputs, names, op.inputs))
+    case.check(run(model, *arrays).astype(cases.numpy_type(op.output.dtype)))
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")

@@ -15,6 +15,7 @@ from tvmpatch.ops.moving.pyramid import length_of
 
 KINDS = "lookup", "sample", "splat", "attention"
 LAYERS = "attention_in_levels", "deformable_unfold", "convolution_at_once", "pairs_lookup", "pyramid_lookup", "pyramid"
+LAYERS += "grid_sample", "softsplat"
 WINDOW = {"stride": 1, "padding": 0, "dilation": 1}  # with their least values
 WILD = math.inf, -math.inf, 1e30, -1e30, 2.0**31, -(2.0**31) - 256, 2.0**63, -0.0
 
@@ -86,6 +87,22 @@ def draw_layer(rng, generator, kind, dtype):
         with np.errstate(over="ignore"):
             return x.astype(numpy_type(precision))
 
+    if kind == "grid_sample":
+        rank, padding_mode = rng.choice((2, 2, 3)), rng.choice(("zeros", "border", "reflection"))
+        size, out = ([rng.choice((1, 2, 5, 8, 16, 37)[: 8 - rank]) for _ in range(rank)] for _ in range(2))
+        grid = coordinates((batch, *out, rank), *rng.choice(((-1.25, 1.25), (-3.5, 3.5))), 32)
+        if padding_mode == "reflection":  # A wild point has no digits left to reflect.
+            grid[~(abs(grid) < 4)] = 1
+        options = {"padding_mode": padding_mode, "align_corners": rng.random() < 0.5}
+        return kind, {"input": values(batch, channels, *size), "grid": grid}, options
+    if kind == "softsplat":
+        size, mode = (rng.randint(1, 9), rng.randint(1, 37)), rng.choice(("sum", "sum", "avg", "linear", "soft"))
+        arrays = {"input": values(batch, channels, *size), "flow": coordinates((batch, 2, *size), -3, 3, 4)}
+        if mode in ("linear", "soft"):  # Linear weights of both signs could cancel.
+            metric = values(batch, 1, *size, dtype=rng.choice((dtype, real)))
+            arrays["metric"] = abs(metric) if mode == "linear" else metric
+        guard = "" if mode == "sum" else rng.choice(("", "-addeps", "-zeroeps", "-clipeps"))
+        return kind, arrays, {"mode": mode + guard}
     if kind == "attention_in_levels":
         shapes = [(rng.choice((1, 2, 5, 9)), rng.choice((1, 3, 8, 13))) for _ in range(rng.randint(1, 4))]
         counts = rng.choice((None, [rng.randint(1, 6) for _ in shapes]))
@@ -157,7 +174,7 @@ def draw(seed, kind=None, dtype=None):
     role, index = rng.choice(("forward", "gradient", "gradient", "tangent")), rng.randrange(len(operands))
     role = role if op.gradients else "forward"
     for_an_image = role == "gradient" and op.inputs[index].name in ("a", "b", "image", "pairs")
-    if op.name != "attention" and (role == "forward" or for_an_image or function == "splat") and rng.random() < 0.3:
+    if op.name != "attention" and (role == "forward" or for_an_image or "splat" in function) and rng.random() < 0.3:
         spoilt = arrays.get("offset", arrays[operands[-1]])
         spoilt.flat[rng.randrange(spoilt.size)] = math.nan
     (leaves, result), name = expected(function, arrays, options), op.inputs[index].name
@@ -180,7 +197,7 @@ def draw(seed, kind=None, dtype=None):
         inputs = [known[each] for each in names]
     result = result.detach().numpy().reshape(op.output.shape if len(op.results) == 1 else -1)
     inputs = [x.reshape(buffer.shape) for x, buffer in zip(inputs, op.inputs)]
-    if rng.random() < 0.3 and len(op.results) == 1 and (other := next(iter(op.layouts), None)):
+    if rng.random() < 0.3 and len(op.results) == 1 and (other := rng.choice([*op.layouts] or [None])):
         pairs = zip([*inputs, result], [*op.inputs, op.output], [*other.inputs, other.output])
         *inputs, result = (x.transpose([[*own.axes].index(key) for key in new.axes]).copy() for x, own, new in pairs)
         op = other

@@ -138,3 +138,30 @@ def pairs_lookup(pairs, coords, size, levels, radius, dtype):
 
 def pyramid_lookup(a, b, coords, **options):
     return pairs_lookup((a.reshape(*b.shape[:2], -1, a.shape[-1]) @ b.mT).flatten(1, 2), coords, **options)
+
+
+def grid_sample(input, grid, padding_mode, align_corners):
+    """Its first derivatives are PyTorch's own, and a test compares the two."""
+    extents = torch.tensor(input.shape[2:])
+    span, edge = (extents - 1, 0) if align_corners else (extents, -0.5)
+    distances = (grid.flip(-1).clamp(-1e9, 1e9) + 1) / 2 * span
+    if padding_mode == "reflection":
+        phases = distances.abs() % (2 * span).clamp(min=1)
+        distances = torch.where(phases > span, 2 * span - phases, phases)
+    positions = distances + edge
+    if padding_mode != "zeros":
+        positions = torch.where(positions <= 0, 0, torch.where(positions >= extents - 1, extents - 1, positions))
+    return sample(input, positions.movedim(-1, 1)[:, None, None], reduce="sum")
+
+
+def softsplat(input, flow, mode, metric=None):
+    kind, _, guard = mode.partition("-")
+    size = input.shape[2:]
+    pixels = torch.stack(torch.meshgrid(*map(torch.arange, size), indexing="ij"))
+    positions = (flow.flip(1) + pixels)[:, None, None]
+    if kind == "sum":
+        return splat(input, positions, size)
+    weights = torch.ones_like(input[:, :1]) if kind == "avg" else metric.exp() if kind == "soft" else metric
+    totals = splat(weights, positions, size)
+    divisors = {"zeroeps": torch.where(totals == 0, 1, totals), "clipeps": totals.clamp(min=1e-7)}
+    return splat(input * weights, positions, size) / divisors.get(guard, totals + 1e-7)

@@ -174,6 +174,11 @@ def is_in_graph(x: Any) -> bool:
     return is_tensor(x) and (namespace(x).jit.is_tracing() or namespace(x).compiler.is_compiling())
 
 
+def goes_to_onnx(x: Any) -> bool:
+    """Whether it is a tensor that is being exported to ONNX."""
+    return is_in_graph(x) and arrays.torch_frontend().is_exporting_to_onnx()
+
+
 def counting(count: Any, like: Array) -> Array:
     """The first so many whole numbers, in the type and on the device of `like`."""
     return namespace(like).arange(count, **_as(like))

@@ -11,7 +11,7 @@ from ..core.plan import PLANNERS, Plan, Spec, explaining
 from ..frontends import arrays, calls
 from ..frontends.libraries import Array, is_tensor
 from ..ops.moving import PairsLookup, Pyramid, PyramidLookup
-from ..ops.moving.pyramid import length_of
+from ..ops.moving.pyramid import length_of, levels_of
 from . import array_ops, checks
 from .function import public
 
@@ -110,13 +110,14 @@ class _Block:
         self._shape = first.shape
         self._size = tuple(second.shape[-rank:])
         self._options = self._size, self.num_levels, self.radius, array_ops.spec(first).dtype
-        self._paired = self._pairs_pay(first)
+        self._by_level = array_ops.goes_to_onnx(first)
+        self._paired = self._by_level or self._pairs_pay(first)
         levels = pyramid(second, self.num_levels, rank, scaled=True, channels_last=not self._paired)
         if self._paired:
             batch, channels, height, width = first.shape
             rows = (1, height * width) if rank == 2 else (height, width)
             queries = array_ops.permuted(array_ops.precise(first).reshape(batch, channels, *rows), 0, 2, 3, 1)
-            self._pairs = array_ops.product(queries, levels)
+            self._pairs = self._multiply(queries, levels)
         else:  # These are copies, as the caller may go on to overwrite its features.
             self._features = pyramid(first, 1, rank, scaled=False, channels_last=True), levels
 
@@ -129,10 +130,29 @@ class _Block:
             coords = array_ops.shaped("coords", coords, batch, 1 if is_x_alone else 2, height, width)
         if not self._paired:
             return pyramid_lookup(*self._features, coords, *self._options, out=out)
+        if self._by_level:
+            costs = self._look_up_by_level(coords)
+            return costs if out is None else array_ops.copied_into(out, costs, [coords])
         if out is None and is_tensor(self._pairs) and arrays.torch_frontend().can_chain(self._pairs, coords):
             costs, self._pairs = arrays.torch_frontend().chained(pairs_lookup, self._pairs, coords, self._options)
             return costs
         return pairs_lookup(self._pairs, coords, *self._options, out=out)
+
+    def _multiply(self, queries: Array, pyramid: Array) -> Any:
+        """The products of all pairs. In ONNX each level has its own array, as a runtime would copy a slice of one."""
+        if not self._by_level:
+            return array_ops.product(queries, pyramid)
+        levels = levels_of(self._size, self.num_levels)
+        slices = (pyramid[..., start : start + math.prod(size)] for start, size in levels)
+        return [(array_ops.product(queries, each), level.size) for each, level in zip(slices, levels)]
+
+    def _look_up_by_level(self, coords: Array) -> Array:
+        *_, dtype = self._options
+        coords = array_ops.precise(coords)
+        costs = []
+        for number, (pairs, size) in enumerate(self._pairs):
+            costs.append(pairs_lookup(pairs, coords / 2**number if number else coords, size, 1, self.radius, dtype))
+        return array_ops.joined(costs, 1)
 
     def _pairs_pay(self, first: Array) -> bool:
         """Whether to store all pairs. A graph that must serve other sizes never does, as they may not fit."""

@@ -224,6 +224,13 @@ def read_as(name: str, x: Spec) -> str:
     return "float32" if DTYPES[x.dtype].integral else x.dtype
 
 
+def not_empty(name: str, size: Sequence[Dim]) -> tuple[Dim, ...]:
+    """The size of an image that points are to read."""
+    for each in size:
+        refuse(each < 1, f"{name} must not be empty", lambda: f", got the size {tuple(size)}")
+    return tuple(size)
+
+
 def per_group(channels: Dim, groups: int) -> int:
     channels = fixed("the channels", channels)
     if channels % groups:

@@ -100,7 +100,8 @@ def deform_conv2d(
     by `mask` `(N, G*KH*KW, OH, OW)`. The weight's shape gives the convolution's groups."""
     window = {"stride": stride, "padding": padding, "dilation": dilation}
     given = [each for each in (input, offset, weight, bias, mask) if each is not None]
-    if array_ops.need_only_a_cpu_kernel(*given) and 0 not in weight.shape:
+    is_one_operator = array_ops.need_only_a_cpu_kernel(*given) or array_ops.goes_to_onnx(input)
+    if is_one_operator and 0 not in weight.shape:
         return convolution_at_once(input, offset, weight, bias=bias, mask=mask, **window, out=out)
 
     with explaining("deform_conv2d"):

@@ -21,6 +21,7 @@ SYNONYMS: dict[str, dict[str, str | None]] = {
     "correlation_grad": {"pad_size": "padding"},
     "im2sequence": {**_PADDLE, "input": "x", "name": None},
     "im2sequence_grad": {**_PADDLE},
+    "softsplat": {"tenIn": "input", "tenFlow": "flow", "tenMetric": "metric", "strMode": "mode"},
 }
 
 

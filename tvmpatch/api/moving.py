@@ -6,7 +6,6 @@ from types import MappingProxyType
 from typing import Any
 
 from ..core.dtypes import real_type
-from ..core.formula import refuse
 from ..core.geometry import Axis, Dim
 from ..core.plan import PLANNERS, Plan, Spec, WorkloadForm
 from ..ops.moving import Lookup, Sample
@@ -53,7 +52,7 @@ def lookup(
         a.dtype,
         batch,
         math.prod(size),
-        _size("b", other),
+        checks.not_empty("b", other),
         groups,
         checks.per_group(channels, groups),
         "costs",
@@ -105,7 +104,15 @@ def sample(
     batch, channels, size = checks.image("image", image, checks.flag("channels_last", channels_last))
     reduced = reduce is not None and bool(checks.word("reduce", reduce, ("sum",)))
     op, shape = _sampling(
-        image.dtype, batch, channels, _size("image", size), positions, weights, reduced, pad_mode, channels_last
+        image.dtype,
+        batch,
+        channels,
+        checks.not_empty("image", size),
+        positions,
+        weights,
+        reduced,
+        pad_mode,
+        channels_last,
     )
     return Plan.of(op, _operands(op, "image"), shape)
 
@@ -217,9 +224,3 @@ def _precision(name: str, positions: Spec) -> str:
     if positions.dtype not in Lookup.options["precision"]:
         raise TypeError(f"{name} must be float32 or float64, got {positions.dtype}")
     return positions.dtype
-
-
-def _size(name: str, size: Sequence[Dim]) -> tuple[Dim, ...]:
-    for each in size:
-        refuse(each < 1, f"{name} must not be empty", lambda: f", got the size {tuple(size)}")
-    return tuple(size)

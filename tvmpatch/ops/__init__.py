@@ -12,11 +12,14 @@ from .moving import (
     DeformableAttention,
     DeformableColumns,
     DeformableConvolution,
+    FlowSplat,
+    GridSample,
     Lookup,
     PairsLookup,
     Pyramid,
     PyramidLookup,
     Sample,
+    SoftSplat,
 )
 from .ragged import RaggedCombine, RaggedExtract
 from .tiles import Blend, Cut
@@ -34,6 +37,8 @@ __all__ = [
     "DeformableColumns",
     "DeformableConvolution",
     "Extract",
+    "FlowSplat",
+    "GridSample",
     "L1Slope",
     "Lookup",
     "PairsLookup",
@@ -42,4 +47,5 @@ __all__ = [
     "RaggedCombine",
     "RaggedExtract",
     "Sample",
+    "SoftSplat",
 ]

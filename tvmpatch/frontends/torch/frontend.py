@@ -81,6 +81,9 @@ class Torch(Tensors):
 
     # What the layers need of PyTorch
 
+    def is_exporting_to_onnx(self) -> bool:
+        return onnx.is_exporting()
+
     def can_chain(self, pairs: Any, coords: Any) -> bool:
         """Whether a lookup is eager, and needs a gradient for the stored pairs but none for the coordinates."""
         if not (is_tensor(coords) and self.is_plain(pairs, coords)) or self.is_transformed():

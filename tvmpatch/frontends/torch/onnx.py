@@ -11,6 +11,7 @@ from torch import Tensor
 from ...core import symbol
 from ...core.geometry import Dim
 from ...core.op import Op
+from ...core.plan import Plan, Spec
 from ...ops.onnx.values import CODES, expressed
 from . import ops, private
 from .tensors import TENSORS
@@ -23,18 +24,22 @@ def is_exporting() -> bool:
 class _Exported:
     """The default exporter decomposes the operators that it does not know."""
 
-    opset = 18  # The exporter converts the graph from this to the one that is asked for.
+    def __init__(self) -> None:
+        self.opset = private.exported_opset()
 
     def node(self, kind: str, inputs: Sequence[Any], dtype: str, shape: Sequence[Dim], **attributes: Any) -> Tensor:
         return torch.onnx.ops.symbolic(kind, inputs, attributes, dtype=getattr(torch, dtype), shape=shape)
 
     def sizes(self, dims: Sequence[Dim]) -> Tensor:
         if all(type(dim) is int for dim in dims):
-            return self.node("Constant", [], "int64", [len(dims)], value_ints=dims)
+            return self.node("Constant", [], "int64", [len(dims)], value_ints=list(dims))
         return torch.stack([torch.scalar_tensor(dim, dtype=torch.int64) for dim in dims])
 
     def constant(self, array: np.ndarray) -> Tensor:
-        """A decomposition cannot make tensors of data, and a node's attributes are int64 or float32."""
+        """A decomposition cannot make tensors of data, and a node's attributes are lists of int64 or float32."""
+        if array.ndim > 1:
+            flat = self.constant(array.ravel())
+            return self.node("Reshape", [flat, self.sizes(array.shape)], array.dtype.name, array.shape)
         with np.errstate(over="ignore"):
             narrow = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
         kind = "value_float" if array.dtype.kind == "f" else "value_int"
@@ -55,13 +60,11 @@ class _Exported:
         return x if TENSORS.dtype(x) == dtype else self.node("Cast", [x], dtype, x.shape, to=CODES[dtype])
 
 
-class _Unbuilt:
+class _Unbuilt(_Exported):
     """For finding out whether an operator can be expressed."""
 
-    opset = _Exported.opset
-
-    def node(self, *arguments: Any, **attributes: Any) -> None:
-        return
+    def node(self, *arguments: Any, **attributes: Any) -> Any:
+        return None
 
     sizes = constant = node
 
@@ -70,14 +73,19 @@ def check(op: Op, inputs: Sequence[Tensor]) -> None:
     """The default exporter would only refuse it later, when the function's name is lost."""
     if not hasattr(torch.onnx, "ops"):
         raise ValueError(f"ONNX export with dynamo=True needs PyTorch 2.8, and this is {torch.__version__}")
-    expressed(_Unbuilt(), op, [(None, TENSORS.dtype(x)) for x in inputs])
+    expressed(_Unbuilt(), op, _with_specs(op, inputs))
+
+
+def _with_specs(op: Op, inputs: Sequence[Tensor]) -> list[tuple[Tensor, Spec]]:
+    return [(x, Spec(buffer.shape, TENSORS.dtype(x))) for x, buffer in zip(inputs, op.inputs)]
 
 
 def _decomposition(name: str) -> Callable[..., Any]:
     def decompose(inputs: list[Tensor], family: str, dims: list[Dim]) -> Any:
         if not is_exporting():
             return NotImplemented
-        results = expressed(_Exported(), ops.unpack(family, dims), [(x, TENSORS.dtype(x)) for x in inputs])
+        op = ops.unpack(family, dims)
+        results = expressed(_Exported(), op, _with_specs(op, inputs))
         return results if name == "any" else results[0]
 
     return decompose
@@ -125,7 +133,7 @@ class _Traced:
             return torch.tensor(array)
 
 
-def traced(op: Op, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
+def traced(planned: Plan, inputs: Sequence[tuple[Tensor, Spec]], results: Sequence[Tensor]) -> list[Tensor]:
     """Record the nodes. The rest of the run goes on with the true `results`."""
-    nodes = expressed(_Traced(), op, [(x, TENSORS.dtype(x)) for x in inputs])  # type: ignore[arg-type]
+    nodes = expressed(_Traced(), planned.op, inputs, [spec.shape for spec in planned.results])  # type: ignore[arg-type]
     return [_Node.apply("Identity", {}, result.clone, node) for node, result in zip(nodes, results)]

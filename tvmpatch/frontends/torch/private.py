@@ -9,6 +9,7 @@ import importlib
 import pkgutil
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -163,6 +164,15 @@ def traced_opset() -> int:
     if settings is None:
         raise NotImplementedError(f"with PyTorch {torch.__version__}, export to ONNX with dynamo=True")
     return settings.export_onnx_opset_version
+
+
+def exported_opset() -> int:
+    """The opset of the running `torch.onnx.export(dynamo=True)`, which only that call's own frame tells. Failing that,
+    the exporter converts the graph from opset 18 to the one that was asked for."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__") == "torch.onnx._internal.exporter._compat":
+            return frame.f_locals.get("opset_version") or 18
+    return 18
 
 
 INDUCTOR = "torch._inductor.lowering"

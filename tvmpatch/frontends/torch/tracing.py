@@ -32,29 +32,43 @@ class _Argument(_Size):
 
 
 def traced_plan(name: str, tensors: dict[str, Tensor], options: dict[str, Any]) -> Plan:
-    specs = {key: Spec(tuple(map(_Size.of, x.shape)), TENSORS.dtype(x)) for key, x in tensors.items()}
+    specs = {key: _spec(x) for key, x in tensors.items()}
     return plan(name, specs, {key: symbol.mapped(_Argument.of, each) for key, each in options.items()})
 
 
 def execute(planned: Plan, tensors: dict[str, Tensor]) -> list[Tensor]:
     op, operands, wanted = planned
+    if onnx.is_exporting():
+        return _in_onnx(planned, [tensors[operand] for operand in operands])
     inputs = [_shaped(tensors[operand], buffer.shape) for operand, buffer in zip(operands, op.inputs)]
     family, dims = ops.pack(op)
-    if onnx.is_exporting():
-        with private.untraced(), torch.no_grad():
-            true_results = _run(inputs, family, list(map(symbol.hint, dims)))
-        results = onnx.traced(op, inputs, true_results)
-    else:
-        with private.untraced():
-            sizes = [torch.tensor(dim) if type(dim) is int else dim.value for dim in dims]
-        results = torch.ops.tvmpatch.traced(inputs, family, sizes)
+    with private.untraced():
+        sizes = [torch.tensor(dim) if type(dim) is int else dim.value for dim in dims]
+    results = torch.ops.tvmpatch.traced(inputs, family, sizes)
     return [_shaped(x, spec.shape) for x, spec in zip(results, wanted)]
+
+
+def _in_onnx(planned: Plan, inputs: Sequence[Tensor]) -> list[Tensor]:
+    family, dims = ops.pack(planned.op)
+    with private.untraced(), torch.no_grad():
+        shaped = [x.reshape(_hints(buffer.shape)) for x, buffer in zip(inputs, planned.op.inputs)]
+        results = _run(shaped, family, _hints(dims))
+        results = [x.reshape(_hints(spec.shape)) for x, spec in zip(results, planned.results)]
+    return onnx.traced(planned, [(x, _spec(x)) for x in inputs], results)
+
+
+def _spec(x: Tensor) -> Spec:
+    return Spec(tuple(map(_Size.of, x.shape)), TENSORS.dtype(x))
+
+
+def _hints(dims: Sequence[Dim]) -> list[int]:
+    return list(map(symbol.hint, dims))
 
 
 def _shaped(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     """If it has that shape already, a reshape would only hide a wrong one in a later run."""
     with private.untraced():
-        has_it = list(x.shape) == list(map(symbol.hint, shape))
+        has_it = list(x.shape) == _hints(shape)
     return x if has_it else x.reshape(list(map(symbol.value, shape)))
 
 

@@ -4,10 +4,12 @@ from .attention import Attention
 from .attention_gradients import AttentionGradients
 from .convolution import DeformableConvolution
 from .deformable import DeformableAttention, DeformableColumns
+from .grid_sample import GridSample
 from .lookup import Lookup
 from .pyramid import Pyramid
 from .pyramid_lookup import AddToPairs, PairsLookup, PyramidLookup
 from .sample import Sample
+from .softsplat import FlowSplat, SoftSplat
 
 __all__ = [
     "AddToPairs",
@@ -16,9 +18,12 @@ __all__ = [
     "DeformableAttention",
     "DeformableColumns",
     "DeformableConvolution",
+    "FlowSplat",
+    "GridSample",
     "Lookup",
     "PairsLookup",
     "Pyramid",
     "PyramidLookup",
     "Sample",
+    "SoftSplat",
 ]

@@ -11,7 +11,7 @@ from ...core.dtypes import real_type
 from ...core.geometry import Dim
 from ...core.op import Buffer, Gradient
 from ..algorithms import Algorithm
-from ..onnx import moving
+from ..onnx.attention import attention as in_onnx
 from ..parts.lazy_tvm import tirx
 from ..parts.numerics import bits_type, decay
 from ..parts.padding import source
@@ -112,7 +112,7 @@ class Attention(Multilinear, name="attention"):
         return super().example_input(buffer, generator) / 8
 
     def to_onnx(self, *inputs: Any) -> list[Any]:
-        return [moving.attention(self, *inputs)] if self.result == "mixed" and not self.moving else super().to_onnx()
+        return [in_onnx(self, *inputs)] if self.result == "mixed" and not self.moving else super().to_onnx()
 
     def stages(self, operands: Operands, *words: Any) -> list[Array]:
         """The stages are those of `window` and `softmax`, then the taps' `weights`."""

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from ...core.geometry import Dim
 from ...core.op import Buffer, Gradient
 from ..algorithms import Algorithm
+from ..onnx import layers
 from ..parts.roles import Role
 from ..parts.stages import Array, Expr, Index, stage, summed
 from .deformable import DeformableColumns
@@ -66,8 +67,8 @@ class DeformableConvolution(DeformableColumns, name="deformable_convolution"):
         if not counts or self.groups * self.channels % self.filter_groups or self.reduced:
             raise ValueError(f"{self.filter_groups!r} groups of {self.filters!r} filters do not suit these columns")
 
-    def to_onnx(self, *inputs: Any) -> list[Any]:
-        raise ValueError(f"{self.name} has no form in ONNX")
+    def forward_to_onnx(self, *inputs: Any) -> Any:
+        return layers.deformable_convolution(self, *inputs)
 
     def stages(self, operands: Operands, *words: Any) -> list[Array]:
         """The stages are those of `sample` up to its `sums`, the `columns` that copy them, and their `products`."""

@@ -10,36 +10,16 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from ...core.geometry import Dim
-from ...core.op import Buffer, Op
+from ...core.op import Buffer
 from ..onnx import layers
 from ..parts.lazy_tvm import tirx
 from ..parts.padding import source
 from ..parts.stages import Array, Expr, Index, by_range, long, placeholder
-from .multilinear import FLOATS
 from .operands import Operands, raveled
-from .sample import Sample
+from .sample import SamplingLayer
 
 
-class _Layer(Sample):
-    """Its coordinates and weights may be in any floating type."""
-
-    options: ClassVar = {"pad_mode": ("zeros",), "precision": FLOATS, "weights_type": FLOATS}
-
-    weights_type: str = "float32"
-
-    def type_of_weights(self) -> str:
-        return self.weights_type
-
-    def to_onnx(self, *inputs: Any) -> list[Any]:
-        if (self.result, self.directions) != ("values", 0):
-            return Op.to_onnx(self)
-        return [self.forward_to_onnx(*inputs)]
-
-    def forward_to_onnx(self, *inputs: Any) -> Any:
-        raise NotImplementedError
-
-
-class DeformableAttention(_Layer, name="deformable_attention"):
+class DeformableAttention(SamplingLayer, name="deformable_attention"):
     """Its groups are the heads. The levels lie end to end in an image of one axis, and a query has `counts` taps in
     each. A coordinate is x and then y, from 0 to 1.
 
@@ -153,7 +133,7 @@ def _pyramid_of(pixels: int, levels: int) -> list[tuple[int, int]]:
     return [*shapes, (1, pixels)]
 
 
-class DeformableColumns(_Layer, name="deformable_columns"):
+class DeformableColumns(SamplingLayer, name="deformable_columns"):
     """A convolution's columns, as `unfold` gives them, with each tap moved by its offset. The queries are the windows,
     `width` to a row, from the `first_row` on."""
 

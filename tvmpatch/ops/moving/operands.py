@@ -75,12 +75,13 @@ class Operands:
         """An input, in the type of the sums."""
         return self._read.get(name) or self._read.setdefault(name, self._reader(name))
 
+    def as_given(self, name: str) -> Term:
+        """The same, but never from a copy."""
+        return lambda index: widen(self.inputs[name][index], self.buffers[name].dtype, self.real)
+
     def _reader(self, name: str) -> Term:
-        buffer, array = self.buffers[name], self.inputs[name]
-
-        def element(index: Index) -> Expr:
-            return widen(array[index], buffer.dtype, self.real)
-
+        buffer = self.buffers[name]
+        element = self.as_given(name)
         if self.planes and "x0" in buffer.axes:
             return stage(f"{name}_plane", by_group(buffer.axes), element, Role.HEAD_COPY, of=name).__getitem__
         if not self.channels_inner or "c" not in buffer.axes or list(buffer.axes)[-1] == "c":

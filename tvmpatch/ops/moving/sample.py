@@ -2,18 +2,19 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from ...core.dtypes import real_type
 from ...core.geometry import Dim
-from ...core.op import Buffer, Gradient
+from ...core.op import Buffer, Gradient, Op
 from ..onnx import moving
 from ..parts.lazy_tvm import tirx
 from ..parts.roles import Role
 from ..parts.stages import Array, Expr, Index, Term, long, when
 from .interpolation import Interpolating, Points
+from .multilinear import FLOATS
 from .operands import Operands, Window
 
 
@@ -137,9 +138,12 @@ class Sample(Interpolating, name="sample"):
 
         return total
 
+    def weight(self, operands: Operands, index: Index) -> Expr:
+        return operands.read("weights")(index)
+
     def weighted_shares(self, operands: Operands, shares: Array) -> Term:
         def weighted(index: Index) -> Expr:
-            return shares[index] * operands.read("weights")(index) if self.weighted else shares[index]
+            return shares[index] * self.weight(operands, index) if self.weighted else shares[index]
 
         if self.weighted or operands.flat:
             return self._by_corner(operands, "weighted", Role.WEIGHTED_SHARES, weighted)
@@ -174,3 +178,22 @@ class Sample(Interpolating, name="sample"):
             name, operands.per_query({"k": self.taps, "u": 2**self.rank}), at_corner, role, whole=True
         )
         return lambda index: vectors[index | {"u": sum(index[axis] * bit for axis, bit in bits.items())}]
+
+
+class SamplingLayer(Sample):
+    """`sample` in a layer's own convention. Its coordinates and weights may be in any floating type."""
+
+    options: ClassVar = {"pad_mode": ("zeros",), "precision": FLOATS, "weights_type": FLOATS}
+
+    weights_type: str = "float32"
+
+    def type_of_weights(self) -> str:
+        return self.weights_type
+
+    def to_onnx(self, *inputs: Any) -> list[Any]:
+        if (self.result, self.directions) != ("values", 0):
+            return Op.to_onnx(self)
+        return [self.forward_to_onnx(*inputs)]
+
+    def forward_to_onnx(self, *inputs: Any) -> Any:
+        raise NotImplementedError

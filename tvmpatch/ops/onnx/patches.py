@@ -9,6 +9,8 @@ from ...core.dtypes import DTYPES, real_type
 from ...core.geometry import Axis, Dim, positive
 from .values import WIDER, Value, join, stack, total
 
+MOST_SLICES = 8  # Slices are faster than one gather, but each is a node.
+
 
 def extract(op: Any, image: Value, *weights: Value) -> Value:
     if op.weights or op.reduce == "mean":
@@ -51,6 +53,9 @@ def source(position: Value, size: Dim, mode: str) -> Value:
     """The element that the padding repeats at `position`."""
     if mode == "replicate":
         return position.apply("Max", 0).apply("Min", position.size(size - 1))
+    if mode == "symmetric":  # It mirrors about the image's edges, and so repeats the outer pixels.
+        wrapped = position.apply("Mod", position.size(2 * size))
+        return wrapped.apply("Min", position.size(2 * size - 1) - wrapped)
     period = position.size(size if mode == "circular" else positive(2 * size - 3) + 1)
     wrapped = position.apply("Mod", period)
     return wrapped if mode == "circular" else wrapped.apply("Min", period - wrapped)
@@ -64,6 +69,9 @@ def _windows(op: Any, x: Value, i: int) -> Value:
     window = f"o{i}"
     tap = f"k{i}"
     spatial = [place for place, name in enumerate(x.axes) if name[0] in "xok"]
+    if (_strides(axis) if _by_strides(op, i) else axis.kernel) > MOST_SLICES:
+        places = x.count(window, 0, axis.windows) * axis.stride + x.count(tap, 0, axis.kernel) * axis.dilation
+        return x.take(window, places.arrange([tap, window] if taps_first else [window, tap]))
     if not _by_strides(op, i):
         taps = (x.slice(window, t * axis.dilation, axis.windows, axis.stride) for t in range(axis.kernel))
         last = max(place for place, name in enumerate(x.axes) if name[0] in "xo")

@@ -69,6 +69,13 @@ def decay(x: Expr) -> Expr:
     return tirx.Select(x < _f32(-87), _f32(0), series * scale)
 
 
+def exponential(x: Expr) -> Expr:
+    """`exp(x)` for any `x`. The series of `decay` holds until float32 overflows."""
+    if str(x.ty.dtype) != "float32":
+        return tirx.exp(x)
+    return tirx.Select(x > _f32(89), _f32(math.inf), decay(x))
+
+
 def bits_type(dtype: str) -> str:
     info = DTYPES[dtype]
     return f"uint{8 * info.size // info.parts}"
