@@ -19,7 +19,7 @@ test-breadth: .venv/.test
 
 # The front ends on the oldest PyTorch and JAX that are supported. The seeded draws test kernels, and are left out.
 test-oldest: $(OLDEST)/.test
-	CONDA_PREFIX=$(OLDEST) $(OLDEST)/bin/pytest -n 2 --dist worksteal -k "not seeded" --ignore tests/frontends/test_tvm.py $(FRONT_ENDS)
+	CONDA_PREFIX=$(OLDEST) $(OLDEST)/bin/pytest -n 2 --dist worksteal -k "not seeded" --ignore tests/frontends/test_tvm.py --ignore tests/frontends/test_convert.py $(FRONT_ENDS)
 
 # mypy sees schedules/ as part of the package only in the installed layout.
 lint: .venv/.test

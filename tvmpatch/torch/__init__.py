@@ -1,6 +1,10 @@
-"""PyTorch modules. Importing this package also registers the operators, as loading an exported program needs."""
+"""PyTorch modules, and `convert`.
+
+Importing this package also registers the operators, as loading an exported program needs.
+"""
 
 from ..frontends.torch import frontend  # noqa: F401
+from .conversion import convert
 from .modules import (
     Correlation,
     DeformConv2d,
@@ -23,4 +27,5 @@ __all__ = [
     "SlidingWindowTranspose",
     "SpatialCorrelationSampler",
     "Unfold",
+    "convert",
 ]
