@@ -24,7 +24,7 @@ LAYERS = {
     "api": {"core", "ops", "backends", "frontends"},
     "torch": {"frontends", "api", "PyTorch"},
     "tiling": {"core", "ops", "runtime", "jit", "frontends", "api", "PyTorch"},
-    "workloads": {"core", "runtime", "jit", "api"},
+    "workloads": {"core", "ops", "runtime", "jit", "api"},
     "te": {"core", "ops", "api", "compiler", "tvm"},
     "relax": {"core", "backends", "jit", "frontends", "compiler", "tvm"},
     "deploy": BELOW | {"compiler"},

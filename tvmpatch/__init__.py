@@ -1,7 +1,7 @@
 """Operators that slide a window over an image, compiled and tuned with TVM."""
 
 from . import _linux  # noqa: F401
-from .api.attention import na1d, na2d, na3d
+from .api.attention import na1d, na1d_av, na1d_qk, na2d, na2d_av, na2d_qk, na3d, na3d_av, na3d_qk
 from .api.blocks import CorrBlock, CorrBlock1D
 from .api.columns import deformable_unfold
 from .api.convolution import deform_conv2d
@@ -51,8 +51,14 @@ __all__ = [
     "map_tiles",
     "multi_scale_deformable_attn",
     "na1d",
+    "na1d_av",
+    "na1d_qk",
     "na2d",
+    "na2d_av",
+    "na2d_qk",
     "na3d",
+    "na3d_av",
+    "na3d_qk",
     "pack_col2patch",
     "sample",
     "sliding_window",

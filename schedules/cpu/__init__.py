@@ -101,6 +101,7 @@ SCHEDULES = Schedules(
         ops.DeformableConvolution: in_both_layouts(Strategy(convolution.gather_then_multiply)),
         ops.PairsLookup: PAIRS,
         ops.AddToPairs: PAIRS,
+        ops.NeighbourProducts: MOVING,
         ops.Attention: ATTENTION,
         ops.AttentionGradients: ATTENTION_GRADIENTS,
     },

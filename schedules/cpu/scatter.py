@@ -8,7 +8,7 @@ from tvmpatch.ops import Attention, PyramidLookup
 from tvmpatch.ops.algorithms import Algorithm
 
 from ..primitives import DynamicTiles
-from ..queries import image_passes, last_of_queries, split_off_clearing
+from ..queries import MANY_CHANNELS, image_passes, last_of_queries, split_off_clearing
 from ..space import Loop, Loops, Space, ceil_div
 from .common import real_lanes, tile, vectorize
 from .moving import heads_fit
@@ -107,7 +107,9 @@ def _channels_per_task(space: Space) -> int:
     lanes = real_lanes(space)
     if isinstance(op, Attention):  # Each task works out the weights anew, and a softmax is most of the work.
         return op.channels
-    parts = space.choose("parts", 1 if isinstance(op, PyramidLookup) else 4, [1, 2, 4, 8])
+    # The levels of a pyramid are tasks already, and a few channels are less work than finding their pixels.
+    is_whole = isinstance(op, PyramidLookup) or op.channels * op.groups <= MANY_CHANNELS
+    parts = space.choose("parts", 1 if is_whole else 4, [1, 2, 4, 8])
     share = max(op.channels * op.groups // parts, 1)
     if space.algorithm == Algorithm.CHANNELS_INNER:
         if op.channels % lanes:  # The parts would share cache lines, and their threads would fight for them.
@@ -122,6 +124,8 @@ def _add_terms(space: Space, loops: Loops, tasks: list[Loop]) -> Loop:
     channels = loops.pop("c")
     places = [loops.pop(name) for name in of_kind(loops, "x")]
     space.sch.reorder(*tasks, tiles, *loops.values(), *places, channels)
+    # A test for each of a point's corners is far faster than loops whose short ranges data gives.
+    space.unroll(*(loops[name] for name in of_kind(loops, "u")))
     skip_missing_taps(space, [loops[name] for name in of_kind(loops, "t", "u")])
     if space.algorithm != Algorithm.DIRECT:
         # A masked store would stall the next load, so the vectors are no wider than the channels.

@@ -99,6 +99,7 @@ SCHEDULES = Schedules(
         ops.DeformableConvolution: in_both_layouts(Strategy(general.general)),
         ops.PairsLookup: PAIRS,
         ops.AddToPairs: PAIRS,
+        ops.NeighbourProducts: [CHANNEL_VECTORS, QUERY_TILES],
         ops.Attention: [CHANNEL_VECTORS, QUERY_TILES],
     },
     general=Strategy(general.general),

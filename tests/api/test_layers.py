@@ -294,18 +294,18 @@ def test_workload_files_and_bundles_name_the_layers(tmp_path):
         {"name": "raft", "op": "CorrBlock", "shape": x.shape, "num_levels": 2, "radius": 1},
     ]
     kernels = tvmpatch.load(tvmpatch.export(listed, tmp_path / "layers", "cpu"))
-    features = kernels["raft_queries"](x[:, :, None]), kernels["raft_pyramid"](x[:, :, None])
+    features = kernels["raft_queries"](x), kernels["raft_pyramid"](x)
     pairs = [
         (kernels["attend"](value, *others), tvmpatch.multi_scale_deformable_attn(value, shapes, *others)),
         (kernels["convolve"](x, x[:, :6], weight), tvmpatch.deform_conv2d(x, x[:, :6], weight, padding=(1, 0))),
         (kernels["columns"](x, 0 * x[:, :6]), tvmpatch.unfold(x, (3, 1), padding=(1, 0))),
         (
-            kernels["raft_costs"](*(each.transpose(1, 2) for each in features), coords.flatten(2)),
+            kernels["raft_costs"](*features, coords),
             tvmpatch.CorrBlock(x, x, 2, 1)(coords),
         ),
     ]
     for found, expected in pairs:
-        torch.testing.assert_close(found.view(expected.shape), expected)
+        torch.testing.assert_close(found, expected)
 
 
 def test_the_benchmark_of_layers(cli, monkeypatch):

@@ -15,7 +15,7 @@ from tvmpatch.ops.moving.pyramid import length_of
 
 KINDS = "lookup", "sample", "splat", "attention"
 LAYERS = "attention_in_levels", "deformable_unfold", "convolution_at_once", "pairs_lookup", "pyramid_lookup", "pyramid"
-LAYERS += "grid_sample", "softsplat"
+LAYERS += "grid_sample", "softsplat", "qk", "av"
 WINDOW = {"stride": 1, "padding": 0, "dilation": 1}  # with their least values
 WILD = math.inf, -math.inf, 1e30, -1e30, 2.0**31, -(2.0**31) - 256, 2.0**63, -0.0
 
@@ -87,6 +87,18 @@ def draw_layer(rng, generator, kind, dtype):
         with np.errstate(over="ignore"):
             return x.astype(numpy_type(precision))
 
+    if kind in ("qk", "av"):
+        rank = rng.choice((1, 2, 2, 3))
+        size = [rng.choice((1, 2, 5, 7, 16, 37)[: 7 - rank]) for _ in range(rank)]
+        dilation = [rng.choice([d for d in (1, 1, 2, 3) if d <= n]) for n in size]
+        kernel = [rng.randint(1, min(n // d, (30, 8, 4)[rank - 1])) for n, d in zip(size, dilation)]
+        a, b = (values(batch, groups, *size, channels) for _ in range(2))
+        arrays = {"query": a, "key": b}
+        if kind == "av":
+            arrays = {"attn": values(batch, groups, *size, math.prod(kernel)), "value": b}
+        elif rng.random() < 0.7:
+            arrays["rpb"] = values(groups, *(2 * k - 1 for k in kernel), dtype=real)
+        return f"na{rank}d_{kind}", arrays, {"kernel_size": kernel, "dilation": dilation}
     if kind == "grid_sample":
         rank, padding_mode = rng.choice((2, 2, 3)), rng.choice(("zeros", "border", "reflection"))
         size, out = ([rng.choice((1, 2, 5, 8, 16, 37)[: 8 - rank]) for _ in range(rank)] for _ in range(2))
@@ -174,7 +186,11 @@ def draw(seed, kind=None, dtype=None):
     role, index = rng.choice(("forward", "gradient", "gradient", "tangent")), rng.randrange(len(operands))
     role = role if op.gradients else "forward"
     for_an_image = role == "gradient" and op.inputs[index].name in ("a", "b", "image", "pairs")
-    if op.name != "attention" and (role == "forward" or for_an_image or "splat" in function) and rng.random() < 0.3:
+    if (
+        not function.startswith("na")
+        and (role == "forward" or for_an_image or "splat" in function)
+        and rng.random() < 0.3
+    ):
         spoilt = arrays.get("offset", arrays[operands[-1]])
         spoilt.flat[rng.randrange(spoilt.size)] = math.nan
     (leaves, result), name = expected(function, arrays, options), op.inputs[index].name

@@ -165,3 +165,31 @@ def softsplat(input, flow, mode, metric=None):
     totals = splat(weights, positions, size)
     divisors = {"zeroeps": torch.where(totals == 0, 1, totals), "clipeps": totals.clamp(min=1e-7)}
     return splat(input * weights, positions, size) / divisors.get(guard, totals + 1e-7)
+
+
+def _neighbours(size, kernel_size, dilation):
+    """For each query and tap: the key's number, and the number of the step to it."""
+    keys, steps = torch.zeros(1, 1, dtype=torch.long), torch.zeros(1, 1, dtype=torch.long)
+    for extent, kernel, gap in zip(size, kernel_size, dilation):
+        line = seen(extent, kernel, 1, gap, False).nonzero()[:, 1].view(extent, kernel)
+        step = (line - torch.arange(extent)[:, None]) // gap + kernel - 1
+        keys, steps = (
+            (old[:, None, :, None] * count + new[:, None]).flatten(0, 1).flatten(1)
+            for old, count, new in ((keys, extent, line), (steps, 2 * kernel - 1, step))
+        )
+    return keys, steps
+
+
+def scores(query, key, kernel_size, dilation, rpb=None):
+    keys, steps = _neighbours(query.shape[2:-1], kernel_size, dilation)
+    products = (query.flatten(2, -2)[:, :, :, None] * key.flatten(2, -2)[:, :, keys]).sum(-1)
+    return (products if rpb is None else products + rpb.flatten(1)[:, steps]).unflatten(2, query.shape[2:-1])
+
+
+def mixed(attn, value, kernel_size, dilation):
+    keys, _ = _neighbours(value.shape[2:-1], kernel_size, dilation)
+    return (attn.flatten(2, -2)[..., None] * value.flatten(2, -2)[:, :, keys]).sum(3).view(value.shape)
+
+
+na1d_qk = na2d_qk = na3d_qk = scores
+na1d_av = na2d_av = na3d_av = mixed

@@ -6,7 +6,8 @@ They work in float32 at least, and round once: in a half type, a sum could overf
 import math
 from typing import Any
 
-from ..core.op import Op
+from ..core.dtypes import real_type
+from ..core.formula import refuse
 from ..core.plan import PLANNERS, Plan, Spec, explaining
 from ..frontends import arrays, calls
 from ..frontends.libraries import Array, is_tensor
@@ -63,28 +64,36 @@ def _costs_shape(op: Any, coords: Spec) -> tuple[Any, ...]:
     return op.batch, op.levels * math.prod(op.counts.values()), *coords.shape[2:]
 
 
-def operators(rank: int, features: Spec, num_levels: int, radius: int, stored: bool) -> dict[str, Op]:
-    """The operators that a block runs on two such feature maps, named after their results."""
+def parts(
+    rank: int, features: Spec, num_levels: int, radius: int, stored: bool
+) -> dict[str, tuple[dict[str, Spec], Plan]]:
+    """The calls that a block makes for two such feature maps, named after their results. Each has its arrays."""
     checks.axes("shape", features, 4)
     checks.floats(shape=features)
-    batch, _, height, width = features.shape
-    size = features.shape[-rank:]
+    batch, channels, height, width = features.shape
+    checks.fixed("the channels", channels)
     levels = checks.integer("num_levels", num_levels)
-    radius = checks.integer("radius", radius, 0)
     _check_levels(features.shape, rank, levels)
     coords = Spec((batch, 2, height, width), "float32")
-    options = (size, levels, radius, features.dtype)
-    pooled = PLANNERS["pyramid"].function(features, levels, rank, scaled=True, channels_last=not stored)
+    options = features.shape[-rank:], levels, checks.integer("radius", radius, 0), features.dtype
+
+    def call(planner: str, arrays: dict[str, Spec], *options: Any) -> tuple[dict[str, Spec], Plan]:
+        planned = PLANNERS[planner].function(*arrays.values(), *options)
+        return arrays, planned._replace(operands=tuple(arrays))
+
+    found = {} if stored else {"queries": call("pyramid", {"fmap1": features}, 1, rank, False, True)}
+    found["pyramid"] = call("pyramid", {"fmap2": features}, levels, rank, True, not stored)
     if stored:
-        return {"pyramid": pooled.op, "costs": _in_pyramid(PairsLookup, coords, *options, channels=1)}
-    queries = PLANNERS["pyramid"].function(features, 1, rank, scaled=False, channels_last=True)
-    costs = PLANNERS["pyramid_lookup"].function(*queries.results, *pooled.results, coords, *options)
-    return {"queries": queries.op, "pyramid": pooled.op, "costs": costs.op}
+        pairs = Spec((batch, height * width, length_of(options[0], levels)), real_type(features.dtype))
+        return found | {"costs": call("pairs_lookup", {"pairs": pairs, "coords": coords}, *options)}
+    prepared = {name: planned.results[0] for name, (_, planned) in found.items()}
+    return found | {"costs": call("pyramid_lookup", prepared | {"coords": coords}, *options)}
 
 
 def _check_levels(shape: tuple[Any, ...], rank: int, levels: int) -> None:
-    if any(extent < 2 ** (min(levels, MOST_LEVELS) - 1) for extent in shape[-rank:]):
-        raise ValueError(f"fmap2, of shape {shape}, is too small for {levels} levels")
+    for extent in shape[-rank:]:
+        is_too_small = extent < 2 ** (min(levels, MOST_LEVELS) - 1)
+        refuse(is_too_small, f"fmap2 is too small for {levels} levels", lambda: f", with the shape {shape}")
 
 
 class _Block:

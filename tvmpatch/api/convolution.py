@@ -59,6 +59,7 @@ def convolution_at_once(
     dilation: Ints = 1,
     mask: Any = None,
 ) -> Plan:
+    """torchvision's deformable convolution. Each tap moves by its `offset` in pixels, and is scaled by its `mask`."""
     checks.floats(input=input, weight=weight)
     checks.axes("weight", weight, 4)
     filters, _, *kernel = (checks.fixed("the weight's size", extent) for extent in weight.shape)

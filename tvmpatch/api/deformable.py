@@ -6,7 +6,7 @@ from typing import Any
 
 from ..core.formula import refuse
 from ..core.geometry import Dim
-from ..core.plan import Plan, Spec, WorkloadForm, explaining
+from ..core.plan import PLANNERS, Plan, Spec, WorkloadForm, explaining
 from ..frontends import arrays
 from ..frontends.libraries import Array, is_tensor
 from ..ops.moving import DeformableAttention
@@ -15,32 +15,46 @@ from .function import public
 from .keywords import with_synonyms
 
 ATTENTION = "multi_scale_deformable_attn"
+SHAPES = "value_spatial_shapes"
 OWN_TYPES = "sampling_locations", "attention_weights"
 
 _checked_tables: set[tuple[int, int]] = set()  # A GPU's table has been read for these numbers of pixels and levels.
 
 
 class _AttentionForm(WorkloadForm):
-    """There is a query for each pixel, unless `queries` gives their number."""
+    """There is a query for each pixel, unless `queries` gives their number. If `value_spatial_shapes` is "array", the
+    shapes of so many `levels` are an input."""
 
-    extra = MappingProxyType({"queries": None, "points": 4})
+    extra = MappingProxyType({"queries": None, "points": 4, "levels": 4})
 
     def arguments(
         self, names: list[str], image: Spec, options: dict[str, Any]
     ) -> tuple[dict[str, Spec], dict[str, Any]]:
         options = dict(options)
-        queries, points = (options.pop(key, default) for key, default in self.extra.items())
+        queries, points, levels = (options.pop(key, default) for key, default in self.extra.items())
         checks.axes("shape", image, 4)
         batch, pixels, heads, _ = image.shape
+        table = {}
+        if options[SHAPES] == "array":
+            table[SHAPES] = Spec((checks.integer("levels", levels), 2), "int64")
+            del options[SHAPES]
+        else:
+            levels = len(_shapes(options[SHAPES]))
         counts = options.get("num_points_list")
-        levels = len(_shapes(options["value_spatial_shapes"]))
         taps = (levels, checks.integer("points", points)) if counts is None else (sum(_counts(counts, levels)),)
         shape = batch, pixels if queries is None else checks.integer("queries", queries), heads, *taps
         arrays = image, Spec((*shape, 2), "float32"), Spec(shape, image.dtype)
-        return dict(zip(names, arrays)), options
+        return dict(zip(names, arrays)) | table, options
 
     def fields(self, options: dict[str, Any], op: Any) -> dict[str, Any]:
-        return super().fields(options, op) | {"queries": op.points, "points": op.counts[0]}
+        fields = super().fields(options, op) | {"points": op.counts[0]}
+        if not op.shapes:
+            fields |= {SHAPES: "array", "levels": len(op.counts)}
+        is_one_for_each_pixel = type(op.points) is int and op.points == op.size[0]
+        return fields if is_one_for_each_pixel else fields | {"queries": op.points}
+
+    def for_any_size(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return fields if fields[SHAPES] == "array" else fields | {SHAPES: "array", "levels": len(fields[SHAPES])}
 
 
 @public("value", *OWN_TYPES, positions=OWN_TYPES, label=ATTENTION, form=_AttentionForm())
@@ -51,13 +65,18 @@ def attention_in_levels(
     value_spatial_shapes: Any,
     num_points_list: Sequence[int] | None = None,
 ) -> Plan:
+    """Deformable DETR's attention. A location runs from 0 to 1 across its level, and the levels lie end to end."""
+    if isinstance(value_spatial_shapes, Spec):  # Only a workload file gives this.
+        given = value, sampling_locations, attention_weights, value_spatial_shapes, num_points_list
+        planned = PLANNERS["attention_by_table"].function(*given)
+        return planned._replace(operands=(*planned.operands[:-1], SHAPES))
     checks.axes("value", value, 4)
     shapes = _shapes(value_spatial_shapes)
     _check_total(shapes, value.shape[1])
     return _attention(value, sampling_locations, attention_weights, len(shapes), num_points_list, shapes)
 
 
-@public("value", *OWN_TYPES, "shapes", positions=OWN_TYPES, label=ATTENTION, listed=False)
+@public("value", *OWN_TYPES, "shapes", positions=OWN_TYPES, label=ATTENTION, form=_AttentionForm(), listed=False)
 def attention_by_table(
     value: Spec, sampling_locations: Spec, attention_weights: Spec, shapes: Spec, num_points_list: Sequence[int] | None
 ) -> Plan:

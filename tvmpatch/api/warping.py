@@ -29,6 +29,10 @@ class _GridForm(WorkloadForm):
         points = size if points is None else checks.shape("points", points, len(size))
         return {"input": image, "grid": Spec((batch, *points, len(size)), image.dtype)}, options
 
+    def fields(self, options: dict[str, Any], op: Any) -> dict[str, Any]:
+        is_like_the_image = all(type(dim) is int for dim in op.dims) and op.grid_size == op.size
+        return super().fields(options, op) | ({} if is_like_the_image else {"points": op.grid_size})
+
 
 @public("input", "grid", positions=("grid",), form=_GridForm())
 def grid_sample(

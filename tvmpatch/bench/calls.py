@@ -9,12 +9,12 @@ from ..frontends.base import returned
 from ..frontends.libraries import Array
 from ..runtime.clock import Call
 from ..workloads import arguments
-from ..workloads.entries import KERNEL, Entry
+from ..workloads.entries import Entry
 
 
 def public(entry: Entry, *inputs: Array) -> Call:
     """The entry's call, on the kernel's inputs."""
-    if "grad" not in entry.fields and entry.fields["op"] != KERNEL:
+    if entry.is_a_call:
         function = FUNCTIONS[arguments.planner_of(entry.fields["op"])]
         named = dict(zip(entry.plan.operands, shaped(entry, inputs)))
         return functools.partial(function, named.pop(next(iter(entry.inputs))), **named, **entry.options)

@@ -14,7 +14,7 @@ from ..frontends.libraries import Array
 from ..measure import contest, data
 from ..measure.timing import race
 from ..runtime.clock import Call
-from ..workloads.entries import KERNEL, Entry
+from ..workloads.entries import Entry
 from . import limits
 from .baselines import ROUNDING, Baseline, agrees, baselines
 from .calls import public, training
@@ -76,7 +76,7 @@ def measure(entry: Entry, target: Target, rounds: int) -> Row:
     limit = min(times["limit", name] for name in bounds) * factor
     # A position on a pixel may round to either slope, so those gradients could not be compared.
     trains = data.has_torch() and rivals and DTYPES[op.dtype].kind == "float" and op.name not in ROUNDING
-    trains = trains and "grad" not in entry.fields and entry.fields["op"] != KERNEL
+    trains = trains and entry.is_a_call
     steps = _training(entry, rivals, tensors, machine, rounds) if trains else {}
     by_baseline = {name: times[name] for name in rivals}
     return Row(

@@ -62,6 +62,7 @@ class Op:
     sizes: ClassVar[tuple[str, ...]] = ("batch",)  # These fields hold sizes, which may be symbols or dynamic.
     fixed: ClassVar[tuple[str, ...]] = ()  # A kernel cannot leave these dynamic.
     options: ClassVar[dict[str, tuple[Any, ...]]] = {}  # These fields take one of a few values.
+    meanings: ClassVar[dict[str, str]] = {}  # A bundle's header explains the axes that are its own by these words.
     in_place: ClassVar[bool] = False  # If so, it adds to its result: see `lowering.in_place`.
     ordered = False  # If so, a GPU must add the terms of a scatter in turn, and not atomically.
 
@@ -147,6 +148,11 @@ class Op:
     def products(self) -> Dim:
         """The multiply-adds, if they outweigh the bytes moved."""
         return 0
+
+    @property
+    def effort(self) -> Dim:
+        """About how many bytes could be copied in the time of a call. A small one stays on one thread."""
+        return self.nbytes + self.products
 
     @property
     def reach(self) -> Dim | None:

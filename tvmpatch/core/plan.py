@@ -75,6 +75,10 @@ class WorkloadForm:
         """The inverse of `arguments`: the keys of a workload for a call that was planned as `op`."""
         return {key: value for key, value in options.items() if key not in self.implied}
 
+    def for_any_size(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """A workload's keys, such that none but its shapes holds the image's size."""
+        return fields
+
 
 class Planner(NamedTuple):
     """A public function, as `api.function.public` registers it. Workload files can name it if it is `listed`."""
@@ -88,11 +92,20 @@ class Planner(NamedTuple):
 
 
 PLANNERS: dict[str, Planner] = {}
-observers: list[Callable[[str, dict[str, Any], Op], None]] = []  # Each is told of every planned call.
+# Each is told of every planned call: its planner, its arrays, its other arguments and its plan.
+observers: list[Callable[[str, dict[str, Spec], dict[str, Any], Plan], None]] = []
 _plans: dict[tuple[Any, ...], Plan] = {}
 
 
 def plan(name: str, specs: dict[str, Spec], options: dict[str, Any]) -> Plan:
+    """Plan a call that the program makes."""
+    planned = unobserved_plan(name, specs, options)
+    for observer in observers:
+        observer(name, specs, options, planned)
+    return planned
+
+
+def unobserved_plan(name: str, specs: dict[str, Spec], options: dict[str, Any]) -> Plan:
     for argument, spec in specs.items():
         known_type(argument, spec.dtype)
     planned = PLANNERS[name].function(**specs, **options)
@@ -103,8 +116,6 @@ def plan(name: str, specs: dict[str, Spec], options: dict[str, Any]) -> Plan:
                 f"a result of shape {planned.shape} takes {steps:.1e} steps; the limit is {MOST_STEPS:.1e}"
             )
         planned.op.check_effort()
-    for observer in observers:
-        observer(name, options, planned.op)
     return planned
 
 

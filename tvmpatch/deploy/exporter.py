@@ -18,6 +18,7 @@ from ..workloads import entries
 from ..workloads.entries import Entry
 from . import dispatch, interface
 from .bundle import MANIFEST, Choices, digest, read_manifest
+from .selection import deployable
 
 
 def export(
@@ -26,17 +27,18 @@ def export(
     target: str | None = None,
     *,
     name: str | None = None,
+    dynamic: bool = False,
 ) -> Path:
     """Write a bundle of a workload file, or of a list of its entries, into `directory`.
 
     Without `target`, an x86-64 bundle runs on any such processor. `name`, by default the directory's, is part of the
-    bundle's file names and C names.
+    bundle's file names and C names. With `dynamic`, each kernel serves any batch and image size.
     """
     if isinstance(workloads, str | os.PathLike):
         listed = entries.read(workloads)
     else:
         listed = entries.parse_all(workloads, "export")
-    return export_entries(listed, Path(directory), target, name)
+    return export_entries(deployable(listed, dynamic), Path(directory), target, name)
 
 
 def export_entries(listed: Sequence[Entry], directory: Path, target: str | None, name: str | None) -> Path:

@@ -12,12 +12,16 @@ from ..core.dtypes import DTYPES
 from ..core.formula import Formula
 from ..core.plan import Spec
 from ..workloads.entries import Entry
+from . import comments
 
 HEADER = """\
 /* Window operators, exported by tvmpatch.
  *
  * Arrays are dense and row-major, aligned to their element, and a result must not overlap an input. float16 and
  * bfloat16 are passed as their bits, and a complex number as two reals. dimI is the size of the image's axis I.
+ *
+ * Each array is listed with its shape, and then with its axes as they lie in memory. Pixels, windows and queries that
+ * share one axis go row by row.
  *
  * Each function returns 0, or else: 1 bad argument, 2 no memory, 3 unsuitable processor, 4 CUDA error.
  * After 1 or 3, nothing has been written. All may be called from several threads at once.
@@ -129,20 +133,21 @@ def symbols(prefix: str, functions: Sequence[Function]) -> list[str]:
 
 
 def header(prefix: str, functions: Sequence[Function]) -> str:
-    def declare(function: Function) -> str:
-        entry, lines = function.entry, []
-        for name, shape in function.shapes().items():
-            sizes = ", ".join("?" if size is None else str(size) for size in shape)
-            lines.append(f" *   {name}: {function.arrays[name].dtype} ({sizes})")
-        title = entry.fields["op"]
-        if "grad" in entry.fields:
-            title += f", the gradient for input {int(entry.fields['grad'])}"
-        rank = f"enum {{ {function.symbol}_RANK = {len(entry.plan.shape)} }};"
-        prototypes = [f"{each};" for each in function.prototypes.values()]
-        return "\n".join([f"/* {title}", *lines, " */", rank, *prototypes, ""])
-
     device = functions[0].backend.bundle_note
-    return HEADER.format(prefix=prefix, device=device, kernels="\n".join(map(declare, functions)))
+    return HEADER.format(prefix=prefix, device=device, kernels="\n".join(map(_declaration, functions)))
+
+
+def _declaration(function: Function) -> str:
+    entry = function.entry
+    buffers = dict(zip([*entry.plan.operands, *function.results], [*entry.op.inputs, *entry.op.results]))
+    title, *lines = comments.summary(entry)
+    for name, shape in function.shapes().items():
+        sizes = ", ".join("?" if size is None else str(size) for size in shape)
+        axes = f" is {comments.axes(entry.op, buffers[name])}" if name in buffers else ""
+        lines.append(f"  {name}: {function.arrays[name].dtype} ({sizes}){axes}")
+    rank = f"enum {{ {function.symbol}_RANK = {len(entry.plan.shape)} }};"
+    prototypes = [f"{each};" for each in function.prototypes.values()]
+    return "\n".join([f"/* {title}", *(f" * {line}" for line in lines), " */", rank, *prototypes, ""])
 
 
 def cmake(prefix: str, backend: Backend) -> str:

@@ -62,7 +62,8 @@ def _swap(layer: Any, upstream: Upstream, base: type) -> None:
     if parametrize.is_parametrized(layer):
         raise Unsuitable("its parametrization has swapped its class already")
     upstream.check(layer)
-    layer.__class__ = _converted(type(layer))
+    kind: Any = type(layer)
+    layer.__class__ = _converted(kind)
     vars(layer).update(upstream.attributes)
 
 

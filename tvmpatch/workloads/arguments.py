@@ -7,7 +7,7 @@ from typing import Any
 from ..api import checks, keywords
 from ..core.plan import NEEDED, PLANNERS, Spec
 
-COMMON = ("name", "op", "shape", "dtype", "inputs", "grad", "calls", "program_seconds")
+COMMON = ("name", "op", "shape", "dtype", "inputs", "grad", "layout", "calls", "program_seconds")
 
 
 def functions() -> dict[str, str]:

@@ -10,7 +10,7 @@ from ..api import blocks, checks
 from ..core.dtypes import DTYPES
 from ..core.formula import Formula, refusals
 from ..core.op import Op
-from ..core.plan import PLANNERS, Plan, Spec, plan
+from ..core.plan import PLANNERS, Plan, Spec, unobserved_plan
 from . import arguments
 
 KERNEL = "kernel"  # An entry with this op gives an operator's own fields, for a call that no function describes.
@@ -37,6 +37,11 @@ class Entry(NamedTuple):
     def kernel(self) -> Op:
         """The kernel to compile. Its batch is always dynamic."""
         return self.op.with_dims(dim if isinstance(dim, int) else None for dim in self.op.dims).exact
+
+    @property
+    def is_a_call(self) -> bool:
+        """Whether a public function gives its kernel from its `inputs` and `options`."""
+        return self.fields["op"] not in (KERNEL, *BLOCKS) and not {"grad", "layout"} & set(self.fields)
 
     @property
     def summary(self) -> str:
@@ -91,41 +96,39 @@ def _kernels_of(fields: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _kernels_of_block(fields: dict[str, Any]) -> list[dict[str, Any]]:
-    defaults: dict[str, Any] = {"dtype": "float32", "num_levels": 4, "radius": 4, "stored": False}
-    known = "name", "op", "shape", "calls", *defaults
-    unknown = [key for key in fields if key not in known]
-    if unknown:
-        raise ValueError(f"unknown key {unknown[0]!r}; {fields['op']} takes {', '.join(known)}")
-    missing = [key for key in ("name", "shape") if key not in fields]
-    if missing:
-        raise ValueError(f"the key {missing[0]!r} is missing")
-    _check_name(fields)
-    dtype, levels, radius, stored = (fields.get(key, default) for key, default in defaults.items())
-    features = Spec(checks.shape("shape", fields["shape"]), checks.word("dtype", dtype, list(DTYPES)))
-    found = blocks.operators(BLOCKS[fields["op"]], features, levels, radius, checks.flag("stored", stored))
-    calls = {"calls": fields["calls"]} if "calls" in fields else {}
-    return [
-        {"name": f"{fields['name']}_{part}", "op": KERNEL, KERNEL: op.to_json(), **calls} for part, op in found.items()
-    ]
+    if "part" in fields:
+        return [fields]
+    _check_keys(fields)
+    kernels = []
+    for part in _parts(fields, []):
+        kernels.append(fields | {"name": f"{fields['name']}_{part}", "part": part})
+        if "calls" in fields and part != "costs":  # The file counts the lookups.
+            kernels[-1]["calls"] = -(-fields["calls"] // blocks.LOOKUPS)
+    return kernels
 
 
-def _check_name(fields: dict[str, Any]) -> None:
-    if not isinstance(fields["name"], str) or not fields["name"]:
-        raise TypeError(f"name must be text, got {fields['name']!r}")
-
-
-def parse(fields: dict[str, Any]) -> Entry:
+def _check_keys(fields: dict[str, Any]) -> None:
+    """Check the keys that every entry has."""
     needed = "name", "op", KERNEL if fields.get("op") == KERNEL else "shape"
     missing = [key for key in needed if key not in fields]
     if missing:
         raise ValueError(f"the key {missing[0]!r} is missing; the entry has {', '.join(map(repr, fields))}")
-    _check_name(fields)
+    if not isinstance(fields["name"], str) or not fields["name"]:
+        raise TypeError(f"name must be text, got {fields['name']!r}")
     checks.sizes("calls", fields.get("calls", 1), 1)
     seconds = fields.get("program_seconds", 0)
     if isinstance(seconds, bool) or not isinstance(seconds, int | float):
         raise TypeError(f"program_seconds must be a number, got {seconds!r}")
+
+
+def parse(fields: dict[str, Any]) -> Entry:
+    _check_keys(fields)
+    if fields["op"] in list(BLOCKS):
+        return _part_of_block(fields)
     entry = _kernel(fields) if fields["op"] == KERNEL else _call(fields)
-    return _gradient(entry, checks.integer("grad", fields["grad"], 0)) if "grad" in fields else entry
+    if "grad" in fields:
+        entry = _gradient(entry, checks.integer("grad", fields["grad"], 0))
+    return _in_layout(entry, fields["layout"]) if "layout" in fields else entry
 
 
 def _kernel(fields: dict[str, Any]) -> Entry:
@@ -133,43 +136,82 @@ def _kernel(fields: dict[str, Any]) -> Entry:
     try:
         op = Op.from_json(fields[KERNEL])
         op.check_fields()
-        inputs = {buffer.name: Spec(checks.shape(buffer.name, buffer.shape), buffer.dtype) for buffer in op.inputs}
-        return Entry(fields["name"], fields, inputs, {}, Plan.of(op, tuple(inputs)), [], {})
+        return _of_operator(fields, op)
     except (LookupError, AttributeError) as error:
         raise ValueError(f"{KERNEL} does not hold an operator's fields: {error!r}") from None
 
 
+def _of_operator(fields: dict[str, Any], op: Op) -> Entry:
+    inputs = {buffer.name: Spec(checks.shape(buffer.name, buffer.shape), buffer.dtype) for buffer in op.inputs}
+    return Entry(fields["name"], fields, inputs, {}, Plan.of(op, tuple(inputs)), [], {})
+
+
+def _in_layout(entry: Entry, layout: Any) -> Entry:
+    """The same call on permuted views, which its kernel reads where they lie."""
+    for op in () if entry.free else entry.op.layouts:
+        if changed_fields(entry.op, op) == layout:
+            return _of_operator(entry.fields, op)
+    raise ValueError(f"this call has no layout {layout!r}")
+
+
+def changed_fields(op: Op, other: Op) -> dict[str, Any]:
+    return {name: value for name, value in vars(other).items() if value != getattr(op, name)}
+
+
+def _part_of_block(fields: dict[str, Any]) -> Entry:
+    free: list[str] = []
+    with refusals() as refused:
+        parts = _parts(fields, free)
+    inputs, planned = parts[checks.word("part", fields.get("part"), list(parts))]
+    return Entry(fields["name"], fields, inputs, {}, planned, free, refused)
+
+
+def _parts(fields: dict[str, Any], free: list[str]) -> dict[str, tuple[dict[str, Spec], Plan]]:
+    defaults: dict[str, Any] = {"num_levels": 4, "radius": 4, "stored": False}
+    known = "name", "op", "shape", "dtype", "calls", "program_seconds", *defaults, "part"
+    unknown = [key for key in fields if key not in known]
+    if unknown:
+        raise ValueError(f"unknown key {unknown[0]!r}; {fields['op']} takes {', '.join(known)}")
+    levels, radius, stored = (fields.get(key, default) for key, default in defaults.items())
+    return blocks.parts(BLOCKS[fields["op"]], _spec(fields, free), levels, radius, checks.flag("stored", stored))
+
+
+def _spec(described: Mapping[str, Any], free: list[str], prefix: str = "") -> Spec:
+    """An array's shape and type. A size that is null is dynamic, and its name is added to `free`."""
+    shape = described.get("shape")
+    if not checks.is_sequence(shape):
+        raise TypeError(f"shape must be a list, got {shape!r}")
+    sizes = []
+    for i, size in enumerate(described["shape"]):
+        if size is None:
+            size = f"{prefix}dim{i}"
+            free.append(size)
+        sizes.append(Formula(size) if size in free else size)
+    checks.sizes("shape", sizes, len(sizes))
+    return Spec(checks.shape("shape", sizes), checks.word("dtype", described.get("dtype", "float32"), list(DTYPES)))
+
+
 def _call(fields: dict[str, Any]) -> Entry:
-    """An entry that names a public function. A size that is null in its shape is dynamic."""
+    """An entry that names a public function."""
     planner = arguments.planner_of(fields["op"])
-    free = []
-
-    def spec(described: Any, prefix: str = "") -> Spec:
-        shape = described.get("shape")
-        if not checks.is_sequence(shape):
-            raise TypeError(f"shape must be a list, got {shape!r}")
-        names = [f"{prefix}dim{i}" for i, size in enumerate(shape) if size is None]
-        free.extend(names)
-        unnamed = iter(names)
-        sizes = [Formula(size or next(unnamed)) if size is None or size in free else size for size in shape]
-        checks.sizes("shape", sizes, len(sizes))
-        return Spec(checks.shape("shape", sizes), checks.word("dtype", described.get("dtype", "float32"), list(DTYPES)))
-
-    image = spec(fields)
+    free: list[str] = []
+    image = _spec(fields, free)
     described = fields.get("inputs", {})
     if not isinstance(described, Mapping) or not all(isinstance(each, Mapping) for each in described.values()):
-        raise TypeError(f"inputs must hold a shape and a dtype under each name, got {described!r}")
-    others = {
-        checks.word("an input", key, [*arguments.arrays_of(planner), *PLANNERS[planner].tables]): spec(each, f"{key}_")
-        for key, each in described.items()
-    }
+        raise TypeError(f"inputs must hold a shape or a dtype under each name, got {described!r}")
     with refusals() as refused:
         inputs, options = arguments.of(planner, image, fields)
-        planned = plan(planner, inputs | others, options)
+        for key, each in described.items():
+            checks.word("an input", key, [*arguments.arrays_of(planner), *PLANNERS[planner].tables])
+            if list(each) == ["dtype"] and key in inputs:
+                inputs[key] = inputs[key]._replace(dtype=checks.word("dtype", each["dtype"], list(DTYPES)))
+            else:
+                inputs[key] = _spec(each, free, f"{key}_")
+        planned = unobserved_plan(planner, inputs, options)
     fixed = (getattr(planned.op, name) for name in planned.op.fixed)
     if any(isinstance(value, Formula) for value in (*fixed, *vars(planned.op.family).values())):
         raise ValueError(NOT_CHANNELS)
-    return Entry(fields["name"], fields, inputs | others, options, planned, free, refused)
+    return Entry(fields["name"], fields, inputs, options, planned, free, refused)
 
 
 def _gradient(forward: Entry, index: int) -> Entry:

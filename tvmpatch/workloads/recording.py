@@ -2,14 +2,12 @@
 
 import atexit
 import collections
-import contextlib
 import itertools
 import json
 import os
 import threading
 import time
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +15,8 @@ from .. import jit
 from ..core import plan
 from ..core.op import Op
 from ..runtime.files import locked, write_whole
-from . import arguments, entries
+from . import entries
+from .naming import Calls
 
 COUNTS = ("name", "calls", "program_seconds")  # These keys do not describe the call.
 
@@ -26,7 +25,7 @@ def start_if_asked() -> None:
     path = os.environ.get("TVMPATCH_RECORD")
     if path:
         recorder = Recorder(Path(path).expanduser().absolute())
-        plan.observers.append(recorder.planned)
+        plan.observers.append(recorder.calls.add)
         jit.observers.append(recorder.ran)
         os.register_at_fork(after_in_child=recorder.reset)
         atexit.register(recorder.save)
@@ -38,8 +37,9 @@ class Recorder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.origins: dict[str, dict[str, Any]] = {}
+        self.calls = Calls()
         self.fields: dict[Op, dict[str, Any]] = {}
+        self.in_blocks: set[Op] = set()  # The entry of a block stands for these kernels too.
         self.reset()
 
     def reset(self) -> None:
@@ -47,10 +47,6 @@ class Recorder:
         self.lock = threading.RLock()
         self.last = 0.0
         self.seconds = 0.0  # The program has run so long since its first call, without its waits for kernels.
-
-    def planned(self, planner: str, options: dict[str, Any], op: Op) -> None:
-        origin = arguments.described(planner, options, op)
-        self.origins.setdefault(json.dumps(origin | dict.fromkeys(op.constants, "any")), origin)
 
     def ran(self, op: Op) -> None:
         op = op.without_constants
@@ -61,18 +57,10 @@ class Recorder:
             self.counts[op] += 1
             new = op not in self.fields
             if new:
-                self.fields[op] = next(self._descriptions(op), {"op": entries.KERNEL, entries.KERNEL: op.to_json()})
+                self.fields[op], others = self.calls.block(op) or (self.calls.fields(op), [])
+                self.in_blocks.update(others)
             if new or self.counts[op] >= 1000:  # A program that is killed, or a worker, skips atexit.
                 self.save()
-
-    def _descriptions(self, op: Op) -> Iterator[dict[str, Any]]:
-        shapes = {buffer.shape: None for buffer in (*op.inputs, *op.results)}
-        gradients: list[dict[str, int]] = [{}, {"grad": 0}, {"grad": 1}]
-        for grad, origin, shape in itertools.product(gradients, reversed(list(self.origins.values())), shapes):
-            fields = {"op": origin["op"], "shape": list(shape), "dtype": op.dtype, **origin, **grad}
-            with contextlib.suppress(TypeError, ValueError):
-                if entries.parse({"name": "call", **fields}).op.without_constants == op:
-                    yield {key: value for key, value in fields.items() if (key, value) != ("dtype", "float32")}
 
     def save(self) -> None:
         """Add the counts to the file, which other processes may be adding to."""
@@ -91,23 +79,29 @@ class Recorder:
         listed = json.loads(self.path.read_bytes() or "[]") if self.path.exists() else []
         if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
             raise ValueError("it is not a workload file")
+        # A block prepares its features before its first lookup tells what they are for.
+        prepared = [self.fields[op] for op in self.in_blocks if op in self.fields]
+        listed = [entry for entry in listed if _call_of(entry) not in prepared]
         for op, count in counts.items():
+            if op in self.in_blocks:
+                continue
             fields = self.fields[op]
             entry = _find(listed, fields)
             if entry is None:
                 entry = {"name": _new_name(listed, fields, op), **fields}
                 listed.append(entry)
             entry["calls"] = entry.get("calls", 0) + count
-        listed[0]["program_seconds"] = round(listed[0].get("program_seconds", 0) + seconds, 6)
+        if listed:
+            listed[0]["program_seconds"] = round(listed[0].get("program_seconds", 0) + seconds, 6)
         write_whole(self.path, ("[\n" + ",\n".join(f" {json.dumps(each)}" for each in listed) + "\n]\n").encode())
 
 
 def _find(listed: list[dict[str, Any]], fields: dict[str, Any]) -> dict[str, Any] | None:
-    """The entry for the same call, whatever its counts."""
-    for entry in listed:
-        if {key: value for key, value in entry.items() if key not in COUNTS} == fields:
-            return entry
-    return None
+    return next((entry for entry in listed if _call_of(entry) == fields), None)
+
+
+def _call_of(entry: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in entry.items() if key not in COUNTS}
 
 
 def _new_name(listed: list[dict[str, Any]], fields: dict[str, Any], op: Op) -> str:

@@ -6,6 +6,7 @@ from .convolution import DeformableConvolution
 from .deformable import DeformableAttention, DeformableColumns
 from .grid_sample import GridSample
 from .lookup import Lookup
+from .neighbour_products import NeighbourProducts, RelativeBias
 from .pyramid import Pyramid
 from .pyramid_lookup import AddToPairs, PairsLookup, PyramidLookup
 from .sample import Sample
@@ -21,9 +22,11 @@ __all__ = [
     "FlowSplat",
     "GridSample",
     "Lookup",
+    "NeighbourProducts",
     "PairsLookup",
     "Pyramid",
     "PyramidLookup",
+    "RelativeBias",
     "Sample",
     "SoftSplat",
 ]

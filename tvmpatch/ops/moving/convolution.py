@@ -19,6 +19,7 @@ class DeformableConvolution(DeformableColumns, name="deformable_convolution"):
     each of those reads. It has no gradients: training goes through the columns."""
 
     options: ClassVar = DeformableColumns.options | {"result": ("values",), "directions": (0,)}
+    meanings: ClassVar = DeformableColumns.meanings | {"h": "group", "f": "filter", "d": "channel"}
 
     filter_groups: int = 1
     filters: int = 1

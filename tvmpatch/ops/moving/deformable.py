@@ -26,6 +26,13 @@ class DeformableAttention(SamplingLayer, name="deformable_attention"):
     With no `shapes`, an input holds the levels' heights and widths. If they do not add up, every result is NaN."""
 
     sizes: ClassVar = "batch", "points", "size", "shapes"
+    meanings: ClassVar = {
+        "g": "head",
+        "x0": "pixel of all the levels",
+        "k": "point of all the levels",
+        "l": "level",
+        "j": "height or width",
+    }
 
     counts: tuple[int, ...] = ()
     shapes: tuple[tuple[Dim, Dim], ...] = ()
@@ -138,6 +145,7 @@ class DeformableColumns(SamplingLayer, name="deformable_columns"):
     `width` to a row, from the `first_row` on."""
 
     sizes: ClassVar = "batch", "points", "size", "width", "first_row"
+    meanings: ClassVar = {"g": "offset group", "q": "window"}
 
     width: Dim = 1
     first_row: Dim = 0

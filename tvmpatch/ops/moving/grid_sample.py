@@ -92,12 +92,13 @@ class GridSample(SamplingLayer, name="grid_sample"):
             raise ValueError(f"the {self.points} points cannot lie in a grid of the size {self.grid_size}")
 
     def example_input(self, buffer: Buffer, generator: np.random.Generator) -> np.ndarray:
-        """The points sweep the image, and stray a little."""
+        """The points sweep the image, and stray a little. Multiples of 1/1024 keep their positions exact."""
         if buffer.name != "positions":
             return super().example_input(buffer, generator)
         steps = np.arange(self.points) * np.prod(self.size) // max(self.points, 1)
-        pixels = np.stack(np.unravel_index(steps, self.size), -1) + generator.uniform(-2, 2, (self.batch, 1, 1, 1, 1))
-        grid = (2 * (pixels + generator.uniform(-1, 1, pixels.shape)) / self.size - 1)[..., ::-1]
+        strays = generator.uniform(-2, 2, (self.batch, 1, 1, self.points, self.rank))
+        pixels = np.stack(np.unravel_index(steps, self.size), -1) + strays
+        grid = np.round(2048 * pixels / self.size - 1024)[..., ::-1] / 1024
         return grid.swapaxes(-1, -2) if self.planar else grid
 
     def forward_to_onnx(self, *inputs: Any) -> Any:

@@ -38,6 +38,7 @@ class Pyramid(Op, name="pyramid"):
     """Each of an image's `rows`, along the axis r, has a pyramid of its own, in the type of sums."""
 
     sizes: ClassVar = "batch", "rows", "size"
+    meanings: ClassVar = {"r": "y", "p": "pixel of all the levels"}
 
     channels: int
     rows: Dim

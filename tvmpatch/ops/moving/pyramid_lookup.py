@@ -24,6 +24,7 @@ class _InPyramid(Lookup):
     slower. Only the costs are in `dtype`: the pyramid is in the type of sums."""
 
     options: ClassVar = {"pad_mode": ("zeros",), "precision": FLOATS, "components": (1, 2), "groups": (1,)}
+    meanings: ClassVar = {"k": "level", "x0": "pixel of all the levels"}
 
     levels: int = 1
     components: int = 2

@@ -17,6 +17,8 @@ from .interpolation import Interpolating, Points
 from .multilinear import FLOATS
 from .operands import Operands, Window
 
+BYTES_FOR_A_READ = 32  # So many can be copied in the time that it takes to find and read a corner.
+
 
 class Sample(Interpolating, name="sample"):
     """The sum of `values[k, q] * weights[k, q] * image[positions[k, q]]`. If `reduced`, a query's `taps` k share one
@@ -77,6 +79,10 @@ class Sample(Interpolating, name="sample"):
     @property
     def products(self) -> Dim:
         return super().products if self.reduced and self.taps > 1 else 0
+
+    @property
+    def effort(self) -> Dim:
+        return super().effort + self.batch * self.points * self.groups * self.terms * BYTES_FOR_A_READ
 
     def check_fields(self) -> None:
         if type(self.taps) is not int or self.taps < 1:

@@ -26,6 +26,7 @@ class FlowSplat(SamplingLayer, name="flow_splat"):
     """`splat` with a query for each pixel. Its coordinates are a flow, x first, from that pixel."""
 
     options: ClassVar = SamplingLayer.options | {"groups": (1,), "taps": (1,)}
+    meanings: ClassVar = {"q": "pixel"}
 
     @property
     def layouts(self) -> Iterable[Self]:
@@ -78,11 +79,6 @@ class SoftSplat(FlowSplat, name="softsplat"):
     def through_others(self) -> Callable[..., list[Any]]:
         return functools.partial(_by_sums, self)
 
-    @property
-    def summing(self) -> FlowSplat:
-        """The operator that gives its sums from values that are already weighted."""
-        return self.become("flow_splat", dtype=real_type(self.dtype), weighted=False, weights_type="float32")
-
     def example_input(self, buffer: Buffer, generator: np.random.Generator) -> np.ndarray:
         """Weights of both signs could cancel, and their quotient would magnify every rounding."""
         if buffer.name == "weights":
@@ -127,15 +123,17 @@ class SoftSplat(FlowSplat, name="softsplat"):
 
 
 def _by_sums(op: SoftSplat, xp: Any, run: Callable[..., Any], values: Any, *others: Any) -> list[Any]:
-    """The same mean from `flow_splat` and the functions of the array library `xp`, which can differentiate it."""
+    """The same mean from two `flow_splat`s and the functions of the array library `xp`, which can differentiate it."""
     *metric, flow = others
-    weights = xp.ones_like(values[:, :, :1], dtype=getattr(xp, real_type(op.dtype)))
+    real = real_type(op.dtype)
+    weights = xp.ones_like(values[:, :, :1], dtype=getattr(xp, real))
     if metric:
         weights = weights * metric[0]
     if op.exponential:
         weights = xp.exp(weights)
-    sums = run(op.summing, xp.concatenate([values * weights, weights], 2), flow)
-    total = sums[:, :, -1:]
+    summing = op.become("flow_splat", dtype=real, channels=op.channels - 1, weights_type=real)
+    sums = run(summing, values, weights, flow) if metric else run(summing, values, flow)
+    total = run(summing.replace(channels=1, weighted=False), weights, flow)
     if op.guard == "zeroeps":
-        return [sums[:, :, :-1] / xp.where(total == 0, 1, total)]
-    return [sums[:, :, :-1] / (total.clip(min=EPSILON) if op.guard == "clipeps" else total + EPSILON)]
+        return [sums / xp.where(total == 0, 1, total)]
+    return [sums / (total.clip(min=EPSILON) if op.guard == "clipeps" else total + EPSILON)]

@@ -23,29 +23,78 @@ class _Line(NamedTuple):
     queries: Value  # These are their positions. A last tile is filled with repeats.
     keys: Value
     is_seen: Value  # It tells whether a tile's query sees a key of its box.
-    tiles: Value  # This and `places` tell where each position's own query lies.
+    taps: Value  # If it does, this tells which of its taps that is.
+    # The rest have an element for each position. They tell where its query lies, and its first key in that tile's box.
+    tiles: Value
     places: Value
+    starts: Value
+    steps: Value  # This is the first key's distance from the query, in steps of the dilation.
+
+
+class _Tiles:
+    def __init__(self, op: Any, like: Value) -> None:
+        self.op = op
+        axes = enumerate(zip(op.along, op.size))
+        self.lines = [_line(like, i, axis, size, SIDES[op.rank]) for i, (axis, size) in axes]
+        self.tiles, self.sides, self.boxes = ([f"{letter}{i}" for i in range(op.rank)] for letter in "bjl")
+
+    def each(self, field: str) -> list[Value]:
+        return [getattr(line, field) for line in self.lines]
+
+    def extents(self, names: list[str]) -> list[Dim]:
+        return [line.is_seen.axes[name] for line, name in zip(self.lines, names)]
+
+    def under(self, x: Value) -> Value:
+        """The pixels of each tile's box."""
+        return self._rows(x).take("p", _numbered(self.each("keys"), self.op.size, [self.tiles, self.boxes]))
+
+    def products(self, query: Value, key: Value) -> Value:
+        own = self._rows(query).take("p", _numbered(self.each("queries"), self.op.size, [self.tiles, self.sides]))
+        return own.times(self.under(key).arrange(["n", "g", "b0", "c", "l0"]))
+
+    def where_seen(self, x: Value, otherwise: float) -> Value:
+        is_seen = functools.reduce(Value.__and__, self.each("is_seen"))
+        return x.where(_grouped(is_seen, [self.tiles, self.sides, self.boxes]), otherwise)
+
+    def mixed(self, weights: Value, value: Value) -> Value:
+        """The weighted sums of each box's values, with the queries in their own order again."""
+        extents = [*self.extents(self.tiles), *self.extents(self.sides)]
+        homes = _numbered([*self.each("tiles"), *self.each("places")], extents, [list(self.op.pixels)])
+        return weights.times(self.under(value)).merged("b0", "j0").take("b0", homes).renamed("x0", "q")
+
+    def _rows(self, x: Value) -> Value:
+        first, *others = (name for name in x.axes if name not in "ngc")
+        return x.cast(real_type(self.op.dtype)).merged(first, *others).renamed(first, "p").arrange("ngpc")
 
 
 def attention(op: Any, value: Value, query: Value, key: Value) -> Value:
-    lines = [_line(query, i, axis, size, SIDES[op.rank]) for i, (axis, size) in enumerate(zip(op.along, op.size))]
-    tiles, sides, boxes = ([f"{letter}{i}" for i in range(op.rank)] for letter in "bjl")
-    queries = _numbered([line.queries for line in lines], op.size, [tiles, sides])
-    keys = _numbered([line.keys for line in lines], op.size, [tiles, boxes])
-    is_seen = _grouped(functools.reduce(Value.__and__, (line.is_seen for line in lines)), [tiles, sides, boxes])
+    tiles = _Tiles(op, query)
+    products = tiles.products(query.cast(real_type(op.dtype)) * float(op.scale), key)
+    return tiles.mixed(tiles.where_seen(products, -math.inf).softmax("l0"), value)
 
-    def rows(x: Value) -> Value:
-        pixels = {"n": op.batch, "p": op.points, "g": op.groups, "c": op.channels}
-        return x.cast(real_type(op.dtype)).reshape(pixels).arrange("ngpc")
 
-    own = (rows(query) * float(op.scale)).take("p", queries)
-    scores = own.times(rows(key).take("p", keys).arrange(["n", "g", "b0", "c", "l0"]))
-    mixed = scores.where(is_seen, -math.inf).softmax("l0").times(rows(value).take("p", keys))
+def scores(op: Any, query: Value, key: Value, *bias: Value) -> Value:
+    """Each query's scores are picked out of its tile's products."""
+    tiles = _Tiles(op, query)
+    taps = [query.count(name, 0, count) for name, count in op.taps.items()]
+    groups = [list(op.pixels), list(op.taps)]
+    places = [*tiles.each("tiles"), *tiles.each("places"), *map(Value.__add__, tiles.each("starts"), taps)]
+    extents = [extent for names in (tiles.tiles, tiles.sides, tiles.boxes) for extent in tiles.extents(names)]
+    found = tiles.products(query, key).merged("b0", "j0", "l0").take("b0", _numbered(places, extents, groups))
+    for table in bias:
+        _, *names = table.axes
+        steps = [first + tap + (count - 1) for first, tap, count in zip(tiles.each("steps"), taps, op.taps.values())]
+        found = found + table.merged(*names).take("r0", _numbered(steps, [table.axes[n] for n in names], groups))
+    return found.reshape(op.output.axes)
 
-    extents = [line.queries.axes[name] for names in (tiles, sides) for line, name in zip(lines, names)]
-    places = [*(line.tiles for line in lines), *(line.places for line in lines)]
-    homes = _numbered(places, extents, [list(op.pixels)])
-    return mixed.merged("b0", "j0").take("b0", homes).renamed("x0", "q")
+
+def mixed(op: Any, weights: Value, value: Value) -> Value:
+    """Each query's weights are spread over its tile's box."""
+    tiles = _Tiles(op, value)
+    extents = [*op.size, *op.taps.values()]
+    places = _numbered([*tiles.each("queries"), *tiles.each("taps")], extents, [tiles.tiles, tiles.sides, tiles.boxes])
+    spread = weights.cast(real_type(op.dtype)).merged("q", *op.taps).take("q", places)
+    return tiles.mixed(tiles.where_seen(spread, 0), value)
 
 
 def _line(like: Value, i: int, axis: Any, size: Dim, side: int) -> _Line:
@@ -64,16 +113,21 @@ def _line(like: Value, i: int, axis: Any, size: Dim, side: int) -> _Line:
     last = (extent - 1 - phase) // axis.dilation
     queries = (start + like.count(f"j{i}", 0, side)).least(last) * axis.dilation + phase
     box = like.count(f"l{i}", 0, side - axis.stride + axis.kernel) * axis.dilation
-    keys = first_key(start.least(last) * axis.dilation + phase) + box
+    box_start = first_key(start.least(last) * axis.dilation + phase)
+    keys = box_start + box
 
     first = first_key(queries)
     is_seen = (keys > first - 1) & (keys < first + axis.kernel * axis.dilation)
     if axis.causal:
         is_seen = is_seen & (keys > -1) & (keys < queries.value + 1)
+    taps = source((keys - first) / axis.dilation, axis.kernel, "replicate")
+
     x = _Whole(like.count(f"x{i}", 0, size))
-    tiles = x // axis.dilation // side * axis.dilation + x % axis.dilation
+    tiles = (x // axis.dilation // side * axis.dilation + x % axis.dilation).value
     places = x // axis.dilation % side
-    return _Line(queries.value, source(keys, size, "replicate"), is_seen, tiles.value, places.value)
+    starts = (first_key(x) - box_start.take(f"b{i}", tiles)) / axis.dilation
+    steps = (first_key(x) - x.value) / axis.dilation
+    return _Line(queries.value, source(keys, size, "replicate"), is_seen, taps, tiles, places.value, starts, steps)
 
 
 def _numbered(positions: Sequence[Value], size: Sequence[Dim], groups: list[list[str]]) -> Value:

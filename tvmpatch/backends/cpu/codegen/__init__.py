@@ -43,7 +43,7 @@ def emit(kernel: Op, target: Target, scheduled: Scheduled, stem: Path) -> list[P
     source = ENTRY.format(
         body=signature.declare(f"{symbol}_body"),
         entry=signature.entry(symbol),
-        effort=signature.op.nbytes + signature.op.products,
+        effort=signature.op.effort,
         small=SMALL,
         symbol=symbol,
         arguments=signature.arguments,
