@@ -66,11 +66,17 @@ AGGREGATE = [
     ),
     Strategy(aggregate.register_tiles, margins.of_aggregate),
 ]
-MOVING = in_both_layouts(
+BY_RESULT = [
     Strategy(scatter.all_gradients, is_legal=scatter.has_several_results),
     Strategy(scatter.by_channels, is_legal=scatters),
     Strategy(moving.query_tiles),
-)
+]
+MOVING = in_both_layouts(*BY_RESULT)
+SAMPLE = [
+    *(each._replace(algorithm=Algorithm.CHANNELS_INNER, pays=moving.channels_inner_beats_pairs) for each in BY_RESULT),
+    *(each._replace(algorithm=Algorithm.PIXEL_PAIRS) for each in BY_RESULT),
+    *BY_RESULT,
+]
 PAIRS = in_both_layouts(Strategy(scatter.by_queries, is_legal=scatters), Strategy(moving.query_tiles))
 INTO_HEAD = Strategy(scatter.into_head, algorithm=Algorithm.HEAD_PLANES, is_legal=scatter.fits_a_head)
 ATTENTION = [
@@ -92,12 +98,12 @@ SCHEDULES = Schedules(
         ops.Aggregate: AGGREGATE,
         ops.Lookup: MOVING,
         ops.PyramidLookup: MOVING,
-        ops.Sample: MOVING,
-        ops.GridSample: MOVING,
-        ops.FlowSplat: MOVING,
+        ops.Sample: SAMPLE,
+        ops.GridSample: SAMPLE,
+        ops.FlowSplat: SAMPLE,
         ops.SoftSplat: MOVING,
         ops.DeformableAttention: MOVING,
-        ops.DeformableColumns: MOVING,
+        ops.DeformableColumns: SAMPLE,
         ops.DeformableConvolution: in_both_layouts(Strategy(convolution.gather_then_multiply)),
         ops.PairsLookup: PAIRS,
         ops.AddToPairs: PAIRS,

@@ -5,7 +5,7 @@ import math
 from tvmpatch.ops.algorithms import Algorithm
 
 from ..primitives import DynamicTiles, Prefetch
-from ..queries import image_passes
+from ..queries import MANY_CHANNELS, channels_inner_pays, image_passes
 from ..space import Loop, Space
 from .common import portions, tile
 from .hardware import TILE_BYTES
@@ -28,6 +28,12 @@ def within_head(space: Space) -> None:
     task, queries = _split_result(space)
     fill_tiles(space, stages, queries)
     place_head_copies(space, copies, task)
+
+
+def channels_inner_beats_pairs(space: Space) -> bool:
+    """Pairs of pixels need no copy of the image, and for a few channels that decides."""
+    has_pairs = Algorithm.PIXEL_PAIRS in space.op.algorithms
+    return channels_inner_pays(space) and not (has_pairs and space.op.channels <= MANY_CHANNELS)
 
 
 def heads_fit(space: Space) -> bool:

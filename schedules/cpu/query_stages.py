@@ -17,6 +17,8 @@ from ..queries import image_passes
 from ..space import Loop, Loops, Space, divisor
 from .common import evenly, lane_loops, real_lanes, tile, transpose, vectorize
 
+ALONG_QUERIES = Algorithm.DIRECT, Algorithm.PIXEL_PAIRS  # Their stages have the queries side by side.
+
 
 def queries_per_tile(space: Space) -> int:
     """An array with a plane for each channel and tap has too many planes for a short run in each."""
@@ -85,6 +87,9 @@ def fill_tiles(space: Space, stages: list[str], task: Loop) -> None:
 
 
 def _fill_tile(space: Space, stage: str, loops: Loops) -> None:
+    if space.role(stage) == Role.PIXEL_PAIRS:
+        vectorize(space, [loops["q"], loops["j"]], real_lanes(space))
+        return
     summed = space.summed(stage)
     vector = vectorize_tile(space, loops, _dense_in_source(space, stage, loops), last_axis_only=bool(summed))
     if summed:
@@ -144,7 +149,7 @@ def vectorize_tile(
         space.sch.reorder(*loops.values(), across, down, read, stored)
         transpose(space, [read], [stored], lanes)
         return read
-    if last == "c" and space.algorithm != Algorithm.DIRECT:
+    if last == "c" and space.algorithm not in ALONG_QUERIES:
         names = [last]
         lanes = channel_lanes(space, space.extent(loops["c"]) or 1)
     elif last_axis_only or last == "q":

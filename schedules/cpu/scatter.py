@@ -13,6 +13,7 @@ from ..space import Loop, Loops, Space, ceil_div
 from .common import real_lanes, tile, vectorize
 from .moving import heads_fit
 from .query_stages import (
+    ALONG_QUERIES,
     channel_lanes,
     copy_images,
     fill_tiles,
@@ -91,7 +92,10 @@ def _stages(space: Space) -> tuple[str, list[str]]:
 def _split_by_channels(space: Space, scatter: str) -> Loop:
     """This gives the loop over tiles of queries."""
     cleared, loops = split_off_clearing(space, scatter)
-    over_image(space, cleared)
+    if space.algorithm in ALONG_QUERIES and list(cleared)[-1] != "c":
+        _clear_planes(space, cleared)
+    else:
+        over_image(space, cleared)
     parts, loops["c"] = space.sch.split(loops["c"], [None, _channels_per_task(space)])
     tasks = [loops.pop("n"), loops.pop("g"), parts]
     if isinstance(space.op, PyramidLookup):  # No two levels share a pixel, so each may be a task.
@@ -100,6 +104,14 @@ def _split_by_channels(space: Space, scatter: str) -> Loop:
     space.force_parallel(tasks)
     space.mark(tasks[0], DynamicTiles())
     return tiles
+
+
+def _clear_planes(space: Space, loops: Loops) -> None:
+    """Clear in the memory's order, so that a thread mostly clears the planes that it will add to."""
+    *rows, row = loops.values()
+    pieces, piece = tile(space, row, 1024)
+    space.parallel(*rows, pieces)
+    vectorize(space, [piece], real_lanes(space))
 
 
 def _channels_per_task(space: Space) -> int:
@@ -127,7 +139,7 @@ def _add_terms(space: Space, loops: Loops, tasks: list[Loop]) -> Loop:
     # A test for each of a point's corners is far faster than loops whose short ranges data gives.
     space.unroll(*(loops[name] for name in of_kind(loops, "u")))
     skip_missing_taps(space, [loops[name] for name in of_kind(loops, "t", "u")])
-    if space.algorithm != Algorithm.DIRECT:
+    if space.algorithm not in ALONG_QUERIES:
         # A masked store would stall the next load, so the vectors are no wider than the channels.
         power_of_two = 1 << ((space.extent(channels) or 1).bit_length() - 1)
         vectorize(space, [channels], channel_lanes(space, power_of_two))

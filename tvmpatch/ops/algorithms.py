@@ -23,7 +23,9 @@ class Algorithm(StrEnum):
 
     # A moving window's stages have a pixel's channels side by side.
     CHANNELS_INNER = "rows"
-    # As that, and each of attention's heads is first copied into a plane of its own.
+    # As DIRECT, but a point's two pixels along the last axis are read at once.
+    PIXEL_PAIRS = "pixel_pairs"
+    # As CHANNELS_INNER, and each of attention's heads is first copied into a plane of its own.
     HEAD_PLANES = "planes"
     # As DIRECT and CHANNELS_INNER, but pixels are numbered along one axis, and no sum skips a term.
     FLAT = "flat"

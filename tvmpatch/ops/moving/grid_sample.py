@@ -71,6 +71,10 @@ class GridSample(SamplingLayer, name="grid_sample"):
         span = self._length(i) - one if self.align_corners else self._length(i)
         gain = span * half
         distance = (coordinate + one) * gain
+        if self.align_corners and not (type(self.size[i]) is int and self.size[i] > 1):
+            # All points lie on a single pixel. But infinity times 0 is NaN, and TVM would make NaN times 0 a 0.
+            on_the_pixel = tirx.Select(coordinate <= self._number(math.inf), zero, coordinate)
+            distance = tirx.Select(span > zero, distance, on_the_pixel)
         if self.padding != "reflection":
             return distance + edge, gain
 

@@ -40,15 +40,21 @@ class Operands:
     - With `planes`, each group's share of an image is copied into a plane of its own.
     - If `flat`, an image has one axis for all its pixels, and a query's taps are side by side. No sum skips a term, so
       all its reads can start at once.
+    - With `pixel_pairs`, an image has one axis too, and `sample` reads two neighbouring pixels at once.
     """
 
-    def __init__(self, op: Any, channels_inner: bool = False, planes: bool = False, flat: bool = False) -> None:
+    def __init__(
+        self, op: Any, channels_inner: bool = False, planes: bool = False, flat: bool = False, pixel_pairs: bool = False
+    ) -> None:
         self.op = op
         self.channels_inner = channels_inner
         self.planes = planes
         self.flat = flat
+        self.pixel_pairs = pixel_pairs
+        self.has_flat_images = flat or pixel_pairs
         self.real = real_type(op.dtype)
-        self.buffers = {buffer.name: _flattened(buffer) if flat else buffer for buffer in (*op.inputs, *op.results)}
+        buffers = *op.inputs, *op.results
+        self.buffers = {buffer.name: _flattened(buffer) if self.has_flat_images else buffer for buffer in buffers}
         self.inputs = {buffer.name: op.placeholder(self.buffers[buffer.name]) for buffer in op.inputs}
         self.output = self.buffers[op.output.name]
         self.queries = op.points
@@ -74,6 +80,9 @@ class Operands:
     def read(self, name: str) -> Term:
         """An input, in the type of the sums."""
         return self._read.get(name) or self._read.setdefault(name, self._reader(name))
+
+    def read_through(self, name: str, copy: Term) -> None:
+        self._read[name] = copy
 
     def as_given(self, name: str) -> Term:
         """The same, but never from a copy."""
@@ -107,7 +116,7 @@ class Operands:
 
     def place(self, positions: Sequence[Expr], size: Sequence[Dim]) -> Index:
         """The index of a pixel."""
-        if self.flat:
+        if self.has_flat_images:
             return {"x0": raveled(positions, size)}
         return {f"x{i}": position for i, position in enumerate(positions)}
 

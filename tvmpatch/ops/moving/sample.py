@@ -1,7 +1,7 @@
 """`sample`: read an image at given positions. With the image as its result it is `splat`."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from ...core.dtypes import real_type
 from ...core.geometry import Dim
 from ...core.op import Buffer, Gradient, Op
+from ..algorithms import Algorithm
 from ..onnx import moving
 from ..parts.lazy_tvm import tirx
 from ..parts.roles import Role
@@ -82,7 +83,10 @@ class Sample(Interpolating, name="sample"):
 
     @property
     def effort(self) -> Dim:
-        return super().effort + self.batch * self.points * self.groups * self.terms * BYTES_FOR_A_READ
+        """An image that is only read counts by its reads, as a few points leave most of it alone."""
+        arrays = [each for each in self.inputs if "x0" not in each.axes] + self.results
+        corners = self.batch * self.points * self.groups * self.terms
+        return sum(each.nbytes for each in arrays) + corners * (BYTES_FOR_A_READ + 4 * self.channels) + self.products
 
     def check_fields(self) -> None:
         if type(self.taps) is not int or self.taps < 1:
@@ -106,12 +110,42 @@ class Sample(Interpolating, name="sample"):
         if self.result == "all":
             return self._all_gradients(operands, points, window)
         shares = points.own_shares()
+        if operands.pixel_pairs:
+            self._read_in_pairs(operands, window)
         if self.result == "values":
             return [operands.mix(self.weighted_shares(operands, shares), "image", window)]
         if self.result == "image":
             return [operands.scatter(self.weighted_shares(operands, shares), operands.read("values"), window)]
         dots = operands.dots("dots", "values", "image", window)
         return [operands.out(self._interpolated(operands, dots, shares, self.weighted and self.result != "weights"))]
+
+    @property
+    def algorithms(self) -> dict[str, Callable[..., list[Array]]]:
+        """A pair of pixels must lie side by side, and within the image."""
+        has_pairs = type(self.size[-1]) is int and self.size[-1] > 1 and self.result != "image"
+        if not has_pairs or self.channels_last or self.pad_mode == "reflect":
+            return super().algorithms
+        return super().algorithms | {Algorithm.PIXEL_PAIRS: functools.partial(self.define, pixel_pairs=True)}
+
+    def _read_in_pairs(self, operands: Operands, window: Window) -> None:
+        """The stage `starts` holds where each line of a point's corners begins, and `pairs` the two pixels there."""
+        last = f"u{self.rank - 1}"
+        lines = {name: extent for name, extent in window.taps.items() if name != last}
+        pixels = operands.inputs["image"].axes["x0"]
+
+        def start(index: Index) -> Expr:
+            return tirx.min(window.place(index | {last: long(0)})["x0"], long(pixels) - 2)
+
+        def pixel(index: Index) -> Expr:
+            return operands.as_given("image")(index | {"x0": starts[index] + index["j"]})
+
+        def corner(index: Index) -> Expr:
+            return tirx.Select(index["x0"] > starts[index], pairs[index | {"j": 1}], pairs[index | {"j": 0}])
+
+        starts = operands.stage("starts", operands.per_query(lines), start, Role.PIXEL_NUMBERS, whole=True)
+        axes = operands.per_query({"c": self.channels} | lines) | {"j": 2}
+        pairs = operands.stage("pairs", axes, pixel, Role.PIXEL_PAIRS, whole=True)
+        operands.read_through("image", corner)
 
     def window_of(self, operands: Operands, points: Points) -> Window:
         taps = {"k": self.taps} | {f"u{i}": 2 for i in range(self.rank)}
@@ -131,6 +165,8 @@ class Sample(Interpolating, name="sample"):
             points = Points(self, operands)
             shares = points.shares("shares", [], "", False)
             window = self.window_of(operands, points)
+        if operands.pixel_pairs:
+            self._read_in_pairs(operands, window)
         dots = operands.dots("dots", "values", "image", window)
         slopes = points.shares("slopes", ["out"], "out", False)
         d_positions = operands.out(self._interpolated(operands, dots, slopes, self.weighted), -1)

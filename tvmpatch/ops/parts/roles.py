@@ -31,6 +31,7 @@ class Role(StrEnum):
     SHARES = auto()  # It holds the interpolation's weights for the pixels around a point, or their slopes.
     WEIGHTED_SHARES = auto()  # It holds those weights, times the caller's.
     PIXEL_NUMBERS = auto()  # It holds where those pixels, or those of a box, lie in the flat image.
+    PIXEL_PAIRS = auto()  # It holds those pixels, two neighbours at a time.
     DOTS = auto()  # It holds the dot products of a query's channels with each tap's.
     PARTIAL_SUMS = auto()  # It holds a vector of partial sums `of` those dot products.
     COLUMNS = auto()  # It holds a convolution's gathered columns.

@@ -212,9 +212,16 @@ class Chunk:
             and node.ty.dtype == "int64"
             and node.source.__chandle__() not in self.private
         ):
-            address = self.index(node.indices[0])
-            return self.algebra.entry(node.source, address[0]) if address and len(address) == 1 else None
+            return self._entries(node.source, self.index(node.indices[0]))
         return None
+
+    def _entries(self, table: Expr, addresses: Lanes | None) -> Lanes | None:
+        """Entries of a table of indices are read one by one if lanes share them. Each may then start a dense load,
+        which is several times as fast as a gather."""
+        if not addresses:
+            return None
+        are_shared = len(addresses) == 1 or (self.valid and 2 * len(set(addresses)) <= len(addresses))
+        return tuple(self.algebra.entry(table, address)[0] for address in addresses) if are_shared else None
 
     def mask(self, node: Expr, usually: bool | None = None) -> Mask:
         """In the `interior`, the condition is taken to be as it `usually` is."""
