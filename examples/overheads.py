@@ -65,7 +65,7 @@ class Layer(torch.nn.Module):
         return self.function(x)
 
 
-def roads():
+def other_front_ends():
     """A call through JAX and Relax over the NumPy call, on the largest layers."""
     import jax
     import tvm
@@ -160,7 +160,7 @@ if __name__ == "__main__":
         calls()
         against_pytorch()
         tensors()
-        roads()
+        other_front_ends()
         alternating(3)
         alternating(1)
         attention()
@@ -168,4 +168,4 @@ if __name__ == "__main__":
         tiles()
         keep_freed_pages()
         print("With freed pages kept:")
-        roads()
+        other_front_ends()

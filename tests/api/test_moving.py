@@ -427,3 +427,20 @@ def test_a_recorded_program_is_tuned_and_timed(python, cli, fresh, tmp_path):
     assert len(json.loads((tmp_path / "calls.json").read_text())) == 4
     assert "not tried" not in cli("tune", tmp_path / "calls.json", "--trials", 3)
     assert "lookup" in cli("bench", tmp_path / "calls.json", "--rounds", 1)
+
+
+def test_attentions_two_steps_are_the_fused_one():
+    query, key, value = torch.rand(3, 2, 7, 9, 2, 4, dtype=torch.float64)
+    heads_first = [x.movedim(3, 1) for x in (query, key, value)]
+    scores = tvmpatch.na2d_qk(*heads_first[:2], (3, 4), (2, 1))
+    mixed = tvmpatch.na2d_av(scores.softmax(-1), heads_first[2], (3, 4), (2, 1))
+    torch.testing.assert_close(mixed.movedim(1, 3), tvmpatch.na2d(query, key, value, (3, 4), dilation=(2, 1), scale=1))
+
+
+def test_the_position_bias_goes_by_the_step_to_the_key():
+    zeros, bias = torch.zeros(1, 1, 4, 2), torch.tensor([[-2.0, -1, 0, 1, 2]], requires_grad=True)
+    scores = tvmpatch.na1d_qk(zeros, zeros, 3, rpb=bias)
+    assert scores[0, 0].tolist() == [[0, 1, 2], [-1, 0, 1], [-1, 0, 1], [-2, -1, 0]]
+    assert torch.autograd.grad(scores.sum(), bias)[0].tolist() == [[1, 3, 4, 3, 1]]
+    with pytest.raises(ValueError, match=r"na1d_qk: rpb must have the shape \(1, 5\)"):
+        tvmpatch.na1d_qk(zeros, zeros, 3, rpb=bias[:, :3])

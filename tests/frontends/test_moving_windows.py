@@ -14,6 +14,7 @@ from tests.frontends.test_onnx import Calling, direct, exported, run
 from tests.frontends.test_tvm import computed, from_exported_program, relax, te, tvm
 from tests.support import cases_moving
 from tvmpatch.core.plan import Spec, plan
+from tvmpatch.ops.onnx.values import CODES
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -22,6 +23,7 @@ def every_name(x):
     """From one `(N, 8, H, W)`."""
     flow, heads = 3 * x[:, :2] - 1, x.permute(0, 2, 3, 1).reshape(x.shape[0], x.shape[2], x.shape[3], 2, 4)
     locations = heads.reshape(x.shape[0], -1, 2, 1, 2, 2)
+    by_head = heads.permute(0, 3, 1, 2, 4)
     results = [
         tvmpatch.CorrBlock(x, x * x, 2, 1)(5 * flow),
         tvmpatch.CorrBlock1D(x, x * x, 2, 1)(5 * flow),
@@ -34,6 +36,7 @@ def every_name(x):
         tvmpatch.splat(x, flow[:, None, None], x.shape[2:]),
         tvmpatch.grid_sample(x, flow.permute(0, 2, 3, 1), padding_mode="border"),
         tvmpatch.softsplat(x, flow, x[:, :1], "soft"),
+        tvmpatch.na2d_av(tvmpatch.na2d_qk(by_head, by_head, 3, 2, rpb=x[0, :2, :5, :5]), by_head, 3, 2),
     ]
     return torch.cat([each.flatten() for each in results])
 
@@ -47,9 +50,37 @@ def test_every_name_in_onnx_at_other_sizes(dynamo):
 
 
 def test_every_name_in_onnx_at_one_size():
-    """The blocks then keep all their pairs."""
     x = torch.rand(2, 8, 8, 10)
-    np.testing.assert_allclose(run(exported(Calling(every_name), x, True, ()), x), every_name(x), 1e-4, 1e-4)
+    graph = exported(Calling(every_name), x, True, ())
+    np.testing.assert_allclose(run(graph, x), every_name(x), 1e-4, 1e-4)
+    types = {each.type.tensor_type.elem_type for each in graph.graph.value_info}
+    types |= {each.data_type for each in graph.graph.initializer}
+    assert CODES["float32"] in types and CODES["float64"] not in types
+
+
+@pytest.mark.parametrize(("opset", "kind"), [(20, "DeformConv"), (18, "GridSample")])
+def test_the_default_exporters_opset_decides(opset, kind):
+    model, x = Calling(lambda x: tvmpatch.deform_conv2d(x, x, torch.ones(3, 2, 1, 1))), torch.rand(1, 2, 4, 5)
+    graph = exported(model, x, True, opset_version=opset)
+    assert {node.op_type for node in graph.graph.node} & {"DeformConv", "GridSample"} == {kind}
+    np.testing.assert_allclose(run(graph, x), model(x), 1e-5, 1e-5)
+
+
+def test_a_graph_does_not_grow_with_the_taps_or_the_channels():
+    def nodes(channels, reach):
+        def function(x):
+            heads, flow = x.permute(0, 2, 3, 1)[:, :, :, None], x[:, :2]
+            results = [
+                tvmpatch.CorrBlock(x, x, 2, reach)(flow),
+                tvmpatch.local_correlation_with_flow(x, x, flow, reach),
+                tvmpatch.na2d(heads, heads, heads, 2 * reach + 1),
+                tvmpatch.unfold(x, 2 * reach + 1),
+            ]
+            return torch.cat([each.flatten() for each in results])
+
+        return len(exported(Calling(function), torch.rand(1, channels, 16, 16), False).graph.node)
+
+    assert nodes(4, 4) == nodes(32, 7)
 
 
 def test_every_name_compiles_whole():
