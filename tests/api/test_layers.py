@@ -273,7 +273,7 @@ def test_a_few_points_do_not_copy_a_large_image():
     few, many = (cases.planned("sample", {}, image=image, positions=x) for x in (positions, positions.repeat(999, 4)))
     kernels = [kernel for op in (few, many) for kernel in (op.exact, op.generalised([few.exact, many.exact]))]
     found = [compiler.decide(kernel, processors.host(), {})["algorithm"] for kernel in kernels]
-    assert found == ["direct", "direct", "rows", "rows"]
+    assert found == ["pixel_pairs", "pixel_pairs", "rows", "rows"]
 
 
 def test_workload_files_and_bundles_name_the_layers(tmp_path):

@@ -37,6 +37,8 @@ def test_a_recorded_program_serves_other_sizes(recorded, cli, tmp_path):
     assert [each["op"] for each in listed] == 2 * [*functions, "deform_conv2d", "sample"]
     assert [(each["calls"], each["stored"]) for each in listed[:2]] == [(3, False), (3, True)]
     assert listed[2]["layout"] == {"planar": True}
+    seconds = [each.fields["program_seconds"] for each in entries.read(recorded) if "program_seconds" in each.fields]
+    assert seconds == [listed[0]["program_seconds"]]
 
     cli("export", recorded, "-o", tmp_path / "flow", "--dynamic", "--target", "cpu")
     kernels = tvmpatch.load(tmp_path / "flow")

@@ -99,12 +99,14 @@ def _kernels_of_block(fields: dict[str, Any]) -> list[dict[str, Any]]:
     if "part" in fields:
         return [fields]
     _check_keys(fields)
-    kernels = []
-    for part in _parts(fields, []):
-        kernels.append(fields | {"name": f"{fields['name']}_{part}", "part": part})
-        if "calls" in fields and part != "costs":  # The file counts the lookups.
-            kernels[-1]["calls"] = -(-fields["calls"] // blocks.LOOKUPS)
-    return kernels
+    # The entry counts the lookups, and its seconds must add to the program's only once.
+    preparing = {key: value for key, value in fields.items() if key != "program_seconds"}
+    if "calls" in fields:
+        preparing["calls"] = -(-fields["calls"] // blocks.LOOKUPS)
+    return [
+        (fields if part == "costs" else preparing) | {"name": f"{fields['name']}_{part}", "part": part}
+        for part in _parts(fields, [])
+    ]
 
 
 def _check_keys(fields: dict[str, Any]) -> None:

@@ -81,6 +81,7 @@ class Recorder:
             raise ValueError("it is not a workload file")
         # A block prepares its features before its first lookup tells what they are for.
         prepared = [self.fields[op] for op in self.in_blocks if op in self.fields]
+        seconds += sum(entry.get("program_seconds", 0) for entry in listed if _call_of(entry) in prepared)
         listed = [entry for entry in listed if _call_of(entry) not in prepared]
         for op, count in counts.items():
             if op in self.in_blocks:

@@ -23,9 +23,10 @@ WAYS = {
     "aggregate": shifts.aggregating,
     "lookup": moving.looking_up,
     "sample": moving.sampling,
+    "grid_sample": moving.at_a_grid,
     "attention": moving.attending,
 }
-ROUNDING = "lookup", "sample"  # `grid_sample` rounds each position to a fraction of the image's size.
+ROUNDING = "lookup", "sample", "grid_sample"  # `grid_sample` rounds each position to a fraction of the image's size.
 MOST_COMPILED = 100  # torch.compile takes minutes over a loop of more steps.
 MOST_STEPS = 4096  # Nobody writes a longer loop.
 

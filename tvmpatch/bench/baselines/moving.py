@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...frontends.libraries import Array
-from .steps import Baseline, Step, Way, arranged, chain, dense, library, reshaped
+from .steps import EAGER, Baseline, Step, Way, arranged, chain, dense, library, reshaped
 
 MOST_STORED = 2**28  # A baseline that keeps all pairs may have so many.
 TILES = 16, 64  # So many queries attend together. Which is faster depends on the window.
@@ -29,6 +29,19 @@ def sampling(op: Any, device: str | None) -> Iterator[Way]:
         return outward(taps * others[0].view(-1, 1, op.taps, op.points) if op.weighted else taps)
 
     yield Way("PyTorch grid_sample", baseline, "torch.compile")
+
+
+def at_a_grid(op: Any, device: str | None) -> Iterator[Way]:
+    is_usual = op.dtype == op.precision == "float32" and not (op.planar or op.channels_last)
+    if not (device and is_usual and (op.result, op.directions) == ("values", 0)):
+        return
+    grid_sample = library(device).nn.functional.grid_sample
+    images, grids = (op.batch, op.channels, *op.size), (op.batch, *op.grid_size, op.rank)
+
+    def baseline(image: Array, grid: Array) -> Array:
+        return grid_sample(image.view(images), grid.view(grids), "bilinear", op.padding, op.align_corners)
+
+    yield Way(EAGER, baseline, "torch.compile")
 
 
 def looking_up(op: Any, device: str | None) -> Iterator[Way]:
