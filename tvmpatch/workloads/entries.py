@@ -130,7 +130,8 @@ def parse(fields: dict[str, Any]) -> Entry:
     entry = _kernel(fields) if fields["op"] == KERNEL else _call(fields)
     if "grad" in fields:
         entry = _gradient(entry, checks.integer("grad", fields["grad"], 0))
-    return _in_layout(entry, fields["layout"]) if "layout" in fields else entry
+    # Only export takes dynamic sizes, and it leaves the layout out.
+    return _in_layout(entry, fields["layout"]) if "layout" in fields and not entry.free else entry
 
 
 def _kernel(fields: dict[str, Any]) -> Entry:
@@ -150,7 +151,7 @@ def _of_operator(fields: dict[str, Any], op: Op) -> Entry:
 
 def _in_layout(entry: Entry, layout: Any) -> Entry:
     """The same call on permuted views, which its kernel reads where they lie."""
-    for op in () if entry.free else entry.op.layouts:
+    for op in entry.op.layouts:
         if changed_fields(entry.op, op) == layout:
             return _of_operator(entry.fields, op)
     raise ValueError(f"this call has no layout {layout!r}")
