@@ -32,6 +32,8 @@ class _Line(NamedTuple):
 
 
 class _Tiles:
+    """The tiles along all the axes. In its values, b0, j0 and l0 each stand for all the axes of that letter."""
+
     def __init__(self, op: Any, like: Value) -> None:
         self.op = op
         axes = enumerate(zip(op.along, op.size))
@@ -39,6 +41,7 @@ class _Tiles:
         self.tiles, self.sides, self.boxes = ([f"{letter}{i}" for i in range(op.rank)] for letter in "bjl")
 
     def each(self, field: str) -> list[Value]:
+        """That field of every axis's `_Line`."""
         return [getattr(line, field) for line in self.lines]
 
     def extents(self, names: list[str]) -> list[Dim]:

@@ -27,6 +27,7 @@ def read_at(image: Value, positions: Value, pad_mode: str, shifts: np.ndarray | 
         if shifts is not None:
             positions = positions + positions.constant(shifts, "ki")
         return _gathered(image, positions, pad_mode)
+    # The shifts join the constant part of the grid, so that only one node is as large as all the taps.
     centres = 0.5 if shifts is None else shifts + 0.5
     names = "i" if shifts is None else "ki"
     if are_known(*size):
