@@ -241,7 +241,7 @@ def test_a_shipped_record_replays(path, tmp_path):
         path == records.path_for(w, target.name, records.shipped_folder()) and stored.seconds < stored.default_seconds
     )
     assert compiler.decide(kernel, target, stored.decisions).items() >= stored.decisions.items()
-    if target.is_cuda:  # the tuner checked its result on the GPU, and it is too large to emulate
+    if target.tvm["kind"] == "cuda":  # the tuner checked its result on the GPU, and it is too large to emulate
         assert jit.decisions_for(kernel, target, records.find(kernel, target)) == stored.decisions
         assert b"sm_90" in compiler.build(kernel, target, stored.decisions, tmp_path).read_bytes()
         return

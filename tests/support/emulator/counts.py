@@ -79,7 +79,7 @@ class Trace(NamedTuple):
 
 def _smooth(op, positions):
     if op.name.startswith("deformable"):
-        return op.sample(positions, np.random.default_rng(0))
+        return op.example_input(positions, np.random.default_rng(0))
     pixels = np.stack(np.unravel_index(np.arange(op.points) % math.prod(op.size), op.size)) + 0.25
     return pixels[::-1] if hasattr(op, "levels") else pixels  # a block's x comes first
 
