@@ -6,21 +6,21 @@ from typing import Any
 import tvm
 import tvm_ffi
 
-from .primitives import Scatter
+from .primitives import Once, Scatter
 from .space import Loop, Loops, Space
 
 
 def arrange(
     space: Space,
     spread: Callable[[Loops], object],
-    scatter: Callable[[list[Loop], list[Loop]], object] = lambda *_: None,
+    scatter: Callable[[list[Loop], list[Loop], bool], object] = lambda *_: None,
     unroll: Sequence[str] = (),
     most: int = 1,
 ) -> None:
     """Inline the copies, and do each sum in registers beside the element that needs it.
 
     Every other stage is a pass of its own, whose spatial loops go to `spread`. A scatter's tasks and terms then go to
-    `scatter`. `unroll` and `most` are for `Space.accumulate`.
+    `scatter`, with whether its terms may collide. `unroll` and `most` are for `Space.accumulate`.
     """
     results = [buffer.name for buffer in space.op.results]
     scatters = [stage for stage in space.stages() if space.scattered(stage)]
@@ -81,4 +81,7 @@ def _scatter(space: Space, stage: str, spread: Callable[[Loops], object], finish
     for loop in places:
         space.mark(loop, Scatter())
     space.force_parallel(tasks)
-    finish(tasks, terms)
+    is_once = bool(space.attribute(stage, "once"))
+    if is_once:
+        space.mark(tasks[0], Once())
+    finish(tasks, terms, not is_once)

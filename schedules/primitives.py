@@ -46,6 +46,16 @@ class Scatter(Primitive):
     `scatter`."""
 
 
+class Once(Primitive):
+    """Each place gets exactly one term of the scatter in this loop. It is stored, and nothing is cleared. See
+    `scatter`."""
+
+
+class Optimistic(Primitive):
+    """The conditions of the sums in this loop only keep NaN from meeting a weight of 0. So they are left out, unless a
+    sum then turns out not to be finite. See `retrying`."""
+
+
 class Cascade(Primitive):
     """This loop sums in blocks, and those in blocks, with a period for each level. See `cascade`."""
 
@@ -208,3 +218,50 @@ class Interleaved(Primitive):
     """This loop fills a shared tile, of which each thread reads so many adjacent `rows`. See `banks`."""
 
     rows: int
+
+
+# CUDA lowers these too, for warps that multiply matrices. See `warps`.
+
+
+class Warps(Primitive):
+    """Each iteration of this loop is a warp, and its local tiles are spread over the warp's lanes."""
+
+
+class OwnBarriers(Primitive):
+    """These blocks hold `Warps`, whose lowering lays out their shared tiles and places their barriers."""
+
+
+class Rows(Primitive):
+    """This loop goes over the 16 rows of a warp's tile."""
+
+
+class Columns(Primitive):
+    """This loop goes over the columns of a warp's tile. If they are `paired`, global memory moves two at a time."""
+
+    paired: bool = False
+
+
+class WarpProduct(Primitive):
+    """This loop goes over the terms of a matrix product: a warp's tile times a shared one, summed in float32 at least.
+
+    On `tensor_cores`, the shared tile is float16 or bfloat16, and the warp's is rounded to that type.
+    """
+
+    tensor_cores: bool
+
+
+class Steps(Primitive):
+    """All of a warp's loops with this mark become one. Its shared tiles are fetched a step ahead."""
+
+
+class RunningPeak(Primitive):
+    """These rows take the greatest of all their `Steps`. Each sum over those is linear in `exp2(score - peak)`, and
+    any other number near the peak would give the same results."""
+
+
+class Skips(Primitive):
+    """These rows test whether a step has any terms for them. A warp skips a step that has none."""
+
+
+class Asynchronous(Primitive):
+    """This short loop copies from global to shared memory, and the thread does not wait for it."""

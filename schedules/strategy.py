@@ -20,8 +20,12 @@ def always(_: Any) -> bool:
     return True
 
 
+def no_parameters(_: Any) -> dict[str, Any]:
+    return {}
+
+
 class Strategy(NamedTuple):
-    """Its functions take the `Space`. The two tests run before there are loops, so they look only at the operator."""
+    """Its functions take the `Space`. All but the first run before there are loops."""
 
     schedule: Callable[[Any], Any]
     margins: Callable[[Any], Margins] = no_margins
@@ -29,6 +33,7 @@ class Strategy(NamedTuple):
     is_legal: Callable[[Any], Any] = always
     pays: Callable[[Any], Any] = always
     switch: str | None = None
+    parameters: Callable[[Any], dict[str, Any]] = no_parameters  # The algorithm takes these as keywords.
 
 
 Table = Sequence[Strategy]

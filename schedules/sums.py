@@ -8,7 +8,7 @@ from tvm import s_tir, tirx
 
 from tvmpatch.core.geometry import kind_of, of_kind
 
-from .primitives import AcrossLanes, Cascade, ForceParallel, Sparse
+from .primitives import AcrossLanes, Cascade, ForceParallel, Sparse, Warps
 from .space import Loop, Space, axis_name
 
 SHORT = 256  # A running sum of so few terms is accurate enough.
@@ -22,7 +22,8 @@ def finish_sums(space: Space) -> None:
     for stage in sch.get_child_blocks(sch.get_sblock("root")):
         block = sch.get(stage)
         named = _reduction_loops(space, stage)
-        if "scattered" in block.annotations or "sparse" in block.annotations:
+        is_a_warps = any(Warps.marks(sch.get(loop)) for loop in sch.get_loops(stage))  # Its registers have no room.
+        if is_a_warps or "scattered" in block.annotations or "sparse" in block.annotations:
             continue
         axes = [axis for axis, _ in named]
         loops = [loop for _, loop in named]

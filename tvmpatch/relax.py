@@ -22,7 +22,7 @@ RUN = "tvmpatch.run"
 
 def convert_map() -> dict[str, Callable[..., relax.Var]]:
     """The `custom_convert_map` for `from_exported_program`."""
-    return {f"{name}.default": _convert for name in OPS}
+    return {f"{name}.default": _convert for name in (*OPS, "any")}
 
 
 def _convert(node: Any, importer: Any) -> relax.Var:
@@ -34,8 +34,8 @@ def _convert(node: Any, importer: Any) -> relax.Var:
         for x, b in zip(inputs, op.inputs)
     ]
     sizes = [tirx.IntImm("int64", dim) if isinstance(dim, int) else dim for dim in dims]
-    result = relax.TensorType(list(op.output.shape), op.output.dtype)
-    return builder.emit(relax.call_dps_packed(RUN, [ir.StringImm(family), *sizes, *typed], result))
+    results = [relax.TensorType(list(each.shape), each.dtype) for each in op.results]
+    return builder.emit(relax.call_dps_packed(RUN, [ir.StringImm(family), *sizes, *typed], results))
 
 
 @functools.lru_cache(REMEMBERED)
@@ -47,7 +47,7 @@ def _op(family: str, dims: tuple[int, ...]) -> tuple[Op, list[Any]]:
 
 @tvm_ffi.register_global_func(RUN, override=True)
 def _run(family: str, *arguments: Any) -> None:
-    """The sizes, the inputs, then the result."""
+    """The sizes, the inputs, then the results."""
     dims = tuple(each for each in arguments if isinstance(each, int))
     op, needed = _op(str(family), dims)
     tensors = arguments[len(dims) :]

@@ -44,24 +44,28 @@ def _on_tensors(name: str) -> Callable[..., te.Tensor]:
                 raise TypeError(f"{wrong[0]} must be a te.Tensor, got {type(given[wrong[0]]).__name__}")
             specs = {key: Spec(tuple(map(_Size.of, x.shape)), str(x.dtype)) for key, x in given.items()}
             options = {key: symbol.mapped(_Size.of, each) for key, each in options.items()}
-            op, operands, (wanted,) = plan(name, specs, options)
+            op, operands, wanted = plan(name, specs, options)
         op = op.with_dims(map(symbol.value, op.dims))
-        token = GIVEN.set({b.name: functools.partial(_read, given[key], b) for key, b in zip(operands, op.inputs)})
+        token = GIVEN.set({b.name: functools.partial(_read, given[key]) for key, b in zip(operands, op.inputs)})
         try:
-            *_, result = op.define(*(tirx.const(word, "int64").astype("uint64") for word in op.words))
+            defined = op.define(*(tirx.const(word, "int64").astype("uint64") for word in op.words))
         finally:
             GIVEN.reset(token)
-        shape = [long(symbol.value(dim)) for dim in wanted.shape]
-        if _are_equal(shape, result.tensor.shape) and str(result.tensor.dtype) == wanted.dtype:
-            return result.tensor
-        return te.compute(
-            shape,
-            lambda *at: _number(result.tensor(*_moved(at, shape, result.tensor.shape)), wanted.dtype),
-            PLANNERS[name].label,
-        )
+        results = [
+            _as(spec, each.tensor, PLANNERS[name].label) for spec, each in zip(wanted, defined[len(op.inputs) :])
+        ]
+        return tuple(results) if len(results) > 1 else results[0]
 
     function.__name__ = function.__qualname__ = PLANNERS[name].label
     return function
+
+
+def _as(wanted: Spec, result: te.Tensor, name: str) -> te.Tensor:
+    """A definition's result, in the function's shape and type."""
+    shape = [long(symbol.value(dim)) for dim in wanted.shape]
+    if _are_equal(shape, result.shape) and str(result.dtype) == wanted.dtype:
+        return result
+    return te.compute(shape, lambda *at: _number(result(*_moved(at, shape, result.shape)), wanted.dtype), name)
 
 
 def _are_equal(shape: Sequence[Expr], other: Sequence[Expr]) -> bool:

@@ -24,6 +24,7 @@ from . import (
     scatter,
     separable,
     tap_planes,
+    walks,
 )
 from . import transposed_extract as transposed
 
@@ -78,13 +79,10 @@ SAMPLE = [
     *BY_RESULT,
 ]
 PAIRS = in_both_layouts(Strategy(scatter.by_queries, is_legal=scatters), Strategy(moving.query_tiles))
-INTO_HEAD = Strategy(scatter.into_head, algorithm=Algorithm.HEAD_PLANES, is_legal=scatter.fits_a_head)
 ATTENTION = [
-    INTO_HEAD,
-    Strategy(moving.within_head, algorithm=Algorithm.HEAD_PLANES, is_legal=moving.heads_fit),
+    Strategy(walks.box_by_box, algorithm=Algorithm.WALKS, pays=walks.pays, parameters=walks.parameters),
     *MOVING,
 ]
-ATTENTION_GRADIENTS = [INTO_HEAD, Strategy(scatter.into_head, algorithm=Algorithm.CHANNELS_INNER)]
 
 SCHEDULES = Schedules(
     tables={
@@ -109,7 +107,7 @@ SCHEDULES = Schedules(
         ops.AddToPairs: PAIRS,
         ops.NeighbourProducts: MOVING,
         ops.Attention: ATTENTION,
-        ops.AttentionGradients: ATTENTION_GRADIENTS,
+        ops.AttentionGradients: ATTENTION,
     },
     general=Strategy(general.general),
     plain=Strategy(general.plain),

@@ -5,8 +5,6 @@ Dot products and weighted sums run in vectors along the channels, and all else i
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 from tvmpatch.core.geometry import kind_of, of_kind
 from tvmpatch.ops.algorithms import Algorithm
@@ -46,24 +44,6 @@ def over_image(space: Space, loops: Loops, dense_in_source: str | None = None) -
     space.sch.reorder(*tasks, *loops.values())
     space.parallel(*tasks)
     vectorize_tile(space, loops, dense_in_source)
-
-
-def head_copies(space: Space) -> list[str]:
-    """Tell TVM that a query may read all of its own head and no other, and give the stages that copy the heads."""
-    copies = space.with_role(Role.HEAD_COPY)
-    for copy in copies:
-        for reader in space.sch.get_consumers(copy):
-            space.reads(space.sch.get(reader).name_hint, copy, _own_head)
-    return copies
-
-
-def place_head_copies(space: Space, copies: list[str], task: Loop) -> None:
-    for copy in copies:
-        vectorize_tile(space, space.place(copy, task))
-
-
-def _own_head(index: Loops, shape: Sequence[Any]) -> list[tuple[Any, Any]]:
-    return [*((index[name], index[name] + 1) for name in "ng"), *((n * 0, n) for n in shape[2:])]
 
 
 # Stages over a tile of queries

@@ -11,15 +11,12 @@ from ..primitives import DynamicTiles
 from ..queries import MANY_CHANNELS, image_passes, last_of_queries, split_off_clearing
 from ..space import Loop, Loops, Space, ceil_div
 from .common import real_lanes, tile, vectorize
-from .moving import heads_fit
 from .query_stages import (
     ALONG_QUERIES,
     channel_lanes,
     copy_images,
     fill_tiles,
-    head_copies,
     over_image,
-    place_head_copies,
     queries_per_tile,
     skip_missing_taps,
     vectorize_tile,
@@ -48,23 +45,6 @@ def by_queries(space: Space) -> None:
     space.force_parallel(tasks)
     space.mark(tasks[0], DynamicTiles())
     fill_tiles(space, stages, tiles)
-
-
-def into_head(space: Space) -> None:
-    """A task adds up one of attention's heads in a plane that stays in the cache, and then copies it to each result."""
-    scatter, stages = _stages(space)
-    copies = head_copies(space)
-    head = _copy_results_by_head(space)
-    space.place(scatter, head)
-    cleared, loops = split_off_clearing(space, scatter)
-    vectorize_tile(space, cleared)
-    del loops["n"], loops["g"]
-    fill_tiles(space, stages, _add_terms(space, loops, []))
-    place_head_copies(space, copies, head)
-
-
-def fits_a_head(space: Space) -> bool:
-    return space.op.scatters and heads_fit(space)
 
 
 def all_gradients(space: Space) -> None:
@@ -144,25 +124,6 @@ def _add_terms(space: Space, loops: Loops, tasks: list[Loop]) -> Loop:
         power_of_two = 1 << ((space.extent(channels) or 1).bit_length() - 1)
         vectorize(space, [channels], channel_lanes(space, power_of_two))
     return tiles
-
-
-def _copy_results_by_head(space: Space) -> Loop:
-    """Give all the results one loop over heads, which are the tasks."""
-    sch = space.sch
-    results = [result.name for result in space.op.results]
-    heads = []
-    for result in results:
-        loops = space.loops(result)
-        heads.append(loops.pop("g"))
-        sch.reorder(loops.pop("n"), heads[-1], *loops.values())
-    if len(heads) > 1:
-        sch.merge(*heads)
-    for result in results:
-        batch, head, *inner = sch.get_loops(result)
-        vectorize_tile(space, dict(zip(loops, inner)))
-    space.parallel(batch, head)
-    space.mark(batch, DynamicTiles())
-    return head
 
 
 def _tile_together(space: Space, results: list[str]) -> Loop:

@@ -21,6 +21,7 @@ from . import (
     general,
     points,
     query_tiles,
+    walks,
     window_sums,
 )
 
@@ -78,6 +79,7 @@ LOOKUP = [
 THREAD_PER_POINT = Strategy(points.thread_per_point, algorithm=Algorithm.FLAT, is_legal=points.is_legal)
 SAMPLE = [CHANNEL_VECTORS, THREAD_PER_POINT, QUERY_TILES]
 PAIRS = [Strategy(channel_vectors.channel_vectors, algorithm=Algorithm.FLAT)]
+WALKS = Strategy(walks.chunk_by_chunk, algorithm=Algorithm.WALKS, is_legal=walks.is_legal, parameters=walks.parameters)
 
 SCHEDULES = Schedules(
     tables={
@@ -100,7 +102,8 @@ SCHEDULES = Schedules(
         ops.PairsLookup: PAIRS,
         ops.AddToPairs: PAIRS,
         ops.NeighbourProducts: [CHANNEL_VECTORS, QUERY_TILES],
-        ops.Attention: [CHANNEL_VECTORS, QUERY_TILES],
+        ops.Attention: [WALKS, CHANNEL_VECTORS, QUERY_TILES],
+        ops.AttentionGradients: [WALKS],
     },
     general=Strategy(general.general),
     plain=Strategy(general.plain),

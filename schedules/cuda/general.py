@@ -11,10 +11,12 @@ from .common import thread_each
 def plain(space: Space, threads: int = 256, unroll: Sequence[str] = (), most: int = 1) -> None:
     """Give each element a thread, and each term of a scatter too. `unroll` and `most` are for `Space.accumulate`."""
 
-    def scatter(tasks: list[Loop], terms: list[Loop]) -> None:
+    def scatter(tasks: list[Loop], terms: list[Loop], may_collide: bool) -> None:
         space.mark(tasks[0], ThreadEach(threads))
-        if not space.op.ordered:
-            space.force_parallel(terms, outermost=False)
+        if may_collide and space.op.ordered:
+            return
+        space.force_parallel(terms, outermost=False)
+        if may_collide:
             space.mark(tasks[0], Atomic())
 
     arrange(space, lambda loops: thread_each(space, list(loops.values()), threads), scatter, unroll, most)

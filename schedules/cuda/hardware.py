@@ -10,6 +10,19 @@ SECTOR = 32  # Memory moves in pieces of so many bytes, and a warp should use al
 LINE = 128  # A line of the cache has so many bytes.
 
 
+def _capability(target: Target) -> int:
+    return int(target.tvm["arch"].removeprefix("sm_").rstrip("a"))
+
+
 def has_vector_atomics(target: Target) -> bool:
-    capability = int(target.tvm["arch"].removeprefix("sm_").rstrip("a"))
-    return capability >= 90
+    return _capability(target) >= 90
+
+
+def has_tensor_cores(target: Target) -> bool:
+    """Whether it has those of the shape that we use, and with them asynchronous copies."""
+    return _capability(target) >= 80
+
+
+def most_shared_bytes(target: Target) -> int:
+    """What a block can ask for on every GPU that may run this target's code."""
+    return (99 if _capability(target) >= 80 else 64) * 1024

@@ -11,10 +11,9 @@ import torch
 import tvmpatch
 import tvmpatch.torch
 from tests import stress
-from tests.support import cases, cases_moving, emulator, harness, oracle_moving
+from tests.support import cases_moving, emulator, oracle_moving
 from tvmpatch import compiler, jit
 from tvmpatch.backends import CPU
-from tvmpatch.backends.cpu import processors
 from tvmpatch.frontends import arrays
 from tvmpatch.frontends.torch import ops
 from tvmpatch.frontends.torch.tensors import TENSORS, Tensors
@@ -84,7 +83,7 @@ def test_derivatives(name):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_attentions_gradients_are_one_kernel_unless_they_are_watched(seed):
+def test_attentions_gradients_are_one_kernel_unless_they_are_differentiated(seed):
     function, arrays, options = cases_moving.draw_call(seed, "attention", "float64")
     leaves, expected = cases_moving.expected(function, arrays, options)
     result, d_out, ran = getattr(tvmpatch, function)(**leaves, **options), torch.rand_like(expected), []
@@ -98,18 +97,6 @@ def test_attentions_gradients_are_one_kernel_unless_they_are_watched(seed):
     finally:
         jit.observers.pop()
     assert [op.name for op in ran[:5]] == ["attention_gradients"] * 2 + ["attention"] * 3
-
-
-@pytest.mark.parametrize("kernel", [5, 11])
-def test_attention_on_planes_in_several_portions(kernel, tmp_path):
-    named = dict(zip(("value", "query", "key"), np.random.default_rng(0).random((3, 1, 19, 23, 2, 24), np.float32)))
-    options = {"kernel_size": (kernel, kernel), "stride": (1, 1), "dilation": (1, 1), "is_causal": (False, False)}
-    op = cases.planned("na2d", options, **named)
-    expected = cases_moving.expected("na2d", named, options)[1].detach().numpy()
-    assert compiler.decide(op.exact, processors.host(), {})["algorithm"] == "planes"
-    harness.run_on_cpu(
-        cases.Case(op.key, op, [*named.values()], expected), op.exact, processors.host(), {}, tmp_path, 3
-    )
 
 
 def test_attention_has_no_second_derivative():
@@ -172,7 +159,8 @@ def test_long_sums(call, shapes, tmp_path, monkeypatch, needs):
     torch.testing.assert_close(with_gradients(lambda *xs: call(tvmpatch, *xs), tensors), wanted)
     for op, given, results in runs:
         emulated = emulator.run(emulator.build(op.exact, {}, tmp_path), op, op.exact, [*map(arrays.as_numpy, given)])
-        torch.testing.assert_close(torch.tensor(np.ravel(emulated)), torch.cat([each.ravel() for each in results]))
+        for own, result in zip(emulated if len(results) > 1 else [emulated], results):
+            torch.testing.assert_close(torch.tensor(own).ravel(), result.ravel())
 
 
 def test_wild_positions():

@@ -156,6 +156,10 @@ def test_nvrtc_builds_every_operator_with_no_toolkit(major, arch, tmp_path, monk
     ops += [cases_moving.draw(seed, kind).op for kind in cases_moving.LAYERS]
     pairs = cases.planned("pairs_lookup", BLOCK, pairs=np.ones((1, 6, 9)), coords=np.ones((1, 2, 2, 3)))
     ops += [pairs, pairs.become("add_to_pairs", result="pairs")]
+    image, flow = np.ones((1, 2, 4, 5)), np.ones((1, 2, 4, 5))
+    ops += [cases.planned("softsplat", {"mode": mode}, input=image, flow=flow) for mode in ("sum", "avg")]
+    scores = cases.planned("na1d_qk", {"kernel_size": 3}, query=image, key=image, rpb=np.ones((2, 5)))
+    ops += [scores, scores.gradients["bias"].op, *(cases_moving.extended_attention(seed + i).op for i in range(2))]
     kernels = [
         *(op.generic if major == 12 else op.exact for op in ops),
         blend,

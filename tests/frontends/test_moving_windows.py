@@ -33,6 +33,18 @@ def every_name(x):
             heads.reshape(x.shape[0], -1, 2, 4), [x.shape[2:]], locations, locations[..., 0]
         ),
         tvmpatch.na2d(heads, heads * heads, 1 - heads, 3, is_causal=(False, True)),
+        *tvmpatch.na2d(
+            heads,
+            heads[..., :1, :],
+            heads[..., 1:, :3],
+            3,
+            stride=(2, 1),
+            dilation=(1, 2),
+            rpb=x[0, :2, :5, :5],
+            additional_keys=heads[:, 0, :3, :1],
+            additional_values=heads[:, 1, :3, :1, :3],
+            return_lse=True,
+        ),
         tvmpatch.splat(x, flow[:, None, None], x.shape[2:]),
         tvmpatch.grid_sample(x, flow.permute(0, 2, 3, 1), padding_mode="border"),
         tvmpatch.softsplat(x, flow, x[:, :1], "soft"),

@@ -29,8 +29,9 @@ class Case:
     expected: np.ndarray
     canvas: np.ndarray | None = None  # what a kernel that works in place starts from
 
-    def check(self, result):
-        """Several results lie end to end, and are checked to the precision of the narrowest."""
+    def check(self, result, rounds_weights=False):
+        """Several results lie end to end, and are checked to the precision of the narrowest. Tensor cores take a sum's
+        weights in the half type, so each term then has that type's rounding, and not only the result."""
         if isinstance(result, list) and len(result) > 1:
             result = np.concatenate([np.ravel(each).astype(float) for each in result])
         result = np.reshape(result, self.expected.shape)
@@ -51,7 +52,8 @@ class Case:
             if self.op.name == "aggregate":  # it adds up the weights first, which can turn a NaN into an infinity
                 result, expected = (np.where(np.isinf(x), np.nan, x) for x in (result, expected))
             scale = 1 + np.abs(self.expected[finite]).max(initial=0)
-            np.testing.assert_allclose(result, expected, rounding, 4 * summing * scale, err_msg=self.description)
+            of_terms = 4 * summing + (rounding / 2 if rounds_weights else 0)
+            np.testing.assert_allclose(result, expected, rounding, of_terms * scale, err_msg=self.description)
 
     @property
     def is_copy(self):

@@ -161,6 +161,63 @@ def draw_layer(rng, generator, kind, dtype):
     return kind, arrays, {"size": size, "levels": levels, "radius": rng.choice((0, 1, 2, 4)), "dtype": dtype}
 
 
+def draw_extended_attention(seed, dtype=None):
+    """A call of attention with some of NATTEN's further arguments."""
+    rng, generator = random.Random(f"extended {seed}"), np.random.default_rng(seed)
+    function, arrays, options = draw_call(seed, "attention", dtype)
+    key = arrays["key"]
+    (batch, *size, key_heads, channels), wanted = key.shape, rng.sample(range(5), rng.choice((1, 1, 2, 3, 5)))
+
+    def values(*shape, dtype=key.dtype):
+        return generator.uniform(-2, 2, shape).astype(dtype)
+
+    heads = key_heads * (rng.randint(2, 3) if 0 in wanted else 1)
+    width = rng.choice([each for each in (1, 8, 24, 64) if each != channels]) if 1 in wanted else channels
+    arrays |= {"query": values(batch, *size, heads, channels), "value": values(batch, *size, key_heads, width)}
+    if 2 in wanted:
+        arrays["rpb"] = values(heads, *(2 * k - 1 for k in options["kernel_size"]), dtype=real_type(key.dtype.name))
+    if 3 in wanted:
+        count = rng.choice((1, 4, 19, 70))
+        arrays["additional_keys"] = values(batch, count, key_heads, channels)
+        arrays["additional_values"] = values(batch, count, key_heads, width)
+    return function, arrays, options | {"return_lse": 4 in wanted}
+
+
+def extended_attention(seed, dtype=None):
+    """The kernel of such a call, or that of its gradients."""
+    function, arrays, options = draw_extended_attention(seed, dtype)
+    op, operands, _ = plan(function, {name: Spec(x.shape, x.dtype.name) for name, x in arrays.items()}, options)
+    known = {buffer.name: arrays[operand] for buffer, operand in zip(op.inputs, operands)}
+    (leaves, results), rng, names = expected(function, arrays, options), random.Random(f"kernel {seed}"), [*known]
+    results = results if op.with_lse else [results]
+    if rng.random() < 0.6:
+        generator = np.random.default_rng(seed)
+        slopes = {f"d_{x.name}": generator.uniform(-1, 1, x.shape).astype(numpy_type(x.dtype)) for x in op.results}
+        d_results = [torch.tensor(x.astype(float)).view(y.shape) for x, y in zip(slopes.values(), results)]
+        results = torch.autograd.grad(results, [leaves[each] for each in operands], d_results)
+        known, (op, names, _) = known | slopes, op.all_gradients
+    op = op.repeatable if rng.random() < 0.3 else op
+    inputs = [known[name].reshape(buffer.shape) for name, buffer in zip(names, op.inputs)]
+    return Case(f"seed {seed}: {op.key}", op, inputs, torch.cat([x.detach().flatten() for x in results]).numpy())
+
+
+def spoilt_attention(name, poison, dtype):
+    """Attention's arrays and `d_out`, of which one has a spoilt pixel, for a window of 3. Then the result and the three
+    gradients without that, but NaN wherever it may reach."""
+    generator, size = np.random.default_rng(0), (9, 11)
+    names = "query", "key", "value", "d_out"
+    arrays = {each: generator.uniform(-1, 1, (1, *size, 1, 16)).astype(numpy_type(dtype)) for each in names}
+    options = {"kernel_size": [3, 3], "stride": [1, 1], "dilation": [1, 1], "is_causal": [False, False]}
+    leaves, result = expected("na2d", {each: arrays[each] for each in names[:3]}, options)
+    gradients = torch.autograd.grad(result, [*leaves.values()], torch.tensor(arrays["d_out"].astype(float)))
+    arrays[name][0, 4, 5] = poison
+    rows, columns = np.indices(size)
+    distance = np.maximum(abs(rows - 4), abs(columns - 5))[None, ..., None, None]
+    reach = 0 if name in ("query", "d_out") else 1  # to the queries; their keys lie one further
+    found = zip([result.detach(), *gradients], [reach, reach, reach + 1, reach + 1])
+    return arrays, [np.where(distance <= far, math.nan, x.numpy()) for x, far in found]
+
+
 def expected(function, arrays, options):
     """The leaves, and the oracle's result."""
     leaves = {name: torch.tensor(x.astype(np.float64), requires_grad=True) for name, x in arrays.items()}
@@ -180,6 +237,8 @@ def _with_nan_where_lost(op, known, gradients):
 
 def draw(seed, kind=None, dtype=None):
     """One kernel: the function's own, or one of its gradients or tangents, or all its gradients."""
+    if kind == "extended attention" or (kind is None and seed % 8 == 6):
+        return extended_attention(seed, dtype)
     rng = random.Random(f"kernel {seed}")
     function, arrays, options = draw_call(seed, kind or (rng.choice(LAYERS) if seed % 4 == 1 else None), dtype)
     op, operands, _ = plan(function, {name: Spec(x.shape, x.dtype.name) for name, x in arrays.items()}, options)

@@ -80,13 +80,24 @@ def seen(size, kernel, stride, dilation, causal):
     return mask
 
 
-def attention(query, key, value, kernel_size, stride, dilation, is_causal, scale=None):
-    mask = torch.ones(1, 1)
-    for along in zip(query.shape[1:-2], kernel_size, stride, dilation, is_causal):
+def attention(query, key, value, kernel_size, stride, dilation, is_causal, scale=None, return_lse=False, **more):
+    """Dense attention under a mask."""
+    size, heads = query.shape[1:-2], query.shape[-2]
+    mask, steps = torch.ones(1, 1), torch.zeros(1, 1, dtype=torch.long)
+    for along in zip(size, kernel_size, stride, dilation, is_causal):
+        extent, kernel, _, gap, _ = along
         mask = torch.kron(mask, seen(*along).float())
-    q, k, v = (x.flatten(1, -3).transpose(1, 2) for x in (query, key, value))
-    scores = q @ k.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
-    return (scores.masked_fill(mask == 0, -torch.inf).softmax(-1) @ v).transpose(1, 2).reshape(query.shape)
+        step = ((torch.arange(extent) - torch.arange(extent)[:, None]) // gap + kernel - 1).clamp(0, 2 * kernel - 2)
+        steps = (steps[:, None, :, None] * (2 * kernel - 1) + step[:, None]).flatten(0, 1).flatten(1)
+    bias = torch.where(mask > 0, more["rpb"].flatten(1)[:, steps] if "rpb" in more else 0.0, -torch.inf)
+    q, k, v = (x.flatten(1, -3) for x in (query, key, value))
+    if "additional_keys" in more:
+        k, v = torch.cat([k, more["additional_keys"]], 1), torch.cat([v, more["additional_values"]], 1)
+        bias = torch.nn.functional.pad(bias, (0, more["additional_keys"].shape[1]))
+    q, k, v = (x.repeat_interleave(heads // x.shape[2], 2).transpose(1, 2) for x in (q, k, v))
+    scores = q @ k.mT * (query.shape[-1] ** -0.5 if scale is None else scale) + bias
+    mixed = (scores.softmax(-1) @ v).transpose(1, 2).unflatten(1, size)
+    return (mixed, scores.logsumexp(-1).mT.unflatten(1, size)) if return_lse else mixed
 
 
 na1d = na2d = na3d = attention

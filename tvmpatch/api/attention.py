@@ -11,9 +11,37 @@ from ..core.geometry import Dim
 from ..core.plan import Plan, Spec, WorkloadForm
 from ..frontends.libraries import Array
 from ..ops.moving import Attention, NeighbourProducts
+from ..ops.moving.walks import fits_a_word
 from . import checks
 from .checks import Ints
 from .function import public
+
+
+class _FusedForm(WorkloadForm):
+    extra = MappingProxyType({"biased": False, "key_heads": None, "value_channels": None, "additional": 0})
+
+    def arguments(
+        self, names: list[str], image: Spec, options: dict[str, Any]
+    ) -> tuple[dict[str, Spec], dict[str, Any]]:
+        checks.axes("shape", image, 4, 5, 6)
+        batch, *size, heads, channels = image.shape
+        options = self.extra | options
+        biased, key_heads, width, additional = map(options.pop, self.extra)
+        key = (heads if key_heads is None else checks.integer("key_heads", key_heads), channels)
+        value = (key[0], channels if width is None else checks.integer("value_channels", width))
+        shapes = {"query": image.shape, "key": (batch, *size, *key), "value": (batch, *size, *value)}
+        inputs = {name: Spec(shape, image.dtype) for name, shape in shapes.items()}
+        if checks.flag("biased", biased):
+            inputs["rpb"] = Spec(_bias_shape(heads, options["kernel_size"], len(size)), real_type(image.dtype))
+        if checks.integer("additional", additional, 0):
+            inputs["additional_keys"] = Spec((batch, additional, *key), image.dtype)
+            inputs["additional_values"] = Spec((batch, additional, *value), image.dtype)
+        return inputs, options
+
+    def fields(self, options: dict[str, Any], op: Any) -> dict[str, Any]:
+        key_heads = op.groups if op.sharing > 1 else None
+        found = zip(self.extra, (op.biased, key_heads, op.value_channels, op.additional))
+        return super().fields(options, op) | {name: value for name, value in found if value}
 
 
 def _fused(rank: int) -> Callable[..., Array]:
@@ -28,23 +56,80 @@ def _fused(rank: int) -> Callable[..., Array]:
         dilation: Ints | None = 1,
         is_causal: bool | Sequence[bool] | None = False,
         scale: float | None = None,
+        *,
+        rpb: Any = None,
+        additional_keys: Any = None,
+        additional_values: Any = None,
+        return_lse: bool = False,
     ) -> Plan:
         """Each query of `(N, *size, heads, D)` attends to a window of keys, which slides inwards at the border.
 
-        The scores are multiplied by `scale`, by default `D**-0.5`, and go through a softmax.
+        The scores are multiplied by `scale`, by default `D**-0.5`, gain the bias `rpb`, and go through a softmax. The
+        keys and values may have fewer heads, and the values another width. Every query also sees `additional_keys`
+        `(N, M, key_heads, D)`. With `return_lse`, a second result holds the logarithm of each softmax's sum.
         """
         checks.floats(query=query, key=key, value=value)
-        _check_rank("query", query, rank, "(N, *size, heads, D)")
-        checks.shaped("key", key, query.shape, "of the query")
-        checks.shaped("value", value, query.shape, "of the query")
+        for name, x in (("query", query), ("key", key), ("value", value)):
+            _check_rank(name, x, rank, "(N, *size, heads, D)")
         batch, *size, heads, channels = query.shape
         heads, channels = _fixed(heads, channels)
-        neighbours = _neighbours(size, kernel_size, stride, dilation, is_causal)
-        factor = checks.number("scale", channels**-0.5 if scale is None else scale, real_type(query.dtype))
-        op = Attention(query.dtype, batch, math.prod(size), tuple(size), heads, channels, "mixed", neighbours, factor)
-        return Plan.of(op, ("value", "query", "key"), query.shape)
+        key_heads, width = _fixed(key.shape[-2], value.shape[-1])
+        if heads % key_heads:
+            raise ValueError(f"the {key_heads} heads of the key must divide the {heads} of the query")
+        checks.shaped("key", key, (batch, *size, key_heads, channels), "for this query")
+        checks.shaped("value", value, (batch, *size, key_heads, width), "for this key")
+        op = Attention(
+            query.dtype,
+            batch,
+            math.prod(size),
+            tuple(size),
+            key_heads,
+            channels,
+            "mixed",
+            _neighbours(size, kernel_size, stride, dilation, is_causal),
+            checks.number("scale", channels**-0.5 if scale is None else scale, real_type(query.dtype)),
+            sharing=heads // key_heads,
+            value_channels=0 if width == channels else width,
+            additional=_additional(additional_keys, additional_values, key, value),
+            biased=_has_bias(rpb, heads, kernel_size, rank),
+            with_lse=checks.flag("return_lse", return_lse),
+        )
+        if not fits_a_word(op.along):
+            raise ValueError(f"a window of {kernel_size!r} is too large")
+        renamed = {"bias": "rpb", "additional_key": "additional_keys", "additional_value": "additional_values"}
+        operands = tuple(renamed.get(each.name, each.name) for each in op.inputs)
+        return Plan.of(op, operands, (*query.shape[:-1], width), query.shape[:-1])
 
-    return public("query", "key", "value")(_named(planner, f"na{rank}d"))
+    tables = "rpb", "additional_keys", "additional_values"
+    return public("query", "key", "value", tables=tables, form=_FusedForm())(_named(planner, f"na{rank}d"))
+
+
+def _additional(keys: Any, values: Any, key: Spec, value: Spec) -> int:
+    """How many additional keys there are."""
+    if keys is None and values is None:
+        return 0
+    if not (isinstance(keys, Spec) and isinstance(values, Spec)):
+        raise TypeError("additional_keys and additional_values must both be arrays, or both None")
+    checks.floats(additional_keys=keys, additional_values=values)
+    checks.axes("additional_keys", keys, 4)
+    count = keys.shape[1] if keys.shape[1] == 0 else checks.fixed("the additional keys", keys.shape[1])
+    checks.shaped("additional_keys", keys, (key.shape[0], count, *key.shape[-2:]), "for this key")
+    checks.shaped("additional_values", values, (key.shape[0], count, *value.shape[-2:]), "for this value")
+    return count
+
+
+def _bias_shape(heads: int, kernel_size: Ints, rank: int) -> tuple[int, ...]:
+    return heads, *(2 * taps - 1 for taps in checks.integers("kernel_size", kernel_size, rank))
+
+
+def _has_bias(rpb: Any, heads: int, kernel_size: Ints, rank: int) -> bool:
+    if rpb is None:
+        return False
+    if not isinstance(rpb, Spec):
+        raise TypeError(f"rpb must be an array, got {rpb!r}")
+    checks.floats(rpb=rpb)
+    checks.shaped("rpb", rpb, _bias_shape(heads, kernel_size, rank), "for these heads and windows")
+    return True
 
 
 class _ScoresForm(WorkloadForm):
@@ -57,10 +142,8 @@ class _ScoresForm(WorkloadForm):
         inputs = dict.fromkeys(names, image)
         if checks.flag("biased", options.pop("biased", False)):
             checks.axes("shape", image, 4, 5, 6)
-            steps = [
-                2 * taps - 1 for taps in checks.integers("kernel_size", options["kernel_size"], len(image.shape) - 3)
-            ]
-            inputs["rpb"] = Spec((image.shape[1], *steps), real_type(image.dtype))
+            shape = _bias_shape(image.shape[1], options["kernel_size"], len(image.shape) - 3)
+            inputs["rpb"] = Spec(shape, real_type(image.dtype))
         return inputs, options
 
     def fields(self, options: dict[str, Any], op: Any) -> dict[str, Any]:
@@ -77,12 +160,8 @@ def _scores(rank: int) -> Callable[..., Array]:
         """
         checks.floats(query=query, key=key)
         checks.shaped("key", key, query.shape, "of the query")
-        op = _products("query", query, rank, "scores", kernel_size, dilation).replace(biased=rpb is not None)
-        if rpb is not None and not isinstance(rpb, Spec):
-            raise TypeError(f"rpb must be an array, got {rpb!r}")
-        if rpb is not None:
-            checks.floats(rpb=rpb)
-            checks.shaped("rpb", rpb, op.bias.shape, "for these heads and windows")
+        op = _products("query", query, rank, "scores", kernel_size, dilation)
+        op = op.replace(biased=_has_bias(rpb, op.groups, kernel_size, rank))
         return Plan.of(op, ("query", "key", "rpb")[: len(op.inputs)], (*query.shape[:-1], op.terms))
 
     return public("query", "key", tables=("rpb",), form=_ScoresForm())(_named(planner, f"na{rank}d_qk"))

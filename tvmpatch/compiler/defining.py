@@ -24,13 +24,13 @@ class Schedule(s_tir.Schedule):
     )
 
 
-def define(op: Op, algorithm: str | None = None, margins: Margins | None = None) -> tirx.PrimFunc:
+def define(op: Op, algorithm: str | None = None, margins: Margins | None = None, **parameters: Any) -> tirx.PrimFunc:
     """The kernel as written. Its parameters are the inputs, the results, then the operator's scalars."""
     symbolic = op.with_dims(te.var(f"size{i}", "int64") if dim is None else dim for i, dim in enumerate(op.dims))
     words = [te.var(f"constant{i}", "uint64") for i in range(len(op.words))]
     token = MARGINS.set(margins or {})
     try:
-        arrays = (symbolic.algorithms[algorithm] if algorithm else symbolic.define)(*words)
+        arrays = (symbolic.algorithms[algorithm] if algorithm else symbolic.define)(*words, **parameters)
     finally:
         MARGINS.reset(token)
     function = te.create_prim_func([*(array.tensor for array in arrays), *symbolic.dynamic_sizes(op), *words], "int64")
@@ -57,8 +57,8 @@ def schedule(
 ) -> schedules.Space:
     """Choices that `decisions` leaves open take their defaults, or are drawn. None asks for the plain schedule."""
 
-    def unscheduled(algorithm: str | None, margins: Margins) -> s_tir.Schedule:
-        function = _without_unread_stages(define(op, algorithm, margins), op)
+    def unscheduled(algorithm: str | None, margins: Margins, **parameters: Any) -> s_tir.Schedule:
+        function = _without_unread_stages(define(op, algorithm, margins, **parameters), op)
         # TVM's checks refuse two things that are right: clearing a sum that overlapping windows read, and vectors that
         # hold a moving window's stages. `schedules.sums` refuses the race that those checks would have caught.
         return Schedule(function, error_render_level="fast", enable_check=False)

@@ -205,6 +205,11 @@ class Op:
         """The first result."""
         return self.results[0]
 
+    @property
+    def has_only_reverse_mode(self) -> bool:
+        """Whether its gradients have none of their own. Then it has no tangents either."""
+        return bool(self.gradients) and not any(each.op.gradients for each in self.gradients.values())
+
     def tangent(self, name: str) -> Gradient:
         """What the tangent of that input adds to the first result's. A gradient is linear in the result's gradient, so
         this is its gradient for that. Among the operands, "t_" and a name stands for the tangent."""

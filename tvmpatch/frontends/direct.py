@@ -171,7 +171,7 @@ class DirectFrontend(Frontend):
     def run(self, op: Op, inputs: Sequence[Array], results: Sequence[Array]) -> None:
         """Fill `results`, which are as large as the operator's, and dense in the layout that fits the inputs."""
         like = results[0]
-        if 0 in like.shape:
+        if all(0 in result.shape for result in results):
             return
         launch, in_place = self.prepare(op, inputs, results)
         readable = self.readable(inputs, launch.dtypes, in_place)

@@ -27,11 +27,13 @@ def _bounded(loop: tirx.For) -> tirx.Stmt:
     # The number is the same throughout the loop, though its index may not show that.
     inner = [each.loop_var for each in loops_in(loop.body)]
     inner += [each.node.var for each in found_in(loop.body, tirx.AttrStmt)]  # These are a GPU's threads.
-    end = tirx.Var("end", "int64")
     number = substitute(bound.b, dict.fromkeys(inner, integer(0)))
 
     def holds(test: tirx.LT) -> Any:
         return tirx.const(True) if tvm_ffi.structural_equal(test, bound) else test
 
     body = tvm_ffi.structural_map(loop.body, (tirx.LT, holds))
+    if number.source.scope() != "shared":
+        return changed(loop, extent=number, body=body)
+    end = tirx.Var("end", "int64")  # TVM's barriers cannot take a load from shared memory in a loop's bound.
     return sequence(tirx.Bind(end, number), changed(loop, extent=end, body=body))

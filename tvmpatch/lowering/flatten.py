@@ -12,14 +12,14 @@ from .in_place import in_place
 from .scatter import scatter
 from .skipping import skip_missing_terms
 
+Rewrite = Callable[[tirx.Stmt], tirx.Stmt]
+
 
 def run(function: tirx.PrimFunc, *passes: tvm.transform.Pass) -> tirx.PrimFunc:
     return tvm.transform.Sequential(list(passes))(tvm.IRModule({"main": function}))["main"]
 
 
-def flatten(
-    function: tirx.PrimFunc, *rewrites: Callable[[tirx.Stmt], tirx.Stmt], dynamic_tiles: bool = False
-) -> tirx.PrimFunc:
+def flatten(function: tirx.PrimFunc, *rewrites: Rewrite, dynamic_tiles: bool = False) -> tirx.PrimFunc:
     """The part of TVM's pipeline that both targets share. Its packed calling convention is left out: callers
     have checked their arguments, and a library that takes plain pointers needs nothing of TVM to run.
 

@@ -50,6 +50,14 @@ def serial(counter: tirx.Var, extent: Any, body: tirx.Stmt) -> tirx.For:
     )
 
 
+def unrolled(counter: tirx.Var, extent: int, body: tirx.Stmt) -> tirx.For:
+    return changed(serial(counter, extent, body), kind=tirx.ForKind.UNROLLED)
+
+
+def with_stores(node: tirx.Stmt, change: Callable[[tirx.BufferStore], tirx.Stmt]) -> tirx.Stmt:
+    return tvm_ffi.structural_map(node, (tirx.BufferStore, change))
+
+
 def changed(loop: tirx.For, **fields: Any) -> tirx.For:
     kept = {name: getattr(loop, name) for name in ("loop_var", "min", "extent", "kind", "body", "annotations")}
     return tirx.For(**kept | fields)
@@ -88,10 +96,15 @@ def linear(condition: Any, counter: tirx.Var) -> tuple[int, Any]:
     return (getattr(form[0], "value", 0), form[1]) if form else (0, None)
 
 
+def is_call(node: Any, name: str) -> bool:
+    """Whether it calls TVM's own function of that name."""
+    return isinstance(node, tvm.ir.Call) and node.op.name.endswith(f".{name}")
+
+
 def conditions_of(total: tirx.BufferStore) -> list[Any]:
     """All that must hold for the term that a store adds to count."""
     term = getattr(total.value, "b", None)
-    return conjuncts(term.args[0]) if isinstance(term, tvm.ir.Call) and term.op.name.endswith("if_then_else") else []
+    return conjuncts(term.args[0]) if is_call(term, "if_then_else") else []
 
 
 def find_loop(node: tirx.Stmt, primitive: type[Primitive]) -> Any:

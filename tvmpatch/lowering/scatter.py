@@ -5,16 +5,19 @@ for its counter. The parallel loops around it own separate elements and take the
 a GPU the terms may run in parallel too, and are then added atomically.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import tvm_ffi
 from tvm import sym, tirx
 
-from tvmpatch.schedules.primitives import Atomic, ForceParallel, NoCollisions, Scatter
+from tvmpatch.schedules.primitives import Atomic, ForceParallel, NoCollisions, Once, Scatter
 
-from .nests import barrier, changed, conditions_of, last_store, rewrite_loops, sequence, substitute, uses
+from .nests import barrier, changed, conditions_of, found_in, last_store, rewrite_loops, sequence, substitute, uses
 
 
 def scatter(body: tirx.Stmt) -> tirx.Stmt:
-    for primitive, lowered in ((Scatter, _to_own_place), (Atomic, _atomic), (NoCollisions, _alone)):
+    for primitive, lowered in ((Scatter, _to_own_place), (Once, _stored), (Atomic, _atomic), (NoCollisions, _alone)):
         body = rewrite_loops(body, primitive, lowered)
     return rewrite_loops(body, ForceParallel, lambda loop: changed(loop, kind=tirx.ForKind.PARALLEL))
 
@@ -33,6 +36,32 @@ def _to_own_place(loop: tirx.For) -> tirx.Stmt:
     return loop  # It has one element, so TVM left its counter out.
 
 
+def _stored(loop: tirx.For) -> tirx.Stmt:
+    """Each term that counts replaces the addition, and the clearing before it goes."""
+    total = last_store(loop)
+
+    def store(old: tirx.BufferStore) -> tirx.Stmt:
+        if not old.buffer.same_as(total.buffer):
+            return old
+        if not conditions_of(old):
+            return tirx.Evaluate(0)
+        return _if_it_counts(old, lambda term: tirx.BufferStore(old.buffer, term, old.indices))
+
+    def pruned(branch: tirx.IfThenElse) -> tirx.Stmt:
+        return branch if found_in(branch, tirx.BufferStore) else tirx.Evaluate(0)
+
+    changes = [(tirx.BufferStore, store), (tirx.IfThenElse, pruned), (tirx.SeqStmt, lambda each: sequence(*each.seq))]
+    return tvm_ffi.structural_map(loop, changes)
+
+
+def _if_it_counts(total: tirx.BufferStore, use: Callable[[Any], tirx.Stmt]) -> tirx.Stmt:
+    """Do something else with the term that a store adds."""
+    conditions = conditions_of(total)
+    if not conditions:
+        return use(total.value.b)
+    return tirx.IfThenElse(tirx.all(*conditions), use(total.value.b.args[1]), None)
+
+
 def _atomic(outermost: tirx.For) -> tirx.Stmt:
     return _by_calls(outermost, "atomicAdd", "global")
 
@@ -49,9 +78,7 @@ def _by_calls(loop: tirx.For, function: str, scope: str) -> tirx.Stmt:
         if store.buffer.scope() != scope:
             return store
         address = tirx.address_of(tirx.BufferLoad(store.buffer, store.indices))
-        conditions = conditions_of(store)
-        term = store.value.b.args[1] if conditions else store.value.b
-        called = tirx.Evaluate(tirx.call_extern(str(store.buffer.dtype), function, address, term))
-        return tirx.IfThenElse(tirx.all(*conditions), called, None) if conditions else called
+        dtype = str(store.buffer.dtype)
+        return _if_it_counts(store, lambda term: tirx.Evaluate(tirx.call_extern(dtype, function, address, term)))
 
     return tvm_ffi.structural_map(loop, (tirx.BufferStore, call))

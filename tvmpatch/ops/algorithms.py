@@ -25,10 +25,10 @@ class Algorithm(StrEnum):
     CHANNELS_INNER = "rows"
     # As DIRECT, but a point's two pixels along the last axis are read at once.
     PIXEL_PAIRS = "pixel_pairs"
-    # As CHANNELS_INNER, and each of attention's heads is first copied into a plane of its own.
-    HEAD_PLANES = "planes"
     # As DIRECT and CHANNELS_INNER, but pixels are numbered along one axis, and no sum skips a term.
     FLAT = "flat"
     FLAT_CHANNELS_INNER = "flat_rows"
     # A lookup multiplies a tile of queries by the box of pixels that holds all their windows.
     BOX_PRODUCTS = "boxes"
+    # Attention multiplies a tile of queries by the box of all their keys, and a tile of keys by that of their queries.
+    WALKS = "walks"

@@ -4,6 +4,7 @@ Importing this package also registers the operators, as loading an exported prog
 """
 
 from ..frontends.torch import frontend  # noqa: F401
+from .attention import NeighborhoodAttention1D, NeighborhoodAttention2D, NeighborhoodAttention3D
 from .conversion import convert
 from .modules import (
     Correlation,
@@ -23,6 +24,9 @@ __all__ = [
     "FlowNet2Correlation",
     "Fold",
     "Im2Sequence",
+    "NeighborhoodAttention1D",
+    "NeighborhoodAttention2D",
+    "NeighborhoodAttention3D",
     "SlidingWindow",
     "SlidingWindowTranspose",
     "SpatialCorrelationSampler",

@@ -6,6 +6,7 @@ import os
 import re
 import struct
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -40,8 +41,9 @@ class Compiler:
         return f"NVRTC {self.major}.{self.minor}"
 
     def compile(self, source, target):
-        text = re.sub(r"__shared__ .* (\w+)\[.*\];", r"\g<0> declare_tile(\1, sizeof \1);", self.edit(source))
-        text = text.replace(PRELUDE, '#include "device.h"\n') + "int has_barriers;" * ("__syncthreads" in text)
+        text = self.edit(source.replace(PRELUDE, '#include "device.h"\n'))
+        text = re.sub(r"__shared__ .* (\w+)\[.*\];", r"\g<0> declare_tile(\1, sizeof \1);", text)
+        text += "int has_barriers;" * ("__syncthreads" in text)
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "kernels.cc").write_text(text)
             execute(*COMPILE, *self.flags, "-c", "kernels.cc", cwd=folder)
@@ -56,7 +58,16 @@ class Compiler:
 @functools.cache
 def _built():
     folder = tempfile.TemporaryDirectory()
-    driver = ["-O1", "-shared", "-Wl,-soname=libcuda.so.1", HERE / "driver.cc", HERE / "grid.cc", "-o", "libcuda.so.1"]
+    driver = [
+        "-O1",
+        "-U_FORTIFY_SOURCE",
+        "-shared",
+        "-Wl,-soname=libcuda.so.1",
+        HERE / "driver.cc",
+        HERE / "grid.cc",
+        "-o",
+        "libcuda.so.1",
+    ]
     execute(*COMPILE, *driver, cwd=folder.name)
     for name, flags in (("checking", SANITIZERS), ("tracing", [])):
         linked = ["-Wl,--no-as-needed,-rpath=$ORIGIN", "libcuda.so.1", "-lm", "-o", name]
@@ -75,10 +86,12 @@ def build(kernel, decisions, folder, flags=SANITIZERS, edit=lambda text: text):
 
 @contextlib.contextmanager
 def little_shared_memory():
-    """So that a small moving window goes the way of a vast one, with tiles in scratch memory."""
+    """So that a small moving window goes the way of a vast one: into dynamic shared memory, and scratch memory."""
     with (
         mock.patch("tvmpatch.schedules.cuda.passes.SHARED_BYTES", 256),
-        mock.patch.multiple("tvmpatch.backends.cuda.codegen.spill", LIMIT=128, BLOCKS=3),
+        mock.patch.multiple("tvmpatch.backends.cuda.codegen.spill", LIMIT=64, BLOCKS=3),
+        mock.patch.object(sys.modules[variants.__module__], "most_shared_bytes", lambda _: 128),
+        mock.patch("tvmpatch.schedules.cuda.walks.most_shared_bytes", lambda _: 128),
     ):
         yield
 
@@ -104,6 +117,10 @@ def run(library, workload, kernel, inputs, reverse=False, aligned=True, canvas=N
     return results if len(results) > 1 else results[0]
 
 
+def rounds_weights(kernel):
+    return kernel.name.startswith("attention") and DTYPES[kernel.dtype].size == 2
+
+
 def check(case, kernel, decisions, folder, edit=lambda text: text, which="fast"):
     """Both orders of the threads, and unaligned arrays. The variants before `which` are left out, as small arrays would
     never reach it."""
@@ -112,4 +129,4 @@ def check(case, kernel, decisions, folder, edit=lambda text: text, which="fast")
     with mock.patch.object(codegen, "variants", lambda *_: lowered[first:]):
         library = build(kernel, decisions, folder, edit=edit)
     for reverse, aligned in ((False, True), (True, True), (True, False)):
-        case.check(run(library, case.op, kernel, case.inputs, reverse, aligned, case.canvas))
+        case.check(run(library, case.op, kernel, case.inputs, reverse, aligned, case.canvas), rounds_weights(kernel))

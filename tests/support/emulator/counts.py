@@ -128,6 +128,19 @@ class Code(NamedTuple):
         )
 
     @property
+    def tensor_core_step(self):
+        """The loop with the most tensor-core instructions, without a branch that shuffles and multiplies no matrices:
+        a softmax takes that one only when its peak rises."""
+        lines = min(self.loops, key=lambda body: -body.count("HMMA")).lines
+        for start, line in enumerate(lines):
+            target = re.search(r"BRA.*`\((.*)\)", line)
+            if target and f"{target[1]}:" in lines[start:]:
+                skipped = Code(lines[start + 1 : lines.index(f"{target[1]}:")])
+                if skipped.count("SHFL") and not skipped.count("HMMA"):
+                    return Code(lines[: start + 1] + lines[start + 1 + len(skipped.lines) :])
+        return Code(lines)
+
+    @property
     def shared_loads_per_product(self):
         """In the innermost loop that multiplies, or else in all."""
         body = next((body for body in self.loops if body.count(r"\bFFMA")), self)

@@ -44,6 +44,7 @@ struct Library {
 struct Kernel {
   Library* library;
   std::string name;
+  unsigned most_shared[2] = {48 * 1024, 48 * 1024};  // on each device
 };
 
 const int ARCHITECTURES[] = {90, 80};
@@ -142,15 +143,19 @@ int cuLibraryGetKernel(Kernel** kernel, Library* library, const char* name) {
   return dlsym(library->handle, name) ? (*kernel = new Kernel{library, name}, SUCCESS) : NOT_FOUND;
 }
 
+int cuKernelSetAttribute(int attribute, int bytes, Kernel* kernel, int device) {
+  return attribute == 8 && bytes <= 99 * 1024 ? (kernel->most_shared[device] = bytes, SUCCESS) : INVALID_VALUE;
+}
+
 // A kernel that belongs to no context runs in its stream's. The parameters end at a null pointer.
-int cuLaunchKernel(Kernel* kernel, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned, unsigned,
-                   Stream* handle, int64_t** parameters, void*) {
+int cuLaunchKernel(Kernel* kernel, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned,
+                   unsigned shared_bytes, Stream* handle, int64_t** parameters, void*) {
   Stream* stream = resolve(handle);
   if (!stream) return INVALID_CONTEXT;
-  if (!blocks || !threads || threads > 1024) return INVALID_VALUE;
+  if (!blocks || !threads || threads > 1024 || shared_bytes > kernel->most_shared[stream->context->device]) return INVALID_VALUE;
   if (kernel->library->architecture != ARCHITECTURES[stream->context->device]) return NO_BINARY_FOR_GPU;
   void *library = kernel->library->handle, *function = dlsym(library, kernel->name.c_str());
-  Launch launch = {(void (*)(...))function, kernel->name.c_str(), dlsym(library, "has_barriers") != nullptr, blocks, threads};
+  Launch launch = {(void (*)(...))function, kernel->name.c_str(), dlsym(library, "has_barriers") != nullptr, blocks, threads, shared_bytes};
   for (int i = 0; parameters[i]; i++) {
     if (i == MOST_WORDS) fail("too many parameters");
     Memory* memory = memory_at((void*)(launch.words[i] = *parameters[i]));

@@ -12,53 +12,77 @@
 #include <ucontext.h>
 
 #include <map>
+#include <utility>
 #include <vector>
 
 Index threadIdx, blockIdx;
 
 namespace {
 
+struct Copy {
+  void* to;
+  const void* from;
+  size_t bytes;
+};
+
 struct Fiber {
   ucontext_t context;
-  enum { READY, AT_SHUFFLE, AT_BARRIER, DONE } state;
-  double offered, received;
-  int step;
+  void* resume[5];
+  enum { NEW, AT_SHUFFLE, AT_BARRIER, DONE } state;
+  Offer offer;
+  int kind;
+  std::vector<Copy> copies;
 };
 
 const size_t STACK = 128 * 1024;
 const unsigned TRACED = 5, WARP = 32;
 const Launch* current;
-ucontext_t scheduler;
+void* scheduler[5];
+Offer offers[WARP];
+int votes, last_votes;  // at the barrier that is filling, and at the one before
+char* pool;
 Fiber* running;
 std::map<char*, size_t> tiles;
 FILE* trace;
 uint64_t trips[1024];  // for each thread, a hash of its loops' counters
 
-void run_thread() {
-  const int64_t* w = current->words;
-  current->kernel(w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], w[9], w[10], w[11], w[12], w[13], w[14], w[15],
-                  w[16], w[17], w[18], w[19], w[20], w[21], w[22], w[23], w[24], w[25], w[26], w[27]);
+template <size_t... I> void call_kernel(std::index_sequence<I...>) { current->kernel(current->words[I]...); }
+
+void run_thread() { call_kernel(std::make_index_sequence<MOST_WORDS>()); }
+
+// swapcontext makes a system call, and a warp's product switches thousands of times. So it only starts a fiber.
+[[noreturn]] __attribute__((noinline)) void jump(void** to) { __builtin_longjmp(to, 1); }
+
+__attribute__((noinline)) void yield(decltype(Fiber::state) state) {
+  running->state = state;
+  if (!__builtin_setjmp(running->resume)) jump(scheduler);
+}
+
+__attribute__((noinline)) void resume() {
+  if (__builtin_setjmp(scheduler)) return;
+  if (running->state == Fiber::NEW) setcontext(&running->context);
+  jump(running->resume);
 }
 
 void enter() {
   run_thread();
-  running->state = Fiber::DONE;
+  if (!running->copies.empty()) fail("a thread ended with copies under way");
+  yield(Fiber::DONE);
 }
 
 // Runs a warp's threads up to their next barrier.
 void run_warp(std::vector<Fiber>& fibers, const unsigned* threads, size_t count) {
   for (;;) {
-    size_t shuffling = 0;
+    size_t shuffling = 0, alike = 0;
     for (size_t i = 0; i < count; i++) {
       running = &fibers[threadIdx.x = threads[i]];
-      swapcontext(&scheduler, &running->context);
-      shuffling += running->state == Fiber::AT_SHUFFLE && running->step == fibers[threads[0]].step;
+      resume();
+      shuffling += running->state == Fiber::AT_SHUFFLE;
+      alike += running->state == Fiber::AT_SHUFFLE && running->kind == fibers[threads[0]].kind;
     }
-    bool any = false;
-    for (size_t i = 0; i < count; i++) any |= fibers[threads[i]].state == Fiber::AT_SHUFFLE;
-    if (!any) return;
-    if (shuffling < WARP) fail("a thread of a warp missed a shuffle");
-    for (size_t i = 0; i < count; i++) fibers[threads[i]].received = fibers[threads[i] ^ fibers[threads[i]].step].offered;
+    if (!shuffling) return;
+    if (alike < WARP) fail("a thread of a warp missed a shuffle");
+    for (size_t i = 0; i < count; i++) offers[threads[i] % WARP] = fibers[threads[i]].offer;
   }
 }
 
@@ -70,15 +94,14 @@ void run_in_fibers(const std::vector<unsigned>& order) {
   for (size_t i = 0; i < fibers.size(); i++) {
     getcontext(&fibers[i].context);
     fibers[i].context.uc_stack = {&stacks[i * STACK], 0, STACK};
-    fibers[i].context.uc_link = &scheduler;
     makecontext(&fibers[i].context, enter, 0);
-    fibers[i].context.uc_stack = {};  // or the sanitizer would clear the stack's shadow at every switch
   }
   for (size_t done = 0; done < fibers.size();) {
     for (size_t first = 0, end = 0; first < order.size(); first = end) {
       while (end < order.size() && order[end] / WARP == order[first] / WARP) end++;
       run_warp(fibers, &order[first], end - first);
     }
+    last_votes = votes, votes = 0;
     for (const Fiber& fiber : fibers) done += fiber.state == Fiber::DONE;
     if (done && done < fibers.size()) fail("only some of a block's threads reached a barrier");
   }
@@ -113,15 +136,34 @@ void fail(const char* why) {
   exit(1);
 }
 
-void __syncthreads() {
-  running->state = Fiber::AT_BARRIER;
-  swapcontext(&running->context, &scheduler);
+void __syncthreads() { yield(Fiber::AT_BARRIER); }
+
+int __syncthreads_or(int holds) {
+  votes += holds != 0;
+  __syncthreads();
+  return last_votes > 0;
 }
 
-double shuffle(double value, int step) {
-  running->state = Fiber::AT_SHUFFLE, running->offered = value, running->step = step;
-  swapcontext(&running->context, &scheduler);
-  return running->received;
+const Offer* exchange(const void* offered, size_t bytes, int kind) {
+  memcpy(&running->offer, offered, bytes);
+  running->kind = kind;
+  yield(Fiber::AT_SHUFFLE);
+  return offers;
+}
+
+void start_copy(void* to, const void* from, size_t bytes) {
+  memset(to, 0xFF, bytes);
+  running->copies.push_back({to, from, bytes});
+}
+
+void wait_for_copies() {
+  for (Copy copy : running->copies) memcpy(copy.to, copy.from, copy.bytes);
+  running->copies.clear();
+}
+
+void* in_dynamic_shared(int offset) {
+  if (tiles.emplace(pool, current->shared_bytes).second) memset(pool, 0xFF, current->shared_bytes);
+  return pool + offset;
 }
 
 void declare_tile(void* start, size_t bytes) {
@@ -140,6 +182,7 @@ void run_grid(const Launch& launch) {
   std::vector<unsigned> order(launch.threads);
   for (unsigned i = 0; i < launch.threads; i++) order[reversed ? launch.threads - 1 - i : i] = i;
   current = &launch;
+  pool = (char*)malloc(launch.shared_bytes);
   const char* sample = getenv("EMULATOR_SAMPLE");
   const unsigned traced = sample ? atoi(sample) : TRACED;
   for (unsigned i = 0; i < launch.blocks && !(trace && i == traced); i++) {
@@ -150,5 +193,6 @@ void run_grid(const Launch& launch) {
     if (launch.has_barriers) run_in_fibers(order);
     else for (unsigned thread : order) threadIdx.x = thread, run_thread();
   }
+  free(pool);
   if (trace) fclose(trace);
 }

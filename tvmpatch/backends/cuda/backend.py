@@ -6,7 +6,6 @@ from types import MappingProxyType
 
 from ...core.op import Op
 from ...core.targets import Target
-from ...ops import Sample
 from ...runtime import toolchain
 from ...runtime.toolchain import Toolchain
 from ..base import Backend, Codegen, LookupCosts
@@ -77,8 +76,8 @@ class Cuda(Backend):
         return op.repeatable
 
     def fuses_gradients(self, op: Op) -> bool:
-        """Only `sample` and its layers have a schedule for all their gradients at once."""
-        return isinstance(op, Sample)
+        """Every operator that has `all_gradients` has a schedule for them here."""
+        return True
 
 
 CUDA = Cuda()

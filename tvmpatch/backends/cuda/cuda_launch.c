@@ -7,7 +7,7 @@
 
 enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_BINARY_FOR_GPU = 209, NOT_SUPPORTED = 801 }; /* the driver's errors */
 enum { DEVICE_ORDINAL = 9 };                                                                 /* one of its attributes */
-enum { MOST_DEVICES = 256 };
+enum { MAX_DYNAMIC_SHARED_SIZE_BYTES = 8 };                                                  /* one of a kernel's */
 
 #define FUNCTIONS(F)                                                                                              \
   F(cuDriverGetVersion, int*)                                                                                     \
@@ -21,6 +21,7 @@ enum { MOST_DEVICES = 256 };
   F(cuPointerGetAttribute, void*, int, const void*)                                                               \
   F(cuLibraryLoadData, void**, const void*, void*, void*, unsigned, void*, void*, unsigned)                       \
   F(cuLibraryGetKernel, void**, void*, const char*)                                                               \
+  F(cuKernelSetAttribute, int, int, void*, int)                                                                   \
   F(cuMemAlloc_v2, int64_t*, size_t)                                                                              \
   F(cuMemFree_v2, int64_t)                                                                                        \
   F(cuStreamSynchronize, void*)                                                                                   \
@@ -72,6 +73,18 @@ static int push_primary_context(int device) {
   return cuCtxPushCurrent_v2(context);
 }
 
+/* A kernel must ask once on each device for more than 48 KiB of shared memory. */
+static int allow_shared_memory(const Image* image, Work work, int device) {
+  for (const Pass* pass = work.passes; pass < work.passes + work.pass_count; pass++) {
+    char* is_allowed = &image->is_allowed[pass->kernel][device];
+    if (!pass->shared_bytes || __atomic_load_n(is_allowed, __ATOMIC_ACQUIRE)) continue;
+    int error = cuKernelSetAttribute(MAX_DYNAMIC_SHARED_SIZE_BYTES, pass->shared_bytes, image->kernels[pass->kernel], device);
+    if (error) return error;
+    __atomic_store_n(is_allowed, 1, __ATOMIC_RELEASE);
+  }
+  return 0;
+}
+
 static int enqueue_passes(const Image* image, Work work, void* stream) {
   int64_t words[MOST_WORDS];
   void* parameters[MOST_WORDS + 1] = {0}; /* a 32-bit one is the low half of its word */
@@ -84,17 +97,20 @@ static int enqueue_passes(const Image* image, Work work, void* stream) {
   for (int i = 0; i < count; i++) parameters[i] = &words[i];
   for (const Pass* pass = work.passes; pass < work.passes + work.pass_count && !error; pass++)
     if (pass->blocks)
-      error = cuLaunchKernel(image->kernels[pass->kernel], pass->blocks, 1, 1, pass->threads, 1, 1, 0, stream, parameters, NULL);
+      error = cuLaunchKernel(image->kernels[pass->kernel], pass->blocks, 1, 1, pass->threads, 1, 1, pass->shared_bytes,
+                             stream, parameters, NULL);
   return error;
 }
 
 /* The driver's scratch memory comes and goes in the stream's order. A GPU with no memory pools, such as a fractional
    vGPU, cannot do that, so there the call waits for its work. */
-static int enqueue(const Image* image, Work work, void* stream) {
+static int enqueue(const Image* image, Work work, void* stream, int device) {
+  int error = allow_shared_memory(image, work, device);
+  if (error) return error;
   if (work.scratch || !work.scratch_count) return enqueue_passes(image, work, stream);
   int64_t bytes = 0;
   for (int i = 0; i < work.scratch_count; i++) bytes += work.scratch_bytes[i];
-  int error = cuMemAllocAsync(&work.scratch, bytes, stream);
+  error = cuMemAllocAsync(&work.scratch, bytes, stream);
   const int has_pools = error != NOT_SUPPORTED;
   if (!has_pools) error = cuMemAlloc_v2(&work.scratch, bytes);
   if (error) return error;
@@ -121,9 +137,9 @@ int tvmpatch_launch(Image* image, Work work, void* stream, int device, const voi
   if (error == INVALID_VALUE || (!error && (device < 0 || device >= MOST_DEVICES)))
     return tvmpatch_fail(BAD_ARGUMENT, "the result is not in GPU memory");
   if (error || (error = cuDeviceGet(&device, device))) return status_of(error, image);
-  if (cuCtxGetDevice(&current) == 0 && current == device) return status_of(enqueue(image, work, stream), image);
+  if (cuCtxGetDevice(&current) == 0 && current == device) return status_of(enqueue(image, work, stream, device), image);
   if ((error = push_primary_context(device))) return status_of(error, image);
-  error = enqueue(image, work, stream);
+  error = enqueue(image, work, stream, device);
   void* ours;
   cuCtxPopCurrent_v2(&ours);
   return status_of(error, image);

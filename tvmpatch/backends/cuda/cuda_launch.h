@@ -2,7 +2,7 @@
 #pragma once
 #include "support.h"
 
-enum { MOST_WORDS = 64 };
+enum { MOST_WORDS = 64, MOST_DEVICES = 256 };
 
 /* Machine code from NVRTC. Once loaded, it serves every context. */
 typedef struct {
@@ -10,11 +10,12 @@ typedef struct {
   int version, count; /* of CUDA, as the driver gives it; of the kernels */
   const char* const* names;
   void** kernels;
+  char (*is_allowed)[MOST_DEVICES]; /* whether a kernel may have its dynamic shared memory on a device */
   int loaded;
 } Image;
 
 typedef struct {
-  int kernel, threads;
+  int kernel, threads, shared_bytes;
   int64_t blocks;
 } Pass;
 

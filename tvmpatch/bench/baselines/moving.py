@@ -72,16 +72,17 @@ def looking_up(op: Any, device: str | None) -> Iterator[Way]:
 
 
 def attending(op: Any, device: str | None) -> Iterator[Way]:
-    if not device or op.result != "mixed" or op.moving:
+    if not device or op.result != "mixed" or op.moving or op.is_extended:
         return
     torch = library(device)
     scale = float(op.scale)
     keys, counts = (torch.tensor(each, device=device) for each in _neighbours(op))
     causal = not counts.all()
+    shape = op.output.shape
 
     def by_head(attend: Baseline) -> Baseline:
         def baseline(*arrays: Array) -> Array:
-            value, query, key = (x.view(op.output.shape).transpose(1, 2) for x in arrays)
+            value, query, key = (x.view(shape).transpose(1, 2) for x in arrays)
             return attend(query, key, value).transpose(1, 2).contiguous()
 
         return baseline
@@ -118,6 +119,7 @@ def _by_tiles(op: Any, device: str, queries: int) -> Baseline:
     rows = own.ravel() + images * op.points, seen.ravel() + images * op.points, places + images * own.size
     own, seen, places = (torch.tensor(each.ravel(), device=device) for each in rows)
     width = op.groups * op.channels
+    shape = op.output.shape
 
     def cut(x: Array, pixels: Array) -> Array:
         return x.view(-1, width).index_select(0, pixels).view(len(bias), -1, op.groups, op.channels).transpose(1, 2)
@@ -125,7 +127,7 @@ def _by_tiles(op: Any, device: str, queries: int) -> Baseline:
     def baseline(value: Array, query: Array, key: Array) -> Array:
         attend = torch.nn.functional.scaled_dot_product_attention
         mixed = attend(cut(query, own), cut(key, seen), cut(value, seen), attn_mask=bias, scale=float(op.scale))
-        return mixed.transpose(1, 2).reshape(-1, width).index_select(0, places).view(op.output.shape)
+        return mixed.transpose(1, 2).reshape(-1, width).index_select(0, places).view(shape)
 
     return baseline
 

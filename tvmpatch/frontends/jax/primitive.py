@@ -20,7 +20,29 @@ PRIMITIVE.multiple_results = True
 
 def run(op: Op, inputs: Sequence[Any]) -> list[Any]:
     """The arrays have their buffers' shapes and types."""
+    return _reverse_only(op)(*inputs) if op.has_only_reverse_mode else _bound(op, *inputs)
+
+
+def _bound(op: Op, *inputs: Any) -> list[Any]:
     return PRIMITIVE.bind(*meshes.alike(inputs), op=op)
+
+
+def _reverse_only(op: Op) -> Callable[..., list[Any]]:
+    """JAX finds a gradient by transposing a tangent, so an operator that has none must hand it its gradients."""
+
+    def forward(*inputs: Any) -> tuple[list[Any], Sequence[Any]]:
+        return _bound(op, *inputs), inputs
+
+    def backward(inputs: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
+        known = {buffer.name: x for buffer, x in zip(op.inputs, inputs)}
+        known |= {f"d_{buffer.name}": x for buffer, x in zip(op.results, cotangents)}
+        results = functools.cache(lambda each, operands: run(each, [known[operand] for operand in operands]))
+        gradients = (op.gradients.get(buffer.name) for buffer in op.inputs)
+        return tuple(each and results(each.op, each.operands)[each.result] for each in gradients)
+
+    function = jax.custom_vjp(functools.partial(_bound, op))
+    function.defvjp(forward, backward)
+    return function
 
 
 @functools.lru_cache(REMEMBERED)

@@ -113,7 +113,7 @@ class _Backward(NamedTuple):
     steps: list[_Step]
     inputs: int
     refusal: str | None  # It says why, if a needed gradient does not exist.
-    fused: _Step | None  # It does the work of all the steps, but cannot be differentiated or traced.
+    fused: _Step | None  # It does the work of all the steps, but cannot be differentiated.
 
     @classmethod
     def of(cls, op: Op, shapes: Sequence[Shape], needed: Sequence[bool], backend: Backend) -> "_Backward":
@@ -144,7 +144,7 @@ class _Backward(NamedTuple):
             fused = step(together.op, together.operands, dict(enumerate(asked)))
         return cls(list(map(names.index, kept)), steps, len(needed), refusal, fused)
 
-    def unwatched_steps(self, like: Tensor) -> list[_Step]:
+    def first_order_steps(self, like: Tensor) -> list[_Step]:
         """Adding terms in order is so slow that, in deterministic mode, the other gradients do not join that kernel."""
         if self.fused and TENSORS.as_asked(self.fused.op, like) is self.fused.op:
             return [self.fused]
@@ -160,8 +160,8 @@ class _Backward(NamedTuple):
             raise NotImplementedError(self.refusal)
         known = (*ctx.saved_tensors, *d_results) if self.kept else d_results
         found: list[Tensor | None] = [None] * self.inputs
-        is_watched = self.fused and (torch.is_grad_enabled() or TENSORS.is_watched(*known))
-        for step in self.steps if is_watched else self.unwatched_steps(known[0]):
+        is_differentiated = self.fused and (torch.is_grad_enabled() or TENSORS.is_transformed())
+        for step in self.steps if is_differentiated else self.first_order_steps(known[0]):
             results = step([known[i] for i in step.operands])
             for result, i in step.served:
                 found[i] = results[result]
@@ -184,7 +184,8 @@ def _recorded(op: Op, wanted: Sequence[Spec], inputs: Sequence[Tensor]) -> Seque
     def forward(*inputs: Tensor) -> tuple[Tensor, ...]:
         if all(map(TENSORS.is_dense, inputs)) and op.nbytes <= MEMORY:  # The gradients' kernels compile beside it.
             jit.start(
-                [op, *(step.op for step in backward_plan.unwatched_steps(inputs[0]))], TENSORS.device(inputs[0]).target
+                [op, *(step.op for step in backward_plan.first_order_steps(inputs[0]))],
+                TENSORS.device(inputs[0]).target,
             )
         return tuple(_direct(op, wanted, inputs))
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 from ...core.geometry import Dim
 from ..parts.lazy_tvm import tirx
 from ..parts.padding import source
-from ..parts.stages import Expr, Index, Term, long, stage
+from ..parts.stages import Expr, Index, long, stage
 from .multilinear import Multilinear
 from .operands import Operands, Window
 
@@ -28,6 +28,20 @@ class Neighbours(NamedTuple):
         if self.causal:
             return (least(leader, last) - (self.kernel - 1)) * self.dilation + phase
         return most(least(leader - self.kernel // 2, last - (self.kernel - 1)), x * 0) * self.dilation + phase
+
+    # These two count positions within one remainder by the dilation, from 0 to `last`. Each gives a first and a last.
+
+    def keys_of(self, query: Expr, last: Expr) -> tuple[Expr, Expr]:
+        first = self._replace(dilation=1).first(query, last + 1, tirx.min, tirx.max)
+        return (tirx.max(first, long(0)), query) if self.causal else (first, first + (self.kernel - 1))
+
+    def queries_of(self, key: Expr, last: Expr) -> tuple[Expr, Expr]:
+        """The queries that see a key. The windows that have slid inwards see more than their share of the border."""
+        kernel, stride, _, causal = self
+        before = kernel - stride if causal else kernel // 2 - stride // 2  # A window starts so far before its group.
+        first = tirx.Select(key < kernel, long(0), (key + before - kernel + stride) // stride * stride)
+        end = tirx.min((key + before) // stride * stride + (stride - 1), last)
+        return key if causal else first, tirx.Select(key > last - kernel, last, end)
 
 
 class Neighbourhood(Multilinear):
@@ -65,15 +79,11 @@ class Neighbourhood(Multilinear):
     def first_key(self, x: Expr, i: int) -> Expr:
         return self.along[i].first(x, long(self.size[i]), tirx.min, tirx.max)
 
-    def window(
-        self, operands: Operands, suffix: str = "", axes: dict[str, Dim] | None = None, at_query: Term | None = None
-    ) -> Window:
-        """The keys that each query sees, from the stages `cornerI` and `endI`. A corner may have more `axes`, and is
-        the query itself where `at_query` holds."""
+    def window(self, operands: Operands) -> Window:
+        """The keys that each query sees, from the stages `cornerI` and `endI`."""
 
         def first(i: int, index: Index) -> Expr:
-            key = self.first_key(self.own(index, i), i)
-            return tirx.Select(at_query(index), self.own(index, i), key) if at_query else key
+            return self.first_key(self.own(index, i), i)
 
         def position(index: Index, i: int) -> Expr:
             return corners[i][index] + index[f"t{i}"] * self.along[i].dilation
@@ -89,6 +99,6 @@ class Neighbourhood(Multilinear):
 
         query = {"q": self.points}
         rank = len(self.size)
-        corners = [stage(f"corner{i}{suffix}", (axes or {}) | query, functools.partial(first, i)) for i in range(rank)]
-        ends = [stage(f"end{i}{suffix}", query, functools.partial(self.own, i=i)) for i in range(rank)]
+        corners = [stage(f"corner{i}", query, functools.partial(first, i)) for i in range(rank)]
+        ends = [stage(f"end{i}", query, functools.partial(self.own, i=i)) for i in range(rank)]
         return Window(self.taps, rank, place, counts)

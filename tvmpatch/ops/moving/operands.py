@@ -37,24 +37,20 @@ class Operands:
 
     - With `channels_inner`, every stage has a pixel's channels side by side, and an input that does not is copied.
       Otherwise the queries are side by side.
-    - With `planes`, each group's share of an image is copied into a plane of its own.
     - If `flat`, an image has one axis for all its pixels, and a query's taps are side by side. No sum skips a term, so
       all its reads can start at once.
     - With `pixel_pairs`, an image has one axis too, and `sample` reads two neighbouring pixels at once.
     """
 
-    def __init__(
-        self, op: Any, channels_inner: bool = False, planes: bool = False, flat: bool = False, pixel_pairs: bool = False
-    ) -> None:
+    def __init__(self, op: Any, channels_inner: bool = False, flat: bool = False, pixel_pairs: bool = False) -> None:
         self.op = op
         self.channels_inner = channels_inner
-        self.planes = planes
         self.flat = flat
         self.pixel_pairs = pixel_pairs
         self.has_flat_images = flat or pixel_pairs
         self.real = real_type(op.dtype)
         buffers = *op.inputs, *op.results
-        self.buffers = {buffer.name: _flattened(buffer) if self.has_flat_images else buffer for buffer in buffers}
+        self.buffers = {buffer.name: flattened(buffer) if self.has_flat_images else buffer for buffer in buffers}
         self.inputs = {buffer.name: op.placeholder(self.buffers[buffer.name]) for buffer in op.inputs}
         self.output = self.buffers[op.output.name]
         self.queries = op.points
@@ -91,8 +87,6 @@ class Operands:
     def _reader(self, name: str) -> Term:
         buffer = self.buffers[name]
         element = self.as_given(name)
-        if self.planes and "x0" in buffer.axes:
-            return stage(f"{name}_plane", by_group(buffer.axes), element, Role.HEAD_COPY, of=name).__getitem__
         if not self.channels_inner or "c" not in buffer.axes or list(buffer.axes)[-1] == "c":
             return element
         return self.stage(
@@ -182,11 +176,7 @@ class Operands:
     def scatter(self, weight: Term, values: Term, window: Window) -> Array:
         """The first result, which is an image."""
         result = self.output
-        axes = result.axes
-        if self.planes:
-            axes = by_group(axes)
-        elif self.channels_inner:
-            axes = _last(axes, "c")
+        axes = _last(result.axes, "c") if self.channels_inner else result.axes
         if result.dtype == self.real and list(axes) == list(result.axes):
             return self.scattered(result.name, axes, weight, values, window)
         return self.out(self.scattered("sums", axes, weight, values, window).__getitem__)
@@ -209,7 +199,8 @@ def raveled(positions: Sequence[Expr], size: Sequence[Dim]) -> Expr:
     return number
 
 
-def _flattened(buffer: Buffer) -> Buffer:
+def flattened(buffer: Buffer) -> Buffer:
+    """The same array, with one axis for all its pixels."""
     pixels = math.prod(extent for name, extent in buffer.axes.items() if kind_of(name) == "x")
     axes = {
         name: pixels if name == "x0" else extent for name, extent in buffer.axes.items() if name not in ("x1", "x2")
@@ -219,11 +210,6 @@ def _flattened(buffer: Buffer) -> Buffer:
 
 def _last(axes: dict[str, Dim], name: str) -> dict[str, Dim]:
     return {key: extent for key, extent in axes.items() if key != name} | {name: axes[name]}
-
-
-def by_group(axes: dict[str, Dim]) -> dict[str, Dim]:
-    """In the order that makes each group's share dense."""
-    return _last({name: axes[name] for name in "ng"} | axes, "c")
 
 
 def _pair(parts: Array, index: Index) -> Expr:

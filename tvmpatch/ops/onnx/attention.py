@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ...core.dtypes import real_type
 from ...core.geometry import Dim
 from .patches import source
-from .values import Value, are_known
+from .values import Value, are_known, join
 
 SIDES = {1: 32, 2: 8, 3: 4}  # By the number of axes, a tile has about so many queries along each.
 
@@ -24,6 +24,7 @@ class _Line(NamedTuple):
     keys: Value
     is_seen: Value  # It tells whether a tile's query sees a key of its box.
     taps: Value  # If it does, this tells which of its taps that is.
+    distances: Value  # And this tells where along the bias's axis that pair lies.
     # The rest have an element for each position. They tell where its query lies, and its first key in that tile's box.
     tiles: Value
     places: Value
@@ -51,29 +52,62 @@ class _Tiles:
         """The pixels of each tile's box."""
         return self._rows(x).take("p", _numbered(self.each("keys"), self.op.size, [self.tiles, self.boxes]))
 
-    def products(self, query: Value, key: Value) -> Value:
+    def products(self, query: Value, key: Value, additional: Value | None = None) -> Value:
+        """The additional keys' products follow those of the box."""
         own = self._rows(query).take("p", _numbered(self.each("queries"), self.op.size, [self.tiles, self.sides]))
-        return own.times(self.under(key).arrange(["n", "g", "b0", "c", "l0"]))
+        return own.times(_transposed(self._with(self.under(key), additional)))
 
-    def where_seen(self, x: Value, otherwise: float) -> Value:
-        is_seen = functools.reduce(Value.__and__, self.each("is_seen"))
-        return x.where(_grouped(is_seen, [self.tiles, self.sides, self.boxes]), otherwise)
+    def _with(self, columns: Value, additional: Value | None) -> Value:
+        if additional is None:
+            return columns
+        more = self._rows(additional).renamed("p", "l0")
+        return join([columns, more.expand(columns.axes | {"l0": more.axes["l0"]})], "l0")
 
-    def mixed(self, weights: Value, value: Value) -> Value:
-        """The weighted sums of each box's values, with the queries in their own order again."""
+    def biases(self, bias: Value) -> Value:
+        """The bias of each pair. One that is not seen gets any."""
+        steps = [2 * axis.kernel - 1 for axis in self.op.along]
+        return bias.take("r", _numbered(self.each("distances"), steps, [self.tiles, self.sides, self.boxes]))
+
+    @property
+    def is_seen(self) -> Value:
+        return _grouped(functools.reduce(Value.__and__, self.each("is_seen")), [self.tiles, self.sides, self.boxes])
+
+    def mixed(self, weights: Value, value: Value, additional: Value | None = None) -> Value:
+        """The weighted sums of each box's values."""
+        return self.in_order(weights.times(self._with(self.under(value), additional)))
+
+    def in_order(self, x: Value) -> Value:
+        """The tiles' queries in their own order again."""
         extents = [*self.extents(self.tiles), *self.extents(self.sides)]
         homes = _numbered([*self.each("tiles"), *self.each("places")], extents, [list(self.op.pixels)])
-        return weights.times(self.under(value)).merged("b0", "j0").take("b0", homes).renamed("x0", "q")
+        return x.merged("b0", "j0").take("b0", homes).renamed("x0", "q")
 
     def _rows(self, x: Value) -> Value:
-        first, *others = (name for name in x.axes if name not in "ngc")
-        return x.cast(real_type(self.op.dtype)).merged(first, *others).renamed(first, "p").arrange("ngpc")
+        """If heads share their keys, those have an axis h of one element."""
+        heads = "ngh" if getattr(self.op, "sharing", 1) > 1 else "ng"
+        first, *others = (name for name in x.axes if name not in "nghc")
+        return x.cast(real_type(self.op.dtype)).merged(first, *others).renamed(first, "p").arrange([*heads, "p", "c"])
 
 
-def attention(op: Any, value: Value, query: Value, key: Value) -> Value:
-    tiles = _Tiles(op, query)
-    products = tiles.products(query.cast(real_type(op.dtype)) * float(op.scale), key)
-    return tiles.mixed(tiles.where_seen(products, -math.inf).softmax("l0"), value)
+def _transposed(x: Value) -> Value:
+    *leading, rows, columns = x.axes
+    return x.arrange([*leading, columns, rows])
+
+
+def attention(op: Any, *inputs: Value) -> list[Value]:
+    given = {buffer.name: x for buffer, x in zip(op.inputs, inputs)}
+    tiles = _Tiles(op, given["query"])
+    query = given["query"].cast(real_type(op.dtype)) * float(op.scale)
+    scores = tiles.products(query, given["key"], given.get("additional_key"))
+    is_seen = tiles.is_seen
+    after_box = {"l0": (0, op.additional)}
+    if op.biased:
+        scores = scores + tiles.biases(given["bias"]).pad(after_box)
+    if op.additional:  # Runtimes cannot pad booleans.
+        is_seen = is_seen.cast("int32").pad(after_box, 1).cast("bool")
+    scores = scores.where(is_seen, -math.inf)
+    mixed = tiles.mixed(scores.softmax("l0"), given["value"], given.get("additional_value"))
+    return [mixed, tiles.in_order(scores.log_sum_exp("l0"))] if op.with_lse else [mixed]
 
 
 def scores(op: Any, query: Value, key: Value, *bias: Value) -> Value:
@@ -97,7 +131,7 @@ def mixed(op: Any, weights: Value, value: Value) -> Value:
     extents = [*op.size, *op.taps.values()]
     places = _numbered([*tiles.each("queries"), *tiles.each("taps")], extents, [tiles.tiles, tiles.sides, tiles.boxes])
     spread = weights.cast(real_type(op.dtype)).merged("q", *op.taps).take("q", places)
-    return tiles.mixed(tiles.where_seen(spread, 0), value)
+    return tiles.mixed(spread.where(tiles.is_seen, 0), value)
 
 
 def _line(like: Value, i: int, axis: Any, size: Dim, side: int) -> _Line:
@@ -124,13 +158,15 @@ def _line(like: Value, i: int, axis: Any, size: Dim, side: int) -> _Line:
     if axis.causal:
         is_seen = is_seen & (keys > -1) & (keys < queries.value + 1)
     taps = source((keys - first) / axis.dilation, axis.kernel, "replicate")
+    distances = source((keys - queries.value) / axis.dilation + (axis.kernel - 1), 2 * axis.kernel - 1, "replicate")
 
     x = _Whole(like.count(f"x{i}", 0, size))
     tiles = (x // axis.dilation // side * axis.dilation + x % axis.dilation).value
     places = x // axis.dilation % side
     starts = (first_key(x) - box_start.take(f"b{i}", tiles)) / axis.dilation
     steps = (first_key(x) - x.value) / axis.dilation
-    return _Line(queries.value, source(keys, size, "replicate"), is_seen, taps, tiles, places.value, starts, steps)
+    pixels = source(keys, size, "replicate")
+    return _Line(queries.value, pixels, is_seen, taps, distances, tiles, places.value, starts, steps)
 
 
 def _numbered(positions: Sequence[Value], size: Sequence[Dim], groups: list[list[str]]) -> Value:

@@ -53,7 +53,7 @@ class Value:
         return self.graph.node("Reshape", [self.source, self.graph.sizes(shape)], self.dtype, shape)
 
     def _node(
-        self, kind: str, axes: dict[str, Dim], *others: Any, dtype: str | None = None, **attributes: Any
+        self, kind: str, axes: dict[str, Dim], /, *others: Any, dtype: str | None = None, **attributes: Any
     ) -> "Value":
         """Lists among the `others` are sizes."""
         inputs = [self.graph.sizes(each) if type(each) is list else each.handle for each in (self, *others)]
@@ -199,7 +199,14 @@ class Value:
         """The matrix product over this value's last axis, which is the other's last but one."""
         *leading, rows, _ = self.axes.items()
         *batches, _, columns = other.axes.items()
+        batches = [(name, extent) for name, extent in batches if not (_is_one(extent) and name in self.axes)]
         return self._node("MatMul", dict([*leading, *batches, rows, columns]), other)
+
+    def log_sum_exp(self, name: str) -> "Value":
+        axes = {key: extent for key, extent in self.axes.items() if key != name}
+        if self.graph.opset < 18:  # The axes were an attribute.
+            return self._node("ReduceLogSumExp", axes, axes=[self._number(name)], keepdims=0)
+        return self._node("ReduceLogSumExp", axes, [self._number(name)], keepdims=0)
 
     def softmax(self, name: str) -> "Value":
         return self._node("Softmax", self.axes, axis=self._number(name))

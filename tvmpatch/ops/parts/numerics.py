@@ -61,12 +61,23 @@ def decay(x: Expr) -> Expr:
     power = tirx.nearbyint(x * _f32(1 / math.log(2)))
     short = 355 / 512  # The multiples of this part of log(2) are exact.
     rest = x - power * _f32(short) - power * _f32(math.log(2) - short)
-    series = _f32(1 / math.factorial(7))
-    for order in reversed(range(7)):
-        series = series * rest + _f32(1 / math.factorial(order))
+    return tirx.Select(x < _f32(-87), _f32(0), _scaled_series(rest, [1 / math.factorial(i) for i in range(8)], power))
+
+
+def halving(x: Expr) -> Expr:
+    """`exp2(x)` for a float32 `x <= 0`, in the same way."""
+    power = tirx.nearbyint(x)
+    factors = [math.log(2) ** i / math.factorial(i) for i in range(7)]
+    return tirx.Select(x < _f32(-125), _f32(0), _scaled_series(x - power, factors, power))
+
+
+def _scaled_series(x: Expr, factors: list[float], power: Expr) -> Expr:
+    """The polynomial of those factors, the lowest first, times 2 to a whole `power`."""
+    series = _f32(factors[-1])
+    for factor in reversed(factors[:-1]):
+        series = series * x + _f32(factor)
     # Adding 2**23 puts a whole number in the last bits, from where it moves into the exponent.
-    scale = tirx.reinterpret("float32", tirx.reinterpret("uint32", power + _f32(2**23 + 127)) << _u32(23))
-    return tirx.Select(x < _f32(-87), _f32(0), series * scale)
+    return series * tirx.reinterpret("float32", tirx.reinterpret("uint32", power + _f32(2**23 + 127)) << _u32(23))
 
 
 def exponential(x: Expr) -> Expr:

@@ -24,7 +24,6 @@ class Role(StrEnum):
 
     # A moving window has these.
     CHANNELS_LAST_COPY = auto()  # It is a copy `of` an input, with the channels moved last.
-    HEAD_COPY = auto()  # It is a copy `of` an input, with a plane for each head.
     PLAIN_COPY = auto()  # It only copies some numbers for each query.
     POSITION = auto()  # It holds where each point lies along one axis, in pixels.
     CORNER = auto()  # It holds the whole part of that.
@@ -36,3 +35,14 @@ class Role(StrEnum):
     PARTIAL_SUMS = auto()  # It holds a vector of partial sums `of` those dot products.
     COLUMNS = auto()  # It holds a convolution's gathered columns.
     BOX_POSITIONS = auto()  # It holds where the pixels of a box lie along one axis.
+
+    # A walk has these too.
+    ROW_COPY = auto()  # It holds the channels of a tile's rows.
+    COLUMN_COPY = auto()  # It holds the channels of a box's columns, or a number of each.
+    CHUNK_TEST = auto()  # It says whether a row may see any column of a chunk.
+    PEAK = auto()  # It holds each row's greatest score.
+    SEEN_TOTAL = auto()  # It sums a number over the columns that each row sees.
+    BIAS_TABLE = auto()  # It holds the bias, spread out for a tile's rows.
+    BIAS_SUMS = auto()  # It collects the bias's gradient from such tables.
+    PLANE = auto()  # It adds up one head's gradient for the keys or the values.
+    PLANE_COPY = auto()  # It is a result that copies such a plane.

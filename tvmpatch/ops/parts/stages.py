@@ -22,7 +22,7 @@ Term = Callable[[Index], Expr]
 
 # For each role and axis, a schedule may want a stage defined so far before and after its own extent.
 MARGINS: contextvars.ContextVar[Mapping[Any, Mapping[str, tuple[int, int]]]] = contextvars.ContextVar("margins")
-# By name, inputs that are a caller's own tensors: how to read one, from a type and an index.
+# By name, inputs that are a caller's own tensors: how to read one, from its buffer, a type and an index.
 GIVEN: contextvars.ContextVar[Mapping[str, Callable[..., Expr]]] = contextvars.ContextVar("given")
 
 
@@ -52,7 +52,7 @@ def placeholder(buffer: Buffer, storage: str | None = None) -> Array:
     storage = storage or DTYPES[buffer.dtype].storage
     read = GIVEN.get({}).get(buffer.name)
     if read:
-        return Array(functools.partial(read, storage), axes)
+        return Array(functools.partial(read, buffer, storage), axes)
     return Array(te.placeholder(shape, storage, buffer.name), axes)
 
 
@@ -64,6 +64,8 @@ def stage(name: str, axes: dict[str, Dim], element: Term, role: Role | None = No
     - `sparse` says that few terms of its sum are not 0.
     - `searches_padding` says that its sum looks for an element's copies in the padding, and seldom finds one.
     - `second_pass` says that it belongs to a second pass over a moving window's queries.
+    - `walk` names the walk that it belongs to: see `ops.moving.walks`.
+    - `once` says that each element of its scatter gets exactly one term.
     """
     margins = MARGINS.get({}).get(role, {})
     starts = {key: margins.get(key, (0, 0))[0] for key in axes}
@@ -83,8 +85,8 @@ def summed(name: str, axes: dict[str, Dim], over: dict[str, Dim], term: Term, **
     return _reduced(te.sum, name, axes, over, term, **attributes)
 
 
-def greatest(name: str, axes: dict[str, Dim], over: dict[str, Dim], term: Term) -> Array:
-    return _reduced(te.max, name, axes, over, term)
+def greatest(name: str, axes: dict[str, Dim], over: dict[str, Dim], term: Term, **attributes: Any) -> Array:
+    return _reduced(te.max, name, axes, over, term, **attributes)
 
 
 def _reduced(by: Any, name: str, axes: dict[str, Dim], over: dict[str, Dim], term: Term, **attributes: Any) -> Array:
@@ -105,6 +107,7 @@ def scattered(
     places: Mapping[str, Term],
     term: Term,
     needs: Callable[[Index], list[Expr]] = lambda _: [],
+    **attributes: Any,
 ) -> Array:
     """A stage to which each point of `over` adds its `term`, at the place that it names along some of the axes.
     A term is dropped if its place is outside, or if a condition that it `needs` fails. As written, each element looks
@@ -113,7 +116,7 @@ def scattered(
     def element(index: Index) -> Expr:
         return when([*(tirx.EQ(index[key], place(index)) for key, place in places.items()), *needs(index)], term(index))
 
-    return summed(name, axes, over, element, scattered=" ".join(places))
+    return summed(name, axes, over, element, scattered=" ".join(places), **attributes)
 
 
 def within(position: Expr, size: Dim) -> Expr:

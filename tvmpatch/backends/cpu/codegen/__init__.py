@@ -10,11 +10,13 @@ from tvmpatch.core.targets import Target
 from tvmpatch.lowering.entry import Signature
 from tvmpatch.lowering.flatten import flatten, run
 from tvmpatch.lowering.nests import find_loop, sequence
+from tvmpatch.lowering.retrying import retry
 from tvmpatch.schedules.cpu import SCHEDULES
 from tvmpatch.schedules.primitives import DynamicTiles, Rolls
 
 from ...base import Scheduled
 from .overshoot import skip_overshoot
+from .powers import with_series
 from .rolling import in_runs, wrap_rows
 from .simd import streaming, vectorize
 from .skewing import skew
@@ -61,7 +63,8 @@ def generate(function: tirx.PrimFunc, target: Target, symbol: str) -> tvm.runtim
     element's."""
     llvm = tvm.target.Target(target.tvm)
     dynamic_tiles = find_loop(function.body, DynamicTiles) is not None
-    function = flatten(function, skip_overshoot, wrap_rows, skew, transpose, dynamic_tiles=dynamic_tiles)
+    rewrites = retry, with_series, skip_overshoot, wrap_rows, skew, transpose
+    function = flatten(function, *rewrites, dynamic_tiles=dynamic_tiles)
     nodes = (each for node in function.body.seq for each in portioned(node, function.params))
     body = sequence(*(streaming.decided(_tasks(node)) for node in nodes))
     body = vectorize(body, target, function.params)

@@ -18,7 +18,9 @@ from .variants import Variant, variants
 
 __all__ = ["SCHEDULES", "emit", "listing", "target_from"]
 
-PRELUDE, VECTORS = (Path(__file__).with_name(name).read_text() for name in ("prelude.h", "vectors.h"))
+PRELUDE, VECTORS, WARPS = (
+    Path(__file__).with_name(f"{name}.h").read_text() for name in ("prelude", "vectors", "warps")
+)
 
 
 def target_from(options: dict[str, Any]) -> Target:
@@ -52,4 +54,4 @@ def _source(lowered: Sequence[Variant], target: Target) -> str:
     for launch in (each for each in launches if each.resident > 1):
         bounds = f"__attribute__((launch_bounds({launch.threads}, {launch.resident})))"
         kernels = kernels.replace(f"__launch_bounds__({launch.threads}) {launch.name}(", f"{bounds} {launch.name}(")
-    return PRELUDE + VECTORS + kernels
+    return PRELUDE + VECTORS + WARPS + kernels

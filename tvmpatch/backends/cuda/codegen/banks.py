@@ -13,9 +13,9 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from tvmpatch.lowering.nests import accesses, found_in, last_store, loops_in, nest
+from tvmpatch.lowering.nests import accesses, find_loop, found_in, last_store, loops_in, nest
 from tvmpatch.lowering.tiles import reshaped
-from tvmpatch.schedules.primitives import GatherLanes, Interleaved, Tasks, WideReads
+from tvmpatch.schedules.primitives import GatherLanes, Interleaved, OwnBarriers, Tasks, WideReads
 
 from .wide import is_shared
 
@@ -62,6 +62,8 @@ def dense(shape: tuple[int, ...]) -> Layout:
 
 
 def lay_out(body: tirx.Stmt) -> tirx.Stmt:
+    if find_loop(body, OwnBarriers):
+        return body
     tiles = [each.buffer for each in found_in(body, tirx.AllocBuffer) if is_shared(each.buffer)]
     shapes = [tuple(map(int, tile.shape)) for tile in tiles]
     sizes = [math.prod(shape) * tile.dtype.bits // 8 + 64 for tile, shape in zip(tiles, shapes)]

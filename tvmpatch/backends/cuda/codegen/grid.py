@@ -28,6 +28,7 @@ class Launch(NamedTuple):
     blocks: Any  # This is an expression of the dynamic sizes.
     threads: int
     resident: int = 1  # So many blocks must fit a multiprocessor's registers.
+    shared_bytes: int = 0  # It asks for so much dynamic shared memory.
 
     @property
     def name(self) -> str:

@@ -15,7 +15,8 @@ SOURCE = """#include "cuda_launch.h"
 static const char code[] __attribute__((aligned(16))) = "{code}";
 static const char* const names[] = {names};
 static void* kernels[{count}];
-static Image image = {{code, "{architecture}", {version}, {count}, names, kernels}};
+static char is_allowed[{count}][MOST_DEVICES];
+static Image image = {{code, "{architecture}", {version}, {count}, names, kernels, is_allowed}};
 EXPORTED {entry} {{
   const int64_t words[] = {words};
   _Static_assert(sizeof words / sizeof *words + {scratch} <= MOST_WORDS, "the kernel has too many arguments");
@@ -51,7 +52,10 @@ def source(kernel: Op, variants: Sequence[Variant], image: Image, symbol: str) -
     words = [*(f"(int64_t){name}" for name in signature.pointers), *signature.scalars]
 
     def choice(variant: Variant) -> str:
-        passes = (_braced([names.index(each.name), each.threads, _in_c(each.blocks)]) for each in variant.launches)
+        passes = (
+            _braced([names.index(each.name), each.threads, each.shared_bytes, _in_c(each.blocks)])
+            for each in variant.launches
+        )
         return CHOICE.format(
             conditions=" && ".join(_conditions(variant, signature)) or 1,
             counts=f"{len(variant.launches)}, {len(words)}, {len(variant.scratch)}",

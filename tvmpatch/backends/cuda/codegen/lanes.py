@@ -48,8 +48,8 @@ def _with_shuffles(tasks: tirx.For) -> tirx.Stmt:
     sums = last_store(lanes).buffer
     dtype = str(sums.dtype)
     # A thread whose query lies past the last skips its sum, and must still offer a number to the shuffles.
-    zeros = _updated(sums, lambda _: tirx.const(0, dtype))
-    totals = _updated(sums, lambda own: tirx.call_extern(dtype, "sum_lanes", own, lanes.extent.value))
+    zeros = updated(sums, lambda _: tirx.const(0, dtype))
+    totals = updated(sums, lambda own: tirx.call_extern(dtype, "sum_lanes", own, lanes.extent.value))
     in_first_lane = tirx.IfThenElse(lanes.loop_var <= 0, sequence(*after), None)
 
     task = sequence(*allocations, *zeros, *set_up, lanes.body, *totals, in_first_lane)
@@ -57,7 +57,7 @@ def _with_shuffles(tasks: tirx.For) -> tirx.Stmt:
     return changed(task, annotations=dict([*task.annotations.items(), WholeWarps().annotation]))
 
 
-def _updated(buffer: Any, change: Callable[[Any], Any]) -> list[tirx.Stmt]:
+def updated(buffer: Any, change: Callable[[Any], Any]) -> list[tirx.Stmt]:
     """A store for each element of a small buffer, whose new value is `change` of the old one."""
     stores = []
     for element in itertools.product(*(range(int(side)) for side in buffer.shape)):

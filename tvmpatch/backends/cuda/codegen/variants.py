@@ -16,18 +16,19 @@ from tvm import s_tir, tirx
 from tvmpatch.core.dtypes import DTYPES
 from tvmpatch.core.op import Op
 from tvmpatch.core.targets import Target
-from tvmpatch.lowering.flatten import flatten, run
-from tvmpatch.lowering.nests import found_in, sequence
+from tvmpatch.lowering.flatten import Rewrite, flatten, run
+from tvmpatch.lowering.nests import find_loop, found_in, sequence
 from tvmpatch.lowering.tiles import retyped
-from tvmpatch.schedules.cuda.hardware import MULTIPROCESSORS
+from tvmpatch.schedules.cuda.hardware import MULTIPROCESSORS, most_shared_bytes
+from tvmpatch.schedules.primitives import OwnBarriers
 
 from ...base import Scheduled
-from . import lanes, lean, wide
+from . import lanes, lean, warps, wide
 from .banks import lay_out
 from .constants import exactly
 from .flight import without_branches
 from .grid import Launch, into_passes, on_grid
-from .spill import spilled
+from .spill import pooled, spilled
 
 NARROW = 2**30  # Indices below this fit 32 bits, with room for a tile to overshoot.
 
@@ -43,24 +44,26 @@ class Variant(NamedTuple):
 def variants(kernel: Op, target: Target, scheduled: Scheduled) -> list[Variant]:
     """A kernel's variants, in the order in which a call tries them."""
     function = scheduled()
-    flat = flatten(function, lanes.shuffled, lay_out, dynamic_tiles=True)
+    flat = _flat(function)
     general = _lowered(f"{kernel.name}_general", flat, target, False)
     smallest = kernel.with_dims(1 if dim is None else dim for dim in kernel.dims)
     if smallest.reach is None or largest_index(smallest) >= NARROW:
         return [general]
     has_index_tiles = bool(_index_tiles(kernel, flat.body))
     if has_index_tiles:
-        flat = flatten(
-            function, functools.partial(_with_narrow_tiles, kernel), lanes.shuffled, lay_out, dynamic_tiles=True
-        )
+        flat = _flat(function, functools.partial(_with_narrow_tiles, kernel))
     fast = _lowered(f"{kernel.name}_fast", flat, target, True)
     if general.scratch or has_index_tiles:
         return [fast, general]
     smaller = scheduled(least_tasks=MULTIPROCESSORS)
     if tvm_ffi.structural_equal(smaller, function):
         return [fast, general]
-    small = _lowered(f"{kernel.name}_small", flatten(smaller, lay_out, dynamic_tiles=True), target, True)
+    small = _lowered(f"{kernel.name}_small", _flat(smaller), target, True)
     return [small._replace(spare=MULTIPROCESSORS - fast.launches[0].blocks), fast, general]
+
+
+def _flat(function: tirx.PrimFunc, *first: Rewrite) -> tirx.PrimFunc:
+    return flatten(function, *first, lanes.shuffled, lay_out, warps.lowered, dynamic_tiles=True)
 
 
 def _index_tiles(kernel: Op, body: tirx.Stmt) -> list[Any]:
@@ -85,17 +88,22 @@ def _lowered(name: str, flat: tirx.PrimFunc, target: Target, fast: bool) -> Vari
     attributes = {"target": tvm.target.Target(target.tvm), "calling_conv": 2, "tirx.is_global_func": True}
     narrowing = [passes.ForceNarrowIndexToInt32()] if fast and not _holds_int64(flat) else []
     for i, function in enumerate(functions):
+        has_own_barriers = find_loop(function.body, OwnBarriers) is not None
         body = lean.with_fewer_tests(function.body)
-        function = function.with_body(wide.stores(lanes.widened(body) if fast else body, anywhere=fast))
+        function = function.with_body(
+            wide.stores(lanes.widened(warps.asynchronous(body)) if fast else body, anywhere=fast)
+        )
         function = run(function, passes.ConvertSSA(), passes.UnrollLoop(), passes.StmtSimplify())
         launch = on_grid(run(function.with_body(wide.reads(function.body)), passes.VectorizeLoop()))
         function = run(
             launch.function.with_attrs(attributes | {"tirx.noalias": True, "global_symbol": f"{name}{i or ''}"}),
             passes.ConvertSSA(),
         )
-        function = run(function.with_body(_with_named_tests(function.body)), s_tir.transform.ThreadSync("shared"))
+        if not has_own_barriers:
+            function = run(function.with_body(_with_named_tests(function.body)), s_tir.transform.ThreadSync("shared"))
         launch = launch if fast else launch._replace(resident=1)  # 64-bit indices would spill.
-        launch, more_scratch = spilled(launch._replace(function=function))
+        launch, more_scratch = spilled(launch._replace(function=function), most_shared_bytes(target))
+        launch = pooled(launch)
         scratch += more_scratch  # Only one pass has tiles.
         function = run(launch.function, *narrowing, passes.LowerIntrin())
         launches.append(launch._replace(function=function.with_body(exactly(without_branches(function.body)))))

@@ -1,0 +1,74 @@
+"""What the strategies share in which each warp multiplies matrices: see `tvmpatch.backends.cuda.codegen.warps`."""
+
+import math
+from collections.abc import Sequence
+
+from tvmpatch.core.dtypes import DTYPES
+from tvmpatch.ops.parts.roles import Role
+
+from ..primitives import Asynchronous, BlockEach, Columns, Lean, OwnBarriers, Rows, WarpProduct, Warps, Wide
+from ..space import Loop, Space, divisor
+from .hardware import VECTOR_BYTES, has_tensor_cores
+
+WARP_ROWS = 16
+BESIDE_TILES = 40  # A thread needs about so many registers besides its fragments.
+REGISTERS = 96, 128, 168, 255  # With each, one block of 128 threads less fits a multiprocessor.
+
+
+def uses_tensor_cores(space: Space) -> bool:
+    return DTYPES[space.op.dtype].size == 2 and has_tensor_cores(space.target)
+
+
+def grid_of_warps(space: Space, blocks: Sequence[Loop], warps: Loop, threads: int, in_fragments: int) -> None:
+    """A thread's fragments take so many registers."""
+    space.force_parallel(blocks)
+    registers = next((each for each in REGISTERS if in_fragments + BESIDE_TILES <= each), REGISTERS[-1])
+    for primitive in (BlockEach(threads), Lean(registers), OwnBarriers()):
+        space.mark(blocks[0], primitive)
+    space.mark(warps, Warps())
+
+
+def in_registers(space: Space, rows: Loop, columns: Loop, paired: bool = False) -> None:
+    space.sch.reorder(rows, columns)
+    space.mark(rows, Rows())
+    space.mark(columns, Columns(paired))
+
+
+def start_at(space: Space, stage: str, loop: Loop) -> None:
+    """Give a sum its first value before that loop. The loops over its rows and columns must be marked."""
+    space.sch.decompose_reduction(stage, loop)
+
+
+def multiply(space: Space, stage: str, terms: Sequence[Loop], columns: Loop, rows: Loop, start: Loop) -> None:
+    """Make the last loop over `terms` a warp's product. Its sums start before the loop `start`."""
+    space.sch.reorder(*terms, columns, rows)
+    space.mark(rows, Rows())
+    space.mark(columns, Columns())
+    start_at(space, stage, start)
+    space.mark(terms[-1], WarpProduct(uses_tensor_cores(space)))
+
+
+def fetch(space: Space, stage: str, lines: Sequence[Loop], along: Loop | None, threads: int, length: int) -> None:
+    """A block's threads fill a shared tile. Its `lines` are copies of an array's, which have that `length`.
+
+    A thread keeps to one line, and so works out one address. With no loop `along` them, a line is one number.
+    """
+    sch = space.sch
+    size = DTYPES[space.dtype(stage)].size
+    is_copy = space.role(stage) == Role.COLUMN_COPY
+    sharing = max(threads // math.prod(space.extent(line) or 1 for line in lines), 2)  # So many threads share a line.
+    if along is None:  # Its first thread takes the number.
+        width = 1
+        last, along = sch.split(lines[-1], [None, 1])
+        lines = [*lines[:-1], last]
+    else:
+        width = math.gcd(VECTOR_BYTES // size, length)
+        sharing = divisor((space.extent(along) or 1) // width, sharing)
+    own, lane, vector = sch.split(along, [None, sharing, width])
+    sch.reorder(*lines, lane, own, vector)
+    space.unroll(own, vector)
+    space.force_parallel([*lines, lane])
+    if is_copy:
+        space.mark(vector, Wide())
+    if is_copy and width * size >= 4 and has_tensor_cores(space.target):
+        space.mark(vector, Asynchronous())
