@@ -263,5 +263,10 @@ class Skips(Primitive):
     """These rows test whether a step has any terms for them. A warp skips a step that has none."""
 
 
+class WarpTasks(Primitive):
+    """A warp's lanes share the iterations of this loop, and of an unmarked one just inside it. A shared tile that they
+    fill, or that `Rows` fill, is the warp's own."""
+
+
 class Asynchronous(Primitive):
     """This short loop copies from global to shared memory, and the thread does not wait for it."""

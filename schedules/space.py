@@ -47,7 +47,7 @@ class Space:
     def start(self, sch: s_tir.Schedule) -> None:
         """Take a definition to schedule."""
         self.sch = sch
-        self._attributes = {stage: dict(self._block(stage).annotations.items()) for stage in self.stages()}
+        self._attributes = {stage: dict(self.block(stage).annotations.items()) for stage in self.stages()}
 
     def choose(self, name: str, default: Option, others: Iterable[Option]) -> Option:
         """Offer the tuner a choice. Every combination of choices must give the right result."""
@@ -84,22 +84,22 @@ class Space:
 
     def sources(self, stage: str) -> list[str]:
         """The inputs and stages that a stage reads."""
-        return [region.source.name for region in self._block(stage).reads]
+        return [region.source.name for region in self.block(stage).reads]
 
-    def _block(self, stage: str) -> Any:
+    def block(self, stage: str) -> Any:
         return self.sch.get(self.sch.get_sblock(stage))
 
     def summed(self, stage: str) -> list[str]:
         """The axes that a stage sums over."""
-        axes = self._block(stage).iter_vars
+        axes = self.block(stage).iter_vars
         return [axis_name(axis) for axis in axes if axis.iter_type == axis.CommReduce]
 
     def scattered(self, stage: str) -> list[str]:
         """The axes along which a scatter's terms name their places."""
-        return str(self._block(stage).annotations.get("scattered", "")).split()
+        return str(self.block(stage).annotations.get("scattered", "")).split()
 
     def dtype(self, stage: str) -> str:
-        return str(self._block(stage).body.buffer.dtype)
+        return str(self.block(stage).body.buffer.dtype)
 
     def loops(self, stage: str) -> Loops:
         """A stage's own loops by axis name, before any of them is split."""
@@ -148,7 +148,7 @@ class Space:
     def reads(self, stage: str, source: str, spans: Callable[[Loops, Sequence[Any]], list[tuple[Any, Any]]]) -> None:
         """Say what an element of `stage` may read of `source`: from its indices and the source's shape, a start and a
         stop for each axis. TVM would work out a worse bound."""
-        block = self._block(stage)
+        block = self.block(stage)
         (index,) = (i for i, region in enumerate(block.reads) if region.source.name == source)
         named = {axis_name(axis): axis.var for axis in block.iter_vars}
         ranges = [end for span in spans(named, block.reads[index].source.shape) for end in span]

@@ -17,7 +17,7 @@ from pathlib import Path
 from unittest import mock
 
 from tests.support import cases, cases_moving, emulator, harness
-from tvmpatch import jit
+from tvmpatch import compiler, jit
 from tvmpatch.backends.cpu import processors
 from tvmpatch.frontends.numpy import NUMPY
 
@@ -37,6 +37,10 @@ def check(seed, cuda=False, style=None):
         case, rng = cases_moving.draw(seed), random.Random(seed)
         kernel = case.op.generic if rng.random() < 0.3 else case.op.exact
         decisions = harness.draw_decisions(seed, kernel, target, rng.random())
+    elif cuda and seed % 20 == 11:
+        case = cases.draw_banded(seed)
+        kernel = case.op.exact
+        decisions = compiler.schedule(kernel, target, {"algorithm": "bands"}, random.Random(seed)).decisions
     elif seed % 20 == 4:
         kernel, case = cases.draw_blend(seed)
         decisions = harness.draw_decisions(seed, kernel, target, random.Random(seed).random())

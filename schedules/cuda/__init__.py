@@ -12,6 +12,7 @@ from ..queries import in_both_layouts
 from ..strategy import Schedules, Strategy
 from . import (
     aggregate,
+    bands,
     blend,
     box_products,
     channel_vectors,
@@ -45,7 +46,11 @@ COMBINE = [
     for algorithm in (Algorithm.SPLIT_BORDER, Algorithm.DIRECT)
     for strategy in GATHERS
 ]
+BANDS = Strategy(
+    bands.costs, margins.no_margins, Algorithm.BANDS, bands.is_legal, bands.pays, parameters=bands.parameters
+)
 COST_VOLUME = [
+    BANDS,
     Strategy(
         window_sums.compare_then_sum,
         margins.of_separable_cost_volume,
@@ -57,6 +62,7 @@ COST_VOLUME = [
     Strategy(general.general, margins.of_cost_volume_in_chunks),
 ]
 AGGREGATE = [
+    BANDS._replace(schedule=bands.aggregated),
     Strategy(
         aggregate.register_tiles,
         margins.of_aggregate_in_chunks,

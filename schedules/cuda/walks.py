@@ -103,7 +103,7 @@ def _walk(space: Space, stages: list[str]) -> None:
         if space.role(stage) in (Role.COLUMN_COPY, Role.BOX_POSITIONS):
             loops = space.place(stage, warp, "shared")
             _steps(space, loops)
-            fetch(space, stage, [loops["p"]], loops.get("c"), threads, _channels_of(space, stage))
+            fetch(space, stage, loops["p"], loops.get("c"), threads, _channels_of(space, stage))
         elif space.role(stage) == Role.ROW_COPY:
             _own_channels(space, stage, _terms_loop(space, stage) if reloads else warp)
         else:

@@ -48,27 +48,32 @@ def multiply(space: Space, stage: str, terms: Sequence[Loop], columns: Loop, row
     space.mark(terms[-1], WarpProduct(uses_tensor_cores(space)))
 
 
-def fetch(space: Space, stage: str, lines: Sequence[Loop], along: Loop | None, threads: int, length: int) -> None:
-    """A block's threads fill a shared tile. Its `lines` are copies of an array's, which have that `length`.
+def fetch(space: Space, stage: str, lines: Loop, along: Loop | None, threads: int, length: int) -> None:
+    """A block's threads fill a shared tile. Its `lines` are copied from an array's, which have that `length`. With no
+    loop `along` them, a line is one number.
 
-    A thread keeps to one line, and so works out one address. With no loop `along` them, a line is one number.
+    Neighbouring threads share a line, and each keeps to its line, so that it works out one address.
     """
     sch = space.sch
-    size = DTYPES[space.dtype(stage)].size
-    is_copy = space.role(stage) == Role.COLUMN_COPY
-    sharing = max(threads // math.prod(space.extent(line) or 1 for line in lines), 2)  # So many threads share a line.
-    if along is None:  # Its first thread takes the number.
+    sharing = max(threads // (space.extent(lines) or 1), 2)
+    if along is None:  # The first of those threads takes the number.
         width = 1
-        last, along = sch.split(lines[-1], [None, 1])
-        lines = [*lines[:-1], last]
+        lines, along = sch.split(lines, [None, 1])
     else:
-        width = math.gcd(VECTOR_BYTES // size, length)
+        width = math.gcd(VECTOR_BYTES // DTYPES[space.dtype(stage)].size, length)
         sharing = divisor((space.extent(along) or 1) // width, sharing)
     own, lane, vector = sch.split(along, [None, sharing, width])
-    sch.reorder(*lines, lane, own, vector)
-    space.unroll(own, vector)
-    space.force_parallel([*lines, lane])
-    if is_copy:
-        space.mark(vector, Wide())
-    if is_copy and width * size >= 4 and has_tensor_cores(space.target):
+    sch.reorder(lines, lane, own, vector)
+    space.unroll(own)
+    space.force_parallel([lines, lane])
+    if space.role(stage) == Role.COLUMN_COPY:
+        copy_vectors(space, stage, vector)
+
+
+def copy_vectors(space: Space, stage: str, vector: Loop) -> None:
+    """That loop copies one vector to shared memory."""
+    space.unroll(vector)
+    space.mark(vector, Wide())
+    nbytes = (space.extent(vector) or 1) * DTYPES[space.dtype(stage)].size
+    if nbytes >= 4 and has_tensor_cores(space.target):
         space.mark(vector, Asynchronous())

@@ -132,6 +132,26 @@ def _with_channels_last(op, inputs, expected):
     return op.replace(channels_last=True), inputs, expected
 
 
+def draw_banded(seed):
+    """A correlation or one of its gradients, of a kind that tensor cores can take."""
+    rng = random.Random(seed)
+    drawing = Drawing(
+        rng, rng, "cost_volume", 2, rng.choice(("float16", "bfloat16")), "small", rng.random() < 0.4, (), 0
+    )
+    groups, width = rng.choice((1, 1, 2)), rng.choice((1, 7, 8, 12, 16, 18, 40))
+    a, b = drawing.values((2, 1, groups * rng.choice((16, 32, 48)), rng.choice((1, 3, 9)), width))
+    steps = [(rng.randint(-12, 3), rng.choice((1, 1, 2, 3)), rng.choice((1, 2, 5, most))) for most in (6, 13)]
+    shifts = [range(first, first + step * count, step) for first, step, count in steps]
+    options = {"shifts": shifts, "groups": groups, "normalize": rng.random() < 0.5}
+    op, which = planned("cost_volume", options, a=a, b=b), rng.randrange(3)
+    with np.errstate(invalid="ignore"):
+        if which == 2:
+            return Case(f"seed {seed}: {op.key}", op, [a, b], oracle.cost_volume(a, b, **options))
+        d_out, op = drawing.values(op.output.shape), op.gradients["ab"[which]].op
+        expected = oracle.cost_volume_grad(d_out, a, b, **options)[which]
+    return Case(f"seed {seed}: {op.key}", op, [d_out, (b, a)[which]], expected)
+
+
 def draw_ragged(seed):
     """Images of their own sizes on one canvas, forwards or backwards."""
     rng, least = random.Random(seed), None

@@ -20,6 +20,8 @@ class Algorithm(StrEnum):
 
     # `cost_volume` and `aggregate` sum their windows along one axis after another.
     SEPARABLE = "separable"
+    # They multiply a run of pixels by all those in its reach, and keep a band of the products.
+    BANDS = "bands"
 
     # A moving window's stages have a pixel's channels side by side.
     CHANNELS_INNER = "rows"

@@ -10,7 +10,7 @@ from ..core.geometry import Dim
 from ..core.op import Buffer, Gradient
 from .algorithms import Algorithm
 from .onnx import shifts
-from .parts import window_sums
+from .parts import bands, window_sums
 from .parts.lazy_tvm import tirx
 from .parts.numerics import bits_type, narrow
 from .parts.roles import Role
@@ -49,6 +49,8 @@ class CostVolume(Shifts, name="cost_volume"):
         found: dict[str, Callable[..., list[Array]]] = {Algorithm.DIRECT: self.define}
         if self.volume("k") > 1 and window_sums.are_modest(self.axes):
             found[Algorithm.SEPARABLE] = functools.partial(_stages, self, True)
+        if bands.has_bands(self):
+            found[Algorithm.BANDS] = functools.partial(bands.costs, self)
         return found
 
     @property

@@ -50,7 +50,7 @@ template <int N> __device__ void add_lanes(float* to, const float (&terms)[N]) {
   *(Vector*)to = sums;
 }
 
-enum { FROM_LANE = 32, VOTE, MATRICES, PRODUCT };  // the kinds of exchange; a lesser one is the step of a shuffle
+enum { FROM_LANE = 32, VOTE, MATRICES, PRODUCT, WAIT };  // the kinds of exchange; a lesser one is the step of a shuffle
 
 // All the lanes' values. These functions are the hardware's own work, so their accesses are neither checked nor traced.
 #define HARDWARE __attribute__((no_sanitize("address", "thread", "alignment")))
@@ -73,6 +73,7 @@ HARDWARE inline int __any_sync(unsigned mask, int holds) {
   return holds != 0;
 }
 
+HARDWARE inline void __syncwarp() { Warp<int>(~0u, 0, WAIT); }
 inline int thread_number() { return threadIdx.x; }
 inline float power_of_two(float x) { return x < -126 ? 0 : exp2f(x); }
 

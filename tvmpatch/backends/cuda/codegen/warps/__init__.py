@@ -32,7 +32,7 @@ def lowered(body: tirx.Stmt) -> tirx.Stmt:
 def _on_warps(warps: tirx.For) -> tirx.Stmt:
     """If any `Optimistic` sum of the block is not finite, the block starts again, with the conditions. What was added
     atomically had its conditions the first time."""
-    walk = Walk.of(fragments.resized(pipeline.doubled(steps.fused(warps.body))))
+    walk = Walk.of(fragments.resized(pipeline.laid_out(steps.fused(warps.body), warps)))
     thread, same_thread = tirx.Var("thread", "int64"), tirx.Var("same_thread", "int64")
     body = _run(walk._replace(work=[*map(unconditional, walk.work)]), warps, thread)
     sums = [(last_store(each).buffer, []) for each in walk.work if _holds(each, Optimistic)]

@@ -29,9 +29,11 @@ from tvmpatch.lowering.nests import (
     uses,
 )
 from tvmpatch.lowering.tiles import reshaped
-from tvmpatch.schedules.primitives import Atomic, Columns, Rows, RunningPeak, Skips, WarpProduct, Wide
+from tvmpatch.schedules.cuda.hardware import WARP
+from tvmpatch.schedules.primitives import Atomic, Columns, Rows, RunningPeak, Skips, WarpProduct, WarpTasks, Wide
 
 from ..lanes import updated
+from ..wide import is_shared
 
 QUAD = 4
 
@@ -62,9 +64,28 @@ def in_fragments(node: Any, counter: tirx.Var, own: Any) -> Any:
 
 
 def distributed(body: tirx.Stmt, lane: Any) -> tirx.Stmt:
-    """Have each lane run only its own iterations of the `Rows` and `Columns` loops."""
+    """Have each lane run only its own iterations of the `Rows`, `Columns` and `WarpTasks` loops."""
+    body = rewrite_loops(body, WarpTasks, functools.partial(_own_tasks, lane))
     body = rewrite_loops(body, Rows, functools.partial(_own_rows, lane))
     return rewrite_loops(body, Columns, functools.partial(_own_columns, lane))
+
+
+def _own_tasks(lane: Any, loop: tirx.For) -> tirx.Stmt:
+    """Tasks that read shared memory first wait for the lanes that filled it."""
+    outer = loop
+    inner = loop.body
+    turn = tirx.Var("turn", "int64")
+    task = turn * WARP + lane
+    if isinstance(inner, tirx.For) and not inner.annotations:
+        count = outer.extent.value * inner.extent.value
+        body = substitute(inner.body, {outer.loop_var: task // inner.extent, inner.loop_var: task % inner.extent})
+    else:
+        count = outer.extent.value
+        body = substitute(inner, {outer.loop_var: task})
+    tasks = unrolled(turn, -(-count // WARP), tirx.IfThenElse(task < count, body, None))
+    if any(is_shared(load.source) for load in found_in(body, tvm.ir.TensorLoad)):
+        return sequence(tirx.Evaluate(tirx.call_extern("int32", "__syncwarp")), tasks)
+    return tasks
 
 
 def _own_rows(lane: Any, loop: tirx.For) -> tirx.Stmt:
@@ -100,7 +121,8 @@ def _sums_a_row(statement: tirx.Stmt) -> bool:
         or any(find_loop(statement, kind) for kind in (RunningPeak, WarpProduct, Atomic))
     ):
         return False
-    return not any(uses(index, [columns.loop_var]) for index in last_store(statement).indices)
+    store = last_store(statement)
+    return is_fragment(store.buffer) and not any(uses(index, [columns.loop_var]) for index in store.indices)
 
 
 def in_any_row(rows: tirx.For, flag: Any) -> Any:

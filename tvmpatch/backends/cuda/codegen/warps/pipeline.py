@@ -9,6 +9,7 @@ from tvm import tirx
 from tvmpatch.lowering.nests import (
     barrier,
     changed,
+    find_loop,
     found_in,
     integer,
     is_call,
@@ -18,24 +19,30 @@ from tvmpatch.lowering.nests import (
 )
 from tvmpatch.lowering.tiles import reshaped
 from tvmpatch.schedules.cuda.hardware import VECTOR_BYTES
-from tvmpatch.schedules.primitives import Asynchronous, Steps
+from tvmpatch.schedules.primitives import Asynchronous, Rows, Tasks
 
 from ..wide import is_shared
+from .steps import Walk
 
 
-def doubled(body: tirx.Stmt) -> tirx.Stmt:
-    """A line of a tile also gets an odd number of vectors, so that 8 lines in a row meet in no bank."""
-    (step,) = (loop.loop_var for loop in found_in(body, tirx.For) if Steps.marks(loop))
-    for tile in filter(is_shared, [each.buffer for each in found_in(body, tirx.AllocBuffer)]):
-        *lines, length = map(int, tile.shape)
-        vector = VECTOR_BYTES * 8 // tile.dtype.bits
-        padded = (-(-length // vector) | 1) * vector
-        body = reshaped(body, tile, [2, *lines, padded], functools.partial(_in_half, step))
+def laid_out(walk: Walk, warps: tirx.For) -> tirx.Stmt:
+    """Give each fetched tile its two halves, and each warp its own tiles. A line of a tile gets an odd number of
+    vectors, so that 8 lines in a row meet in no bank."""
+    body = walk.body
+    for statement in (*walk.fetches, *walk.work):
+        tiles = [store.buffer for store in found_in(statement, tirx.BufferStore) if is_shared(store.buffer)]
+        if not tiles:
+            continue
+        leading = {}
+        if find_loop(statement, Rows) is None:
+            leading[walk.loop.loop_var % 2] = 2
+        if find_loop(statement, Tasks) is None:
+            leading[warps.loop_var] = warps.extent.value
+        *lines, length = map(int, tiles[0].shape)
+        vector = VECTOR_BYTES * 8 // tiles[0].dtype.bits
+        shape = [*leading.values(), *lines, (-(-length // vector) | 1) * vector]
+        body = reshaped(body, tiles[0], shape, list(leading).__add__)
     return body
-
-
-def _in_half(step: tirx.Var, indices: list[Any]) -> list[Any]:
-    return [step % 2, *indices]
 
 
 def pipelined(loop: tirx.For, fetch: tirx.Stmt, work: tirx.Stmt) -> tirx.Stmt:

@@ -59,7 +59,7 @@ class Walk(NamedTuple):
                 after.append(each)
             else:
                 before.append(each)
-        fetches, work = _parted(step, _fills_shared)
+        fetches, work = _parted(step, _is_fetch)
         return cls([*allocations, *inner], before, starts, loops[0], fetches, work, after)
 
     @property
@@ -68,7 +68,7 @@ class Walk(NamedTuple):
         return sequence(*self.allocations, *self.before, *self.starts, loop, *self.after)
 
 
-def fused(body: tirx.Stmt) -> tirx.Stmt:
+def fused(body: tirx.Stmt) -> Walk:
     walk = Walk.of(body)
     tests, work = _parted(walk.work, lambda each: find_loop(each, Skips) is not None)
     walk = _with_running_peak(walk._replace(work=[*tests, *work]))
@@ -76,7 +76,7 @@ def fused(body: tirx.Stmt) -> tirx.Stmt:
     for tile, axis in _tiles_of_steps(walk):
         shape = [1 if i == axis else side for i, side in enumerate(tile.shape)]
         body = reshaped(body, tile, shape, functools.partial(_first_along, axis))
-    return body
+    return Walk.of(body)
 
 
 def _tiles_of_steps(walk: Walk) -> list[tuple[Any, int]]:
@@ -129,8 +129,9 @@ def _with_running_peak(walk: Walk) -> Walk:
     return walk._replace(allocations=allocations, work=[*walk.work[:place], *update, *walk.work[place + 1 :]])
 
 
-def _fills_shared(statement: tirx.Stmt) -> bool:
-    return any(is_shared(store.buffer) for store in found_in(statement, tirx.BufferStore))
+def _is_fetch(statement: tirx.Stmt) -> bool:
+    fills_shared = any(is_shared(store.buffer) for store in found_in(statement, tirx.BufferStore))
+    return fills_shared and find_loop(statement, Rows) is None
 
 
 def _written(statement: tirx.Stmt) -> set[str]:
