@@ -74,7 +74,7 @@ def costs(space: Space) -> None:
     """A run's own pixels stay in registers. Its band goes through shared memory, so that the stores are whole
     sectors."""
     out = _scatter(space, "out", space.loops("out"), ["n", "g", "b", "w", "m", "s1", "v", "s0", "o0", "o1", "e"])
-    threads = _grid(space, [out[name] for name in "ngb"], out["w"], _most_channels(space))
+    _grid(space, [out[name] for name in "ngb"], out["w"], _most_channels(space))
     space.mark(out["m"], Once())
     space.mark(out["m"], Steps())
     space.mark(out["s1"], WarpTasks())
@@ -89,7 +89,7 @@ def costs(space: Space) -> None:
     multiply(space, "products", [products["c"]], products["p"], products["j"], start=products["c"])
     own = space.place("own", out["w"], "local")
     in_registers(space, own["j"], own["c"])
-    _for_all_runs(space, out["w"], threads)
+    _for_all_runs(space, out["w"])
 
 
 def aggregated(space: Space) -> None:
@@ -99,7 +99,7 @@ def aggregated(space: Space) -> None:
     channels = space.choose("band_channels", most, [each for each in (32, 64) if most % each == 0])
     loops["part"], loops["c"] = space.sch.split(loops["c"], [None, channels])
     out = _scatter(space, "out", loops, ["n", "g", "b", "part", "w", "j", "x0", "x1", "c"])
-    threads = _grid(space, [out[name] for name in ("n", "g", "b", "part")], out["w"], channels)
+    _grid(space, [out[name] for name in ("n", "g", "b", "part")], out["w"], channels)
     for name, primitive in (("j", Once()), ("j", Rows()), ("c", Columns())):
         space.mark(out[name], primitive)
 
@@ -117,7 +117,7 @@ def aggregated(space: Space) -> None:
     _, vector = space.sch.split(given["u"], [None, vector_of(space.op)])
     space.mark(given["s1"], WarpTasks())
     copy_vectors(space, "given", vector)
-    _for_all_runs(space, out["w"], threads)
+    _for_all_runs(space, out["w"])
 
 
 def _scatter(space: Space, stage: str, loops: Loops, order: Sequence[str]) -> Loops:
@@ -127,11 +127,8 @@ def _scatter(space: Space, stage: str, loops: Loops, order: Sequence[str]) -> Lo
     return loops
 
 
-def _grid(space: Space, blocks: list[Loop], warps: Loop, channels: int) -> int:
-    """This gives the threads of a block."""
-    threads = (space.extent(warps) or 1) * WARP
-    grid_of_warps(space, blocks, warps, threads, _in_fragments(space, channels))
-    return threads
+def _grid(space: Space, blocks: list[Loop], warps: Loop, channels: int) -> None:
+    grid_of_warps(space, blocks, warps, _in_fragments(space, channels))
 
 
 def _each_step(space: Space, stage: str, warp: Loop, scope: str) -> Loops:
@@ -151,9 +148,9 @@ def _read_whole(space: Space, stage: str, source: str, axis: str) -> None:
     space.reads(stage, source, functools.partial(spans, list(space.loops(source))))
 
 
-def _for_all_runs(space: Space, warp: Loop, threads: int) -> None:
+def _for_all_runs(space: Space, warp: Loop) -> None:
     meets = _each_step(space, "meets", warp, "local")
     space.mark(meets["j"], Rows())
     space.mark(meets["j"], Skips())
     under = _each_step(space, "under", warp, "shared")
-    fetch(space, "under", under["c"], under["u"], threads, space.op.axes[1].size)
+    fetch(space, "under", under["c"], under["u"], WARP, space.op.axes[1].size)

@@ -96,14 +96,16 @@ def _walk(space: Space, stages: list[str]) -> None:
     _read_padding_too(space, ends)
 
     (*tiles, warp), inner = _join_ends(space, ends)
-    grid_of_warps(space, tiles[:-1] if in_order else tiles, warp, threads, sums + dots + (0 if reloads else own))
+    grid_of_warps(space, tiles[:-1] if in_order else tiles, warp, sums + dots + (0 if reloads else own))
     for loops in inner.values():
         _store(space, loops)
     for stage in reversed(others):
         if space.role(stage) in (Role.COLUMN_COPY, Role.BOX_POSITIONS):
             loops = space.place(stage, warp, "shared")
             _steps(space, loops)
-            fetch(space, stage, loops["p"], loops.get("c"), threads, _channels_of(space, stage))
+            # Each thread keeps to one column, and so works out one pixel for all the tiles.
+            sharing = max(threads // (space.extent(loops["p"]) or 1), 2)
+            fetch(space, stage, loops["p"], loops.get("c"), sharing, _channels_of(space, stage))
         elif space.role(stage) == Role.ROW_COPY:
             _own_channels(space, stage, _terms_loop(space, stage) if reloads else warp)
         else:

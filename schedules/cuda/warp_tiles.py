@@ -8,7 +8,7 @@ from tvmpatch.ops.parts.roles import Role
 
 from ..primitives import Asynchronous, BlockEach, Columns, Lean, OwnBarriers, Rows, WarpProduct, Warps, Wide
 from ..space import Loop, Space, divisor
-from .hardware import VECTOR_BYTES, has_tensor_cores
+from .hardware import VECTOR_BYTES, WARP, has_tensor_cores
 
 WARP_ROWS = 16
 BESIDE_TILES = 40  # A thread needs about so many registers besides its fragments.
@@ -19,11 +19,11 @@ def uses_tensor_cores(space: Space) -> bool:
     return DTYPES[space.op.dtype].size == 2 and has_tensor_cores(space.target)
 
 
-def grid_of_warps(space: Space, blocks: Sequence[Loop], warps: Loop, threads: int, in_fragments: int) -> None:
+def grid_of_warps(space: Space, blocks: Sequence[Loop], warps: Loop, in_fragments: int) -> None:
     """A thread's fragments take so many registers."""
     space.force_parallel(blocks)
     registers = next((each for each in REGISTERS if in_fragments + BESIDE_TILES <= each), REGISTERS[-1])
-    for primitive in (BlockEach(threads), Lean(registers), OwnBarriers()):
+    for primitive in (BlockEach((space.extent(warps) or 1) * WARP), Lean(registers), OwnBarriers()):
         space.mark(blocks[0], primitive)
     space.mark(warps, Warps())
 
@@ -48,14 +48,13 @@ def multiply(space: Space, stage: str, terms: Sequence[Loop], columns: Loop, row
     space.mark(terms[-1], WarpProduct(uses_tensor_cores(space)))
 
 
-def fetch(space: Space, stage: str, lines: Loop, along: Loop | None, threads: int, length: int) -> None:
+def fetch(space: Space, stage: str, lines: Loop, along: Loop | None, sharing: int, length: int) -> None:
     """A block's threads fill a shared tile. Its `lines` are copied from an array's, which have that `length`. With no
     loop `along` them, a line is one number.
 
-    Neighbouring threads share a line, and each keeps to its line, so that it works out one address.
+    At most so many neighbouring threads are `sharing` a line.
     """
     sch = space.sch
-    sharing = max(threads // (space.extent(lines) or 1), 2)
     if along is None:  # The first of those threads takes the number.
         width = 1
         lines, along = sch.split(lines, [None, 1])

@@ -195,4 +195,5 @@ void run_grid(const Launch& launch) {
   }
   free(pool);
   if (trace) fclose(trace);
+  trace = nullptr;
 }

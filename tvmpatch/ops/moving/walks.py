@@ -78,11 +78,13 @@ class Walk:
     # Stages
 
     def stage(self, name: str, axes: dict[str, Dim], element: Term, role: Role | None = None) -> Array:
-        return self.made_by(stage, name, axes, element, role=role)
+        """The places of a box's columns take long to work out, and are read many times."""
+        is_costly = role in (Role.PIXEL_NUMBERS, Role.BOX_POSITIONS)
+        return stage(f"{self.name}_{name}", axes, element, role, walk=self.name, whole=is_costly)
 
     def made_by(self, make: Callable[..., Array], name: str, *arguments: Any, **attributes: Any) -> Array:
-        """A stage of any kind, with this walk's name."""
-        return make(f"{self.name}_{name}", *arguments, walk=self.name, **attributes)
+        """A reduction of any kind, with this walk's name."""
+        return make(f"{self.name}_{name}", *arguments, walk=self.name, whole=True, **attributes)
 
     def _of_box(self, name: str, element: Term) -> Array:
         return self.stage(name, self.tiles, element)
@@ -113,7 +115,7 @@ class Walk:
         """A quick test that holds if a row sees any of a chunk's columns. Their places rise."""
         guards = self._guards.astype("int32")
         first, last = (self.places[index | {"p": p}] for p in (0, self.tiling.chunk - 1))
-        overlaps = tirx.all(last + self.above[index] >= guards, self.below[index] - first >= guards)
+        overlaps = tirx.min(last + self.above[index], self.below[index] - first) >= guards
         return tirx.any(overlaps, first < 0) if self.additional else overlaps
 
     def is_additional(self, index: Index) -> Expr:
@@ -225,8 +227,8 @@ class Walk:
         """No processor divides integers quickly, and a box's reciprocals serve all its columns."""
         real = "float32" if self.most_columns < EXACT_IN_FLOAT32 else "float64"
         reciprocal = tirx.const(1, real) / divisor.astype("int32").astype(real)
-        middle = number.astype("int32").astype(real) + tirx.const(0.5, real)
-        return (middle * reciprocal).astype("int32").astype("int64")
+        half_step = reciprocal * tirx.const(0.5, real)  # With this, no rounding can cross a whole number.
+        return (number.astype("int32").astype(real) * reciprocal + half_step).astype("int32").astype("int64")
 
     def _pixel(self, index: Index) -> Expr:
         """An additional key counts from the end of its array, as in Python."""
