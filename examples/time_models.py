@@ -1,15 +1,17 @@
 """Public models with random weights, timed as they come and after `tvmpatch.torch.convert`.
 
-It needs transformers. RAFT is timed if torchvision is installed too.
+It needs transformers. RAFT is timed if torchvision is installed too. The argument `cuda` times them on a GPU.
 """
 
 import copy
 import functools
 import importlib.util
+import sys
 
 import torch
 import transformers
 
+from tvmpatch.backends import BACKENDS
 from tvmpatch.measure import timing
 from tvmpatch.torch import convert
 
@@ -55,7 +57,8 @@ def train(run, model):
     run(model).square().mean().backward()
 
 
-def main(rounds=3):
+def main(device="cpu", rounds=3):
+    torch.set_default_device(device)
     timing.keep_freed_pages()
     for name, build in MODELS.items():
         torch.manual_seed(0)
@@ -66,10 +69,10 @@ def main(rounds=3):
         assert torch.isclose(inference["tvmpatch"](), inference["stock"](), 1e-2, 1e-2).float().mean() > 0.95
         training = {key: functools.partial(train, run, model) for key, model in both.items()}
         for kind, calls in (("inference", inference), ("training", training)):
-            times = timing.race(calls, rounds)
+            times = timing.race(calls, rounds, BACKENDS[device].clocks["wall"])
             theirs, ours = times["stock"], times["tvmpatch"]
             print(f"{name} {kind}: {1000 * theirs:.0f} ms to {1000 * ours:.0f}, {theirs / ours:.2f}x", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:2])

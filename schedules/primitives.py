@@ -66,6 +66,7 @@ class Sparse(Primitive):
     """This loop sums, and skips the many iterations that have no term. See `skipping`."""
 
     outermost: bool
+    tests_once: bool = False  # If so, the term loses the conditions that its loops now see to.
 
 
 class Bounded(Primitive):

@@ -6,7 +6,9 @@ Dot products and weighted sums run in vectors along the channels, and all else i
 
 import math
 
+from tvmpatch.core.dtypes import DTYPES, real_type
 from tvmpatch.core.geometry import kind_of, of_kind
+from tvmpatch.ops import Lookup
 from tvmpatch.ops.algorithms import Algorithm
 from tvmpatch.ops.parts.roles import Role
 
@@ -14,6 +16,7 @@ from ..primitives import Sparse
 from ..queries import image_passes
 from ..space import Loop, Loops, Space, divisor
 from .common import evenly, lane_loops, real_lanes, tile, transpose, vectorize
+from .hardware import L1_BYTES
 
 ALONG_QUERIES = Algorithm.DIRECT, Algorithm.PIXEL_PAIRS  # Their stages have the queries side by side.
 
@@ -58,12 +61,35 @@ def fill_tiles(space: Space, stages: list[str], task: Loop) -> None:
         if role == Role.PARTIAL_SUMS:
             _partial_sums(space, stage, space.hold(stage, lines[space.attribute(stage, "of")], "local"))
             continue
+        if role == Role.SUMS and goes_line_by_line(space):
+            _sums_line_by_line(space, stage, task)
+            continue
         loops = space.hold(stage, place_of_sums if role == Role.SUMS else task)
         if role == Role.COLUMNS:  # Their sums are needed for only one tap at a time.
             place_of_sums = loops["k"]
         if role == Role.DOTS and space.parts_of(stage):
             lines[stage] = _lines(space, loops)
         _fill_tile(space, stage, loops)
+
+
+def goes_line_by_line(space: Space) -> bool:
+    """Whether all of a tile's queries take one line of their windows before the next. A lookup's neighbouring windows
+    nearly coincide, and a line of them may stay in the L1 cache where a whole window would not."""
+    op = space.op
+    if not (isinstance(op, Lookup) and op.result in ("a", "b") and space.algorithm == Algorithm.CHANNELS_INNER):
+        return False
+    is_large = op.terms * op.channels * DTYPES[real_type(op.dtype)].size > L1_BYTES
+    return len(op.levels_axis | op.taps) > 1 and bool(space.choose("by_lines", int(is_large), [0, 1]))
+
+
+def _sums_line_by_line(space: Space, stage: str, task: Loop) -> None:
+    loops = space.place(stage, task)
+    *lines, along = (loops.pop(name) for name in space.summed(stage))
+    *others, queries, channels = loops["n"], loops["g"], loops["q"], loops["c"]
+    space.sch.reorder(*others, *lines, queries, along, channels)
+    vectorize(space, [channels], channel_lanes(space, space.extent(channels) or 1))
+    space.sch.decompose_reduction(stage, lines[0])
+    skip_missing_taps(space, [along])
 
 
 def _fill_tile(space: Space, stage: str, loops: Loops) -> None:
@@ -106,7 +132,7 @@ def _partial_sums(space: Space, stage: str, loops: Loops) -> None:
 def skip_missing_taps(space: Space, loops: list[Loop]) -> None:
     """Leave out the taps that lie outside the image, rather than add zeros."""
     for loop in loops:
-        space.mark(loop, Sparse(outermost=loop is loops[0]))
+        space.mark(loop, Sparse(outermost=loop is loops[0], tests_once=True))
 
 
 # Vectors
@@ -144,7 +170,7 @@ def vectorize_tile(
 def channel_lanes(space: Space, channels: int) -> int:
     """Along the channels, several of the processor's vectors go at a time, as they share an address and a weight."""
     covering = 1 << math.ceil(math.log2(max(channels, 2)))
-    return min(covering, real_lanes(space) * space.choose("vectors", 4, [2, 8]))
+    return min(covering, real_lanes(space) * space.choose("vectors", 4, [2, 8, 16]))
 
 
 def _dense_in_source(space: Space, stage: str, loops: Loops) -> str | None:

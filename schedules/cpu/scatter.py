@@ -16,6 +16,7 @@ from .query_stages import (
     channel_lanes,
     copy_images,
     fill_tiles,
+    goes_line_by_line,
     over_image,
     queries_per_tile,
     skip_missing_taps,
@@ -115,7 +116,8 @@ def _add_terms(space: Space, loops: Loops, tasks: list[Loop]) -> Loop:
     tiles, loops["q"] = tile(space, loops["q"], queries_per_tile(space), exact=True)
     channels = loops.pop("c")
     places = [loops.pop(name) for name in of_kind(loops, "x")]
-    space.sch.reorder(*tasks, tiles, *loops.values(), *places, channels)
+    lines = [loops.pop(name) for name in of_kind(loops, "t")[:-1]] if goes_line_by_line(space) else []
+    space.sch.reorder(*tasks, tiles, *lines, *loops.values(), *places, channels)
     # A test for each of a point's corners is far faster than loops whose short ranges data gives.
     space.unroll(*(loops[name] for name in of_kind(loops, "u")))
     skip_missing_taps(space, [loops[name] for name in of_kind(loops, "t", "u")])

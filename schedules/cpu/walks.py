@@ -14,7 +14,7 @@ from ..walks import TILE_AXES, join, pairs, scatter_loops, sides_for, walks_of
 from .common import evenly, real_lanes, tile, transpose, vectorize
 
 CHUNK = 8
-COPYING = 0.5  # Fetching a column takes so much of the time that one vector of rows spends on it.
+COPYING = 0.25  # Fetching a column takes so much of the time that one vector of rows spends on it.
 MOST_WASTE = 3  # A box may have so many times as many columns as a window.
 
 

@@ -12,6 +12,7 @@ from .hardware import VECTOR_BYTES, WARP, has_tensor_cores
 
 WARP_ROWS = 16
 BESIDE_TILES = 40  # A thread needs about so many registers besides its fragments.
+FOR_PLAIN_PRODUCTS = 24  # Without tensor cores, it needs so many more for the factors that it has loaded.
 REGISTERS = 96, 128, 168, 255  # With each, one block of 128 threads less fits a multiprocessor.
 
 
@@ -22,7 +23,8 @@ def uses_tensor_cores(space: Space) -> bool:
 def grid_of_warps(space: Space, blocks: Sequence[Loop], warps: Loop, in_fragments: int) -> None:
     """A thread's fragments take so many registers."""
     space.force_parallel(blocks)
-    registers = next((each for each in REGISTERS if in_fragments + BESIDE_TILES <= each), REGISTERS[-1])
+    needed = in_fragments + BESIDE_TILES + (0 if uses_tensor_cores(space) else FOR_PLAIN_PRODUCTS)
+    registers = next((each for each in REGISTERS if needed <= each), REGISTERS[-1])
     for primitive in (BlockEach((space.extent(warps) or 1) * WARP), Lean(registers), OwnBarriers()):
         space.mark(blocks[0], primitive)
     space.mark(warps, Warps())

@@ -133,7 +133,7 @@ def test_a_peak_that_keeps_rising(tmp_path):
 def test_wide_heads(channels, dtype, tmp_path):
     for case in attending(channels, dtype):
         listing = compiler.listing(case.op.exact, emulator.TARGET, {})
-        assert ("= (double*)in_dynamic_shared(" in listing.replace("((double", "(double")) == (dtype == "float64")
+        assert ("in_dynamic_shared(" in listing.partition("__global__")[2]) == (dtype == "float64")
         emulator.check(case, case.op.exact, {}, tmp_path)
         assert counts.compiled(listing, tmp_path)
 

@@ -29,6 +29,11 @@ def kernels():
     calls += [cases.draw(seed, "extract", style="small").op for seed in range(100)]
     calls += [cases.draw_ragged(seed).op for seed in range(6)] + [cases.draw_blend(0)[0]]
     calls += [cases_moving.draw(seed, kind).op for kind in cases_moving.LAYERS for seed in range(6)]
+    calls.append(
+        entries.parse(
+            {"name": "half", "op": "correlation", "shape": [1, 96, 8, 8], "padding": 1, "dtype": "float16"}
+        ).op
+    )
     far = {"op": "cost_volume", "shape": [1, 4, 9, 9000], "kernel_size": [1, 2], "stride": [1, 200]}
     calls.append(entries.parse({"name": "far", "shifts": [[0, 1], [0, 2]], **far}).op)
     gradients = [each.op for op in calls for each in (*op.gradients.values(), op.all_gradients) if each]

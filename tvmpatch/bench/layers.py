@@ -16,8 +16,8 @@ ON_CPU: dict[str, Callable[[], Layer]] = {
     "raft": lambda: layers.raft(1, (55, 128)),
     "raft-stereo": lambda: layers.raft_stereo(1, (80, 180)),
     "unimatch": lambda: layers.unimatch(1, (56, 128)),
-    "nat-56": lambda: layers.neighbourhood_attention(4, 56, 2),
-    "nat-14": lambda: layers.neighbourhood_attention(8, 14, 8),
+    "nat-56": lambda: layers.neighbourhood_attention([4, 56, 56, 2, 32], [7, 7]),
+    "nat-14": lambda: layers.neighbourhood_attention([8, 14, 14, 8, 32], [7, 7]),
     "detr-encoder": lambda: layers.deformable_attention(1, [(side, side) for side in (64, 32, 16, 8)]),
     "dcn": lambda: layers.deformable_convolution(1, 64, (96, 96)),
 }
@@ -34,9 +34,18 @@ ON_GPU: dict[str, Callable[[], Layer]] = {
     "dcn-video": lambda: layers.deformable_convolution(1, 128, (180, 320), 16),
     "warp": lambda: layers.warp(8, 3, (436, 1024)),
     "warp-3d": lambda: layers.warp(1, 2, (160, 192, 224)),
-    "nat-56-half": lambda: layers.neighbourhood_attention(64, 56, 2, "float16"),
-    "nat-14-half": lambda: layers.neighbourhood_attention(64, 14, 8, "float16"),
-    "nat-14": lambda: layers.neighbourhood_attention(64, 14, 8),
+    "nat-56-half": lambda: layers.neighbourhood_attention([64, 56, 56, 2, 32], [7, 7], "float16"),
+    "nat-14-half": lambda: layers.neighbourhood_attention([64, 14, 14, 8, 32], [7, 7], "float16"),
+    "nat-14": lambda: layers.neighbourhood_attention([64, 14, 14, 8, 32], [7, 7]),
+    "nat-64-bfloat": lambda: layers.neighbourhood_attention([16, 64, 64, 6, 64], [7, 7], "bfloat16"),
+    "nat-wide-half": lambda: layers.neighbourhood_attention([1, 128, 128, 8, 128], [31, 31], "float16"),
+    "nat-video-half": lambda: layers.neighbourhood_attention([1, 16, 32, 32, 8, 64], [5, 9, 9], "float16"),
+    "nat-text-half": lambda: layers.neighbourhood_attention([4, 8192, 8, 64], [255], "float16"),
+    "flownetc": lambda: layers.correlation([8, 256, 48, 64], 10, 2),
+    "flownetc-half": lambda: layers.correlation([8, 256, 48, 64], 10, 2, "float16"),
+    "pwc-level2": lambda: layers.correlation([8, 32, 112, 256], 4, 1),
+    "pwc-level4": lambda: layers.correlation([8, 96, 28, 64], 4, 1),
+    "pwc-level4-half": lambda: layers.correlation([8, 96, 28, 64], 4, 1, "float16"),
 }
 ROWS = {"cpu": ON_CPU, "cuda": ON_GPU}  # A GPU gets the larger batches that it is used for.
 

@@ -4,11 +4,13 @@ Its loops are `Sparse`, and its term is conditional. Each condition moves out to
 it depends on. There it narrows the loop's range if it is a bound, and otherwise guards the loops further in.
 """
 
+from typing import Any
+
 from tvm import tirx
 
 from tvmpatch.schedules.primitives import Sparse
 
-from .nests import changed, conditions_of, last_store, linear, loops_in, rewrite_loops, uses
+from .nests import changed, conditions_of, last_store, linear, loops_in, rewrite_loops, uses, with_stores
 
 
 def skip_missing_terms(body: tirx.Stmt) -> tirx.Stmt:
@@ -21,9 +23,8 @@ def _narrowed(loop: tirx.For) -> tirx.Stmt:
     stop = loop.extent
     guards = []
     conditions = conditions_of(last_store(loop))
-    for condition in conditions:
-        if not uses(condition, [loop.loop_var]) or uses(condition, inner):
-            continue
+    own = [each for each in conditions if uses(each, [loop.loop_var]) and not uses(each, inner)]
+    for condition in own:
         slope, rest = linear(condition, loop.loop_var) if loop.kind == tirx.ForKind.SERIAL else (0, 0)
         if slope == 1:
             start = tirx.max(start, -rest)
@@ -31,7 +32,24 @@ def _narrowed(loop: tirx.For) -> tirx.Stmt:
             stop = tirx.min(stop, rest + 1)
         else:
             guards.append(condition)
-    body = tirx.IfThenElse(tirx.all(*guards), loop.body, None) if guards else loop.body
-    narrowed = changed(loop, min=start, extent=stop - start, body=body)
     outside = [each for each in conditions if Sparse.of(loop).outermost and not uses(each, [loop.loop_var, *inner])]
+    body = loop.body
+    if Sparse.of(loop).tests_once:
+        body = _without([*own, *outside], body)
+    if guards:
+        body = tirx.IfThenElse(tirx.all(*guards), body, None)
+    narrowed = changed(loop, min=start, extent=stop - start, body=body)
     return tirx.IfThenElse(tirx.all(*outside), narrowed, None) if outside else narrowed
+
+
+def _without(known: list[Any], body: tirx.Stmt) -> tirx.Stmt:
+    """Take the `known` conditions out of the term."""
+    total = last_store(body)
+    if not known:
+        return body
+    left = [each for each in conditions_of(total) if not any(map(each.same_as, known))]
+    _, term, zero = total.value.b.args
+    value = total.value.a + (tirx.if_then_else(tirx.all(*left), term, zero) if left else term)
+    return with_stores(
+        body, lambda old: tirx.BufferStore(old.buffer, value, old.indices) if old.same_as(total) else old
+    )

@@ -9,21 +9,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...api.attention import na2d
 from ...api.blocks import CorrBlock, CorrBlock1D
 from ...api.convolution import deform_conv2d
 from ...api.deformable import multi_scale_deformable_attn
 from ...api.flow import local_correlation_with_flow
+from ...api.function import FUNCTIONS
 from ...api.moving import sample
+from ...api.operators import cost_volume
 from ...backends import BACKENDS
 from ...measure.contest import Machine
 from ...workloads import entries
-from . import baselines
+from . import baselines, extensions
+from .extensions import Way
 
 RUNTIME = "ONNX Runtime"  # It has no gradients, and threads of its own.
 LEVELS, RADIUS = 4, 4  # RAFT's.
 
-Way = Callable[..., list[Tensor]]
 Size = tuple[int, int]
 
 
@@ -109,12 +110,39 @@ def unimatch(batch: int, size: Size) -> Layer:
     return Layer(features, lambda a, b: [local_correlation_with_flow(a, b, flow, RADIUS)], others)
 
 
-def neighbourhood_attention(batch: int, side: int, heads: int, dtype: str = "float32") -> Layer:
-    shape = [batch, side, side, heads, 32]
+def neighbourhood_attention(shape: list[int], kernel_size: list[int], dtype: str = "float32") -> Layer:
+    name = f"na{len(kernel_size)}d"
     others = _operators_baselines(
-        lambda baseline, q, k, v: [baseline(v, q, k).view(shape)], op="na2d", shape=shape, dtype=dtype, kernel_size=7
+        lambda baseline, q, k, v: [baseline(v, q, k).view(shape)],
+        op=name,
+        shape=shape,
+        dtype=dtype,
+        kernel_size=kernel_size,
     )
-    return Layer(torch.randn(3, *shape, dtype=getattr(torch, dtype)).unbind(), lambda *qkv: [na2d(*qkv, 7)], others)
+    if _on_a_gpu():
+        others |= extensions.neighbourhood_attention(shape[1:-2], kernel_size)
+    inputs = torch.randn(3, *shape, dtype=getattr(torch, dtype)).unbind()
+    return Layer(inputs, lambda *qkv: [FUNCTIONS[name](*qkv, kernel_size)], others)
+
+
+def correlation(shape: list[int], radius: int, step: int, dtype: str = "float32") -> Layer:
+    """A shift has at most `radius` steps to each side."""
+    shifts = [range(-radius * step, radius * step + 1, step)] * 2
+    others = _operators_baselines(
+        lambda baseline, a, b: [baseline(a, b).view(len(a), *map(len, shifts), *shape[2:])],
+        op="cost_volume",
+        shape=shape,
+        dtype=dtype,
+        shifts=[shifts[0].start, shifts[0].stop, step],
+    )
+    # The gradient of the view of all shifts would hold that whole view.
+    others = {name: way for name, way in others.items() if "view" not in name}
+    inputs = torch.randn(2, *shape, dtype=getattr(torch, dtype)).unbind()
+    return Layer(inputs, lambda a, b: [cost_volume(a, b, shifts)[:, 0]], others | extensions.correlation(radius, step))
+
+
+def _on_a_gpu() -> bool:
+    return BACKENDS[torch.get_default_device().type].has_streams
 
 
 def deformable_attention(batch: int, sizes: list[Size], queries: int = 0, dtype: torch.dtype = torch.float32) -> Layer:
@@ -139,7 +167,8 @@ def deformable_attention(batch: int, sizes: list[Size], queries: int = 0, dtype:
         return [functools.reduce(torch.add, reads).view(batch, 256, -1).mT.contiguous().to(dtype)]
 
     inputs = torch.randn(batch, sum(areas), 8, 32, dtype=dtype), locations, torch.rand(shape, dtype=dtype)
-    return Layer(inputs, ours, {"grid_sample": sampled})
+    others = extensions.deformable_attention(sizes) if _on_a_gpu() else {}
+    return Layer(inputs, ours, {"grid_sample": sampled} | others)
 
 
 def deformable_convolution(batch: int, channels: int, size: Size, groups: int = 1) -> Layer:
@@ -151,19 +180,17 @@ def deformable_convolution(batch: int, channels: int, size: Size, groups: int = 
         taps = _read(x.view(batch * groups, -1, *size), *moved.flatten(2, 3)) * mask.view(-1, 1, 9 * size[0], size[1])
         return [(weight.flatten(1) @ taps.view(batch, 9 * channels, -1)).view(batch, -1, *size)]
 
-    def calling(function: Callable[..., Tensor]) -> Way:
-        return lambda x, offset, weight, mask: [function(x, offset, weight, padding=1, mask=mask)]
+    def ours(x: Tensor, offset: Tensor, weight: Tensor, mask: Tensor) -> list[Tensor]:
+        return [deform_conv2d(x, offset, weight, padding=1, mask=mask)]
 
     weight = torch.randn(64, channels, 3, 3) / (9 * channels) ** 0.5
     offset = 2 * torch.randn(batch, 18 * groups, *size)
     mask = torch.rand(batch, 9 * groups, *size)
     inputs = torch.randn(batch, channels, *size), offset, weight, mask
-    others: dict[str, Way] = {"grid_sample": sampled}
-    if importlib.util.find_spec("torchvision"):
-        others["torchvision"] = calling(importlib.import_module("torchvision.ops").deform_conv2d)
+    others = {"grid_sample": sampled} | extensions.deformable_convolution()
     if weight.is_cpu and importlib.util.find_spec("onnxruntime") and importlib.util.find_spec("onnx"):
         others[RUNTIME] = _runtimes_convolution(inputs, groups)
-    return Layer(inputs, calling(deform_conv2d), others)
+    return Layer(inputs, ours, others)
 
 
 def _runtimes_convolution(inputs: Sequence[Tensor], groups: int) -> Way:

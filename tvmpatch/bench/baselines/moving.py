@@ -11,6 +11,7 @@ from ...frontends.libraries import Array
 from .steps import EAGER, Baseline, Step, Way, arranged, chain, dense, library, reshaped
 
 MOST_STORED = 2**28  # A baseline that keeps all pairs may have so many.
+MOST_GATHERED = 2**30  # One that gathers every query's keys may have so many elements.
 TILES = 16, 64  # So many queries attend together. Which is faster depends on the window.
 
 
@@ -92,7 +93,8 @@ def attending(op: Any, device: str | None) -> Iterator[Way]:
         scores = query[:, :, :, None] * scale @ key.mT
         return ((scores.masked_fill(~counts[:, None], -math.inf) if causal else scores).softmax(-1) @ value)[:, :, :, 0]
 
-    yield Way("PyTorch gathered", by_head(gathered), "torch.compile")
+    if math.prod(shape) * keys.shape[1] <= MOST_GATHERED:
+        yield Way("PyTorch gathered", by_head(gathered), "torch.compile")
     if op.points**2 <= MOST_STORED:
         mask = torch.zeros(op.points, op.points, dtype=torch.bool, device=device).scatter_(1, keys, True)
         attend = torch.nn.functional.scaled_dot_product_attention
