@@ -41,6 +41,12 @@ class ForceParallel(Primitive):
     """This loop runs in parallel, though TVM cannot prove that it may. See `scatter`."""
 
 
+class Turns(Primitive):
+    """Of this parallel loop's iterations, those that lie a `period` apart are one task. See `turns`."""
+
+    period: int
+
+
 class Scatter(Primitive):
     """This loop goes over the places that a term may go to. Each term goes straight to its own instead. See
     `scatter`."""

@@ -32,6 +32,15 @@ def pairs(op: Any, sides: tuple[int, ...]) -> int:
     return count
 
 
+def bias_tables(op: Any, tasks: int) -> int:
+    """Each table of a head can be a task. More would only have to be cleared and summed."""
+    return ceil_div(tasks, op.groups)
+
+
+def adds_to_bias(space: Space, stages: list[str]) -> bool:
+    return any(space.role(stage) == Role.BIAS_GRADIENTS for stage in stages)
+
+
 def walks_of(space: Space) -> list[list[str]]:
     """The stages of each walk. Later walks come first, as a stage is placed after those that read it."""
     found: dict[str, list[str]] = {}

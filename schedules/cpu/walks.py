@@ -8,12 +8,15 @@ from tvmpatch.core.dtypes import real_type
 from tvmpatch.ops.moving.walks import Tiling
 from tvmpatch.ops.parts.roles import Role
 
-from ..primitives import Bounded, DynamicTiles, Once, Optimistic, Prefetch
+from ..primitives import Bounded, DynamicTiles, Once, Optimistic, Prefetch, Turns
 from ..space import Loop, Loops, Space, divisor
-from ..walks import TILE_AXES, join, pairs, scatter_loops, sides_for, walks_of
-from .common import evenly, real_lanes, tile, transpose, vectorize
+from ..walks import TILE_AXES, adds_to_bias, bias_tables, join, pairs, scatter_loops, sides_for, walks_of
+from .common import evenly, real_lanes, tile, transpose, vectorize, volume
 
 CHUNK = 8
+BIAS_TASKS = 32  # A large batch gives the bias's gradient about so many.
+LINE_FLOATS = 16  # A line of the cache holds so many.
+SMALL_TILE = 2048  # The rows' own channels are a local tile, on the stack, if they are at most so many numbers.
 COPYING = 0.25  # Fetching a column takes so much of the time that one vector of rows spends on it.
 MOST_WASTE = 3  # A box may have so many times as many columns as a window.
 
@@ -29,7 +32,7 @@ def parameters(space: Space) -> dict[str, Any]:
     options = [rows for rows in (8, 16, 32, 64) if rows >= lanes]
     sides = sides_for(op, space.choose("rows", min(options, key=cost), options))
     in_turn = "mixed" not in op.walked_results and space.choose("in_turn", 1, [0])
-    return {"tiling": Tiling(sides, CHUNK, in_turn=bool(in_turn))}
+    return {"tiling": Tiling(sides, CHUNK, in_turn=bool(in_turn), bias_tables=bias_tables(op, BIAS_TASKS))}
 
 
 def pays(space: Space) -> bool:
@@ -79,6 +82,8 @@ def _walk(space: Space, stages: list[str]) -> None:
     take_turns = not all(space.attribute(stage, "once") for stage in ends)
     space.force_parallel(tiles[:2] if take_turns else tiles)
     space.mark(tiles[0], DynamicTiles())
+    if adds_to_bias(space, ends):
+        space.mark(tiles[0], Turns(bias_tables(space.op, BIAS_TASKS)))
     for stage, loops in inner.items():
         _store(space, stage, loops)
 
@@ -89,7 +94,7 @@ def _walk(space: Space, stages: list[str]) -> None:
         elif role == Role.DOTS:
             _dots(space, stage, task)
         elif role == Role.ROW_COPY:
-            _transposed_copy(space, space.place(stage, task, "local"))
+            _transposed_copy(space, space.place(stage, task, "local" if _is_small(space, stage) else None))
         elif space.summed(stage):
             _along_columns(space, stage, task)
         else:
@@ -168,6 +173,11 @@ def _elements(space: Space, loops: Loops) -> None:
         vectorize(space, [loops[last]], real_lanes(space))
 
 
+def _is_small(space: Space, stage: str) -> bool:
+    loops = space.loops(stage)
+    return volume(space, [loops["c"], loops["j"]]) <= SMALL_TILE
+
+
 def _transposed_copy(space: Space, loops: Loops) -> None:
     lanes = real_lanes(space)
     ahead = _next_tile(space, space.extent(loops["c"]) or 1)
@@ -195,8 +205,9 @@ def _register_tile(space: Space, along: int, across: int) -> tuple[int, int]:
     return length, divisor(across, sums // math.ceil(length / lanes))
 
 
-def _product(space: Space, stage: str, vector: Loop, unrolled: Loop) -> Loops:
-    """Each term loads a few vectors, and multiplies them by a few single numbers. This gives the sum's loops."""
+def _product(space: Space, stage: str, vector: Loop, unrolled: Loop, most_terms: int) -> Loops:
+    """Each term loads a few vectors, and multiplies them by a few single numbers. So many terms are unrolled at
+    most. This gives the sum's loops."""
     sch = space.sch
     length = space.extent(vector) or 1
     vectorize(space, [vector], max(length & -length, real_lanes(space)))
@@ -204,7 +215,7 @@ def _product(space: Space, stage: str, vector: Loop, unrolled: Loop) -> Loops:
     loops = space.place(stage, vector, "local")
     summed = [loops[name] for name in space.summed(stage)]
     tile = [loop for name, loop in loops.items() if name not in space.summed(stage)]
-    steps = evenly(space, summed.pop(), space.choose("unroll", 4, [8, 16]))
+    steps = evenly(space, summed.pop(), most_terms)
     sch.reorder(*summed, *steps, *tile)
     space.unroll(steps[1], *tile)
     sch.decompose_reduction(stage, [*summed, *steps][0])
@@ -212,13 +223,17 @@ def _product(space: Space, stage: str, vector: Loop, unrolled: Loop) -> Loops:
 
 
 def _dots(space: Space, stage: str, task: Loop) -> None:
+    channels = space.extent(space.loops(stage)["c"]) or 1
+    is_small = _is_small(space, stage)
     loops = space.hold(stage, task)
     length, count = _register_tile(space, space.extent(loops["j"]) or 1, CHUNK)
     row_tiles, rows = space.sch.split(loops["j"], [None, length])
     column_tiles, columns = space.sch.split(loops["p"], [None, count])
     space.sch.reorder(column_tiles, row_tiles, rows, columns)
     space.mark(loops["m"], Bounded())
-    _product(space, stage, rows, columns)
+    _product(space, stage, rows, columns, LINE_FLOATS)  # A step then prefetches one line for each column.
+    if is_small:  # Otherwise the rows' own channels would be prefetched too.
+        space.mark(rows, Prefetch(loads=_next_tile(space, channels)))
 
 
 def _mix(space: Space, stage: str, task: Loop) -> None:
@@ -230,5 +245,5 @@ def _mix(space: Space, stage: str, task: Loop) -> None:
     tiles, unrolled = space.sch.split(loops[own], [None, count])
     space.sch.reorder(channel_tiles, tiles, channels, unrolled)
     space.mark(channel_tiles, Optimistic())
-    sums = _product(space, stage, channels, unrolled)
+    sums = _product(space, stage, channels, unrolled, space.choose("unroll", 4, [8]))
     space.mark(loops.get("m", sums["m"]), Bounded())

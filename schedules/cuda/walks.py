@@ -13,13 +13,14 @@ from tvmpatch.core.dtypes import DTYPES
 from tvmpatch.ops.moving.walks import Tiling
 from tvmpatch.ops.parts.roles import Role
 
-from ..primitives import Atomic, Bounded, Columns, Once, Optimistic, Rows, RunningPeak, Skips, Steps, WarpProduct
+from ..primitives import Atomic, Bounded, Columns, Once, Optimistic, Rows, RunningPeak, Skips, Steps, Turns, WarpProduct
 from ..space import Loop, Loops, Space, ceil_div, sized
-from ..walks import TILE_AXES, join, scatter_loops, sides_for, walks_of
+from ..walks import TILE_AXES, adds_to_bias, bias_tables, join, scatter_loops, sides_for, walks_of
 from .common import real_size, thread_each
-from .hardware import SHARED_BYTES, VECTOR_BYTES, WARP, most_shared_bytes
+from .hardware import MULTIPROCESSORS, SHARED_BYTES, VECTOR_BYTES, WARP, most_shared_bytes
 from .warp_tiles import WARP_ROWS, fetch, grid_of_warps, in_registers, multiply, start_at, uses_tensor_cores
 
+ATOMIC_TABLES = 32  # The atomic additions for the bias spread over about so many tables.
 MOST_IN_SUMS = 128  # So many of a thread's registers may hold sums with channels.
 MOST_HELD = 192  # So many may hold those and the rows' own channels.
 MARKS = {Role.PEAK: RunningPeak(), Role.CHUNK_TEST: Skips(), Role.SEEN_TOTAL: Optimistic()}  # These go on the rows.
@@ -43,6 +44,7 @@ def parameters(space: Space) -> dict[str, Any]:
         channel_step=_step(space),
         in_one_pass=True,
         most_sums=2 if 2 * _registers(widest, real_size(op)) <= MOST_IN_SUMS else 1,
+        bias_tables=bias_tables(op, MULTIPROCESSORS if op.ordered else ATOMIC_TABLES),
     )
     return {"tiling": tiling}
 
@@ -92,11 +94,13 @@ def _walk(space: Space, stages: list[str]) -> None:
     threads = (space.extent(space.loops(ends[0])["j"]) or 1) // WARP_ROWS * WARP
     sums, own, dots = (_held(space, stages, role) for role in (Role.SUMS, Role.ROW_COPY, Role.DOTS))
     reloads = sums + own > MOST_HELD
-    in_order = space.op.ordered and not all(space.attribute(stage, "once") for stage in ends)
+    in_order = space.op.ordered and adds_to_bias(space, ends)
     _read_padding_too(space, ends)
 
     (*tiles, warp), inner = _join_ends(space, ends)
     grid_of_warps(space, tiles[:-1] if in_order else tiles, warp, sums + dots + (0 if reloads else own))
+    if in_order:  # One block takes all the tiles that add to its table.
+        space.mark(tiles[0], Turns(bias_tables(space.op, MULTIPROCESSORS)))
     for loops in inner.values():
         _store(space, loops)
     for stage in reversed(others):

@@ -14,8 +14,9 @@ import tvmpatch.torch
 from tests.frontends.test_jax import enable_x64
 from tests.frontends.test_onnx import Calling
 from tests.frontends.test_tvm import from_exported_program, relax, te, tvm
-from tests.support import cases_moving, oracle_moving
+from tests.support import cases, cases_moving, emulator, harness, oracle_moving
 from tvmpatch import jit
+from tvmpatch.backends.cpu import processors
 from tvmpatch.workloads import entries
 
 WINDOW = {"kernel_size": (3, 2), "stride": (2, 1), "dilation": (1, 2), "is_causal": (False, True), "return_lse": True}
@@ -188,3 +189,17 @@ def test_the_modules(rank):
     assert "rpb" not in kind(12, 3, 3, stride=2).state_dict()
     with pytest.raises(ValueError, match="attn_drop"):
         kind(12, 3, 3, stride=2, attn_drop=0.1)
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_more_images_than_tables_for_the_bias(ordered, tmp_path, needs):
+    needs("g++")
+    *arrays, d_out = np.random.default_rng(0).uniform(-1, 1, (4, 5, 3, 70, 2))
+    arrays = dict(zip(("value", "query", "key"), arrays)) | {"rpb": np.ones((70, 3))}
+    options = {"kernel_size": [2], "stride": [1], "dilation": [1], "is_causal": [False]}
+    leaves, result = cases_moving.expected("na1d", arrays, options)
+    expected = torch.cat([x.ravel() for x in torch.autograd.grad(result, [*leaves.values()], torch.tensor(d_out))])
+    op = cases.planned("na1d", options, **arrays).all_gradients.op.replace(ordered=ordered)
+    case = cases.Case(op.key, op, [d_out, *arrays.values()], expected.numpy())
+    harness.run_on_cpu(case, op.exact, processors.host(), {"in_turn": int(ordered)}, tmp_path)
+    case.check(emulator.run(emulator.build(op.exact, {}, tmp_path), op, op.exact, case.inputs))

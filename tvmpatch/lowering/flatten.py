@@ -11,6 +11,7 @@ from .cascade import cascade
 from .in_place import in_place
 from .scatter import scatter
 from .skipping import skip_missing_terms
+from .turns import in_turns
 
 Rewrite = Callable[[tirx.Stmt], tirx.Stmt]
 
@@ -41,7 +42,7 @@ def flatten(function: tirx.PrimFunc, *rewrites: Rewrite, dynamic_tiles: bool = F
     function = in_place(function)
     if dynamic_tiles:
         function = function.with_body(tiles.sized(function.body))
-    for rewrite in (scatter, bounded, skip_missing_terms, cascade, *rewrites):
+    for rewrite in (in_turns, scatter, bounded, skip_missing_terms, cascade, *rewrites):
         function = function.with_body(rewrite(function.body))
     function = run(function, tirx.transform.ConvertSSA(), tirx.transform.FlattenBuffer(), tirx.transform.StmtSimplify())
     pointers = {

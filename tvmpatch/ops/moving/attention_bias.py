@@ -57,19 +57,25 @@ class WalkBias:
         return self.table[index | {"r": self.lines[index]}]
 
     def gradient(self, result: Buffer, changes: Term) -> Array:
-        """Each image adds the scores' gradients into a table of its own. Each step collects its entries from the sum of
-        those tables."""
+        """The scores' gradients are added into a few such tables, which lie end to end. The images take those in
+        rotation. Each step then collects its entries from the tables' sum."""
         walk = self.walk
-        batch = {"n": walk.heads["n"]}
+        lines = self.table_axes["r"]
+        count = tirx.min(long(walk.heads["n"]), long(walk.tiling.bias_tables))
 
         def needs(index: Index) -> list[Expr]:
             return [*walk.has_chunk(index), walk.sees(index), walk.targets[index] >= 0]
 
-        over = self.heads | walk.tiles | walk.columns
-        places = {"r": self.lines.__getitem__}
-        tables = walk.made_by(scattered, "tables", batch | self.table_axes, over, places, changes, needs)
+        def line(index: Index) -> Expr:
+            return index["n"] % walk.tiling.bias_tables * lines + self.lines[index]
 
-        table = summed("bias_table_sums", self.table_axes, batch, tables.__getitem__, role=Role.BIAS_SUMS, whole=True)
+        def of_table(index: Index) -> Expr:
+            return tables[index | {"r": index["s"] * lines + index["r"]}]
+
+        over = {"n": walk.heads["n"]} | self.heads | walk.tiles | walk.columns
+        axes = self.table_axes | {"r": count * lines}
+        tables = walk.made_by(scattered, "tables", axes, over, {"r": line}, changes, needs, role=Role.BIAS_GRADIENTS)
+        table = summed("bias_table_sums", self.table_axes, {"s": count}, of_table, role=Role.BIAS_SUMS, whole=True)
 
         def entry(index: Index) -> Expr:
             return table[index | {"r": index.get("h", 0) * self.length + index["r"] + self._shift(index)}]

@@ -1,6 +1,6 @@
 """`attention_gradients`: all of attention's, which share their walks."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from ...core.op import Buffer, Gradient
 from .attention import Attention
@@ -30,6 +30,11 @@ class AttentionGradients(Attention, name="attention_gradients"):
     @property
     def has_only_walks(self) -> bool:
         return True
+
+    @property
+    def repeatable(self) -> Self:
+        """Only the bias's gradient has terms that meet."""
+        return self.replace(ordered=True) if self.biased else self
 
     @property
     def gradients(self) -> dict[str, Gradient]:

@@ -31,6 +31,7 @@ class Tiling(NamedTuple):
     in_one_pass: bool = False  # If so, a walk keeps nothing of a chunk, and copies leave the arrays' type as it is.
     most_sums: int = 2  # A walk has at most so many sums with channels.
     in_turn: bool = False  # If so, the tiles of a head take turns, and so may add to the same pixels.
+    bias_tables: int = 1  # The images add to at most so many tables for the bias's gradient.
 
 
 def longest_box(axis: Neighbours, side: int, size: Dim, of_keys: bool) -> int:

@@ -43,6 +43,7 @@ class Role(StrEnum):
     PEAK = auto()  # It holds each row's greatest score.
     SEEN_TOTAL = auto()  # It sums a number over the columns that each row sees.
     BIAS_TABLE = auto()  # It holds the bias, spread out for a tile's rows.
-    BIAS_SUMS = auto()  # It collects the bias's gradient from such tables.
+    BIAS_GRADIENTS = auto()  # It adds up the scores' gradients in such tables.
+    BIAS_SUMS = auto()  # It collects the bias's gradient from those.
     PLANE = auto()  # It adds up one head's gradient for the keys or the values.
     PLANE_COPY = auto()  # It is a result that copies such a plane.
