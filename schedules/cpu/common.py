@@ -7,7 +7,7 @@ from tvmpatch.core.dtypes import DTYPES, real_type
 from tvmpatch.core.geometry import Dim, kind_of
 from tvmpatch.core.op import Buffer
 
-from ..primitives import Distance, Portion, Portions, Prefetch, Stream, Transposed, Vectors
+from ..primitives import Distance, Portion, Portions, Prefetch, Sparse, Stream, Transposed, Vectors
 from ..space import Loop, Loops, Space, ceil_div, divisor, even_tile, sized
 from .hardware import LEAST_ELEMENTS, LEAST_TASKS
 
@@ -152,3 +152,9 @@ def pack(
     vectorize(space, [loops[name] for name in inner], lanes)
     space.mark(loops[inner[0]], Prefetch(loads=ahead))
     return loops
+
+
+def skip_missing_terms(space: Space, loops: list[Loop]) -> None:
+    """Leave out the terms of a sum whose conditions fail, such as taps outside the image, rather than add zeros."""
+    for loop in loops:
+        space.mark(loop, Sparse(outermost=loop is loops[0], tests_once=True))

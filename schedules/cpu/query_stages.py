@@ -12,10 +12,9 @@ from tvmpatch.ops import Lookup
 from tvmpatch.ops.algorithms import Algorithm
 from tvmpatch.ops.parts.roles import Role
 
-from ..primitives import Sparse
 from ..queries import image_passes
 from ..space import Loop, Loops, Space, divisor
-from .common import evenly, lane_loops, real_lanes, tile, transpose, vectorize
+from .common import evenly, lane_loops, real_lanes, skip_missing_terms, tile, transpose, vectorize
 from .hardware import L1_BYTES
 
 ALONG_QUERIES = Algorithm.DIRECT, Algorithm.PIXEL_PAIRS  # Their stages have the queries side by side.
@@ -89,7 +88,7 @@ def _sums_line_by_line(space: Space, stage: str, task: Loop) -> None:
     space.sch.reorder(*others, *lines, queries, along, channels)
     vectorize(space, [channels], channel_lanes(space, space.extent(channels) or 1))
     space.sch.decompose_reduction(stage, lines[0])
-    skip_missing_taps(space, [along])
+    skip_missing_terms(space, [along])
 
 
 def _fill_tile(space: Space, stage: str, loops: Loops) -> None:
@@ -101,7 +100,7 @@ def _fill_tile(space: Space, stage: str, loops: Loops) -> None:
     if summed:
         sums = space.accumulate(stage, vector, of_kind(summed, "u"), 8)
         if list(loops)[-1] == "c":
-            skip_missing_taps(space, [sums[name] for name in summed])
+            skip_missing_terms(space, [sums[name] for name in summed])
 
 
 def _lines(space: Space, loops: Loops) -> Loop:
@@ -126,13 +125,7 @@ def _partial_sums(space: Space, stage: str, loops: Loops) -> None:
     vectorize(space, [loops["l"]], real_lanes(space))
     space.unroll(*taps)
     sums = space.accumulate(stage, loops["l"], ["c"], 4)
-    skip_missing_taps(space, [sums["c"]])
-
-
-def skip_missing_taps(space: Space, loops: list[Loop]) -> None:
-    """Leave out the taps that lie outside the image, rather than add zeros."""
-    for loop in loops:
-        space.mark(loop, Sparse(outermost=loop is loops[0], tests_once=True))
+    skip_missing_terms(space, [sums["c"]])
 
 
 # Vectors

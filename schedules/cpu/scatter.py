@@ -10,7 +10,7 @@ from tvmpatch.ops.algorithms import Algorithm
 from ..primitives import DynamicTiles
 from ..queries import MANY_CHANNELS, image_passes, last_of_queries, split_off_clearing
 from ..space import Loop, Loops, Space, ceil_div
-from .common import real_lanes, tile, vectorize
+from .common import real_lanes, skip_missing_terms, tile, vectorize
 from .query_stages import (
     ALONG_QUERIES,
     channel_lanes,
@@ -19,7 +19,6 @@ from .query_stages import (
     goes_line_by_line,
     over_image,
     queries_per_tile,
-    skip_missing_taps,
     vectorize_tile,
 )
 
@@ -42,7 +41,7 @@ def by_queries(space: Space) -> None:
     tasks = [loops.pop("n"), tiles]
     place = loops.pop("x0")
     space.sch.reorder(*tasks, *loops.values(), place)
-    skip_missing_taps(space, [loops[name] for name in of_kind(loops, "t")])
+    skip_missing_terms(space, [loops[name] for name in of_kind(loops, "t")])
     space.force_parallel(tasks)
     space.mark(tasks[0], DynamicTiles())
     fill_tiles(space, stages, tiles)
@@ -120,7 +119,7 @@ def _add_terms(space: Space, loops: Loops, tasks: list[Loop]) -> Loop:
     space.sch.reorder(*tasks, tiles, *lines, *loops.values(), *places, channels)
     # A test for each of a point's corners is far faster than loops whose short ranges data gives.
     space.unroll(*(loops[name] for name in of_kind(loops, "u")))
-    skip_missing_taps(space, [loops[name] for name in of_kind(loops, "t", "u")])
+    skip_missing_terms(space, [loops[name] for name in of_kind(loops, "t", "u")])
     if space.algorithm not in ALONG_QUERIES:
         # A masked store would stall the next load, so the vectors are no wider than the channels.
         power_of_two = 1 << ((space.extent(channels) or 1).bit_length() - 1)

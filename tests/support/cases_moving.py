@@ -15,7 +15,7 @@ from tvmpatch.ops.moving.pyramid import length_of
 
 KINDS = "lookup", "sample", "splat", "attention"
 LAYERS = "attention_in_levels", "deformable_unfold", "convolution_at_once", "pairs_lookup", "pyramid_lookup", "pyramid"
-LAYERS += "grid_sample", "softsplat", "qk", "av"
+LAYERS += "grid_sample", "softsplat", "qk", "av", "matrix_product"
 WINDOW = {"stride": 1, "padding": 0, "dilation": 1}  # with their least values
 WILD = math.inf, -math.inf, 1e30, -1e30, 2.0**31, -(2.0**31) - 256, 2.0**63, -0.0
 
@@ -87,6 +87,15 @@ def draw_layer(rng, generator, kind, dtype):
         with np.errstate(over="ignore"):
             return x.astype(numpy_type(precision))
 
+    if kind == "matrix_product":
+        rows, terms, columns = (rng.choice((1, 5, 16, 37, 64, 200, 300)) for _ in range(3))
+        order = rng.choice(("gik", "nkgi"))
+        shape = (groups, rows, terms) if order == "gik" else (batch, terms, groups, rows)
+        return (
+            kind,
+            {"a": values(*shape, dtype=real), "b": values(batch, groups, terms, columns, dtype=real)},
+            {"order": order},
+        )
     if kind in ("qk", "av"):
         rank = rng.choice((1, 2, 2, 3))
         size = [rng.choice((1, 2, 5, 7, 16, 37)[: 7 - rank]) for _ in range(rank)]
@@ -246,7 +255,7 @@ def draw(seed, kind=None, dtype=None):
     role = role if op.gradients else "forward"
     for_an_image = role == "gradient" and op.inputs[index].name in ("a", "b", "image", "pairs")
     if (
-        not function.startswith("na")
+        not function.startswith(("na", "matrix"))
         and (role == "forward" or for_an_image or "splat" in function)
         and rng.random() < 0.3
     ):

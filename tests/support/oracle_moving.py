@@ -204,3 +204,7 @@ def mixed(attn, value, kernel_size, dilation):
 
 na1d_qk = na2d_qk = na3d_qk = scores
 na1d_av = na2d_av = na3d_av = mixed
+
+
+def matrix_product(a, b, order):
+    return torch.einsum(f"{order},ngkj->ngij", a, b)

@@ -13,7 +13,7 @@ from ..frontends import arrays, calls
 from ..frontends.libraries import Array, is_tensor
 from ..ops.moving import PairsLookup, Pyramid, PyramidLookup
 from ..ops.moving.pyramid import length_of, levels_of
-from . import array_ops, checks
+from . import array_ops, checks, products
 from .function import public
 
 MOST_LEVELS = 49  # No array is long enough for more.
@@ -125,8 +125,7 @@ class _Block:
         if self._paired:
             batch, channels, height, width = first.shape
             rows = (1, height * width) if rank == 2 else (height, width)
-            queries = array_ops.permuted(array_ops.precise(first).reshape(batch, channels, *rows), 0, 2, 3, 1)
-            self._pairs = self._multiply(queries, levels)
+            self._pairs = self._multiply(array_ops.precise(first).reshape(batch, channels, *rows), levels)
         else:  # These are copies, as the caller may go on to overwrite its features.
             self._features = pyramid(first, 1, rank, scaled=False, channels_last=True), levels
 
@@ -147,10 +146,11 @@ class _Block:
             return costs
         return pairs_lookup(self._pairs, coords, *self._options, out=out)
 
-    def _multiply(self, queries: Array, pyramid: Array) -> Any:
+    def _multiply(self, features: Array, pyramid: Array) -> Any:
         """The products of all pairs. In ONNX each level has its own array, as a runtime would copy a slice of one."""
         if not self._by_level:
-            return array_ops.product(queries, pyramid)
+            return products.of_pixels(features, pyramid)
+        queries = array_ops.permuted(features, 0, 2, 3, 1)
         levels = levels_of(self._size, self.num_levels)
         slices = (pyramid[..., start : start + math.prod(size)] for start, size in levels)
         return [(array_ops.product(queries, each), level.size) for each, level in zip(slices, levels)]

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..core.plan import NEEDED, PLANNERS, Plan, Spec, explaining, remembered_plan
 from ..frontends.libraries import Array
-from . import array_ops, checks
+from . import array_ops, checks, products
 from .checks import Ints
 from .columns import ColumnsForm, columns_of_rows, deformable_unfold
 from .function import public
@@ -150,11 +150,11 @@ def _in_pieces(matrices: Array, moved: list[Array], window: dict[str, Any]) -> A
     rows = _even(height, room // row_bytes)
     results = []
     for input, *by_row in zip(*(array_ops.split(each, images, 0) for each in moved)):
-        products = []
+        pieces = []
         for number, piece in enumerate(zip(*(array_ops.split(each, rows, 2) for each in by_row))):
             part = functools.partial(columns_of_rows, first_row=number * rows, window=list(window.values()))
-            products.append(_product(matrices, part, [input, *piece], recomputes=True))
-        results.append(array_ops.joined(products, 3))
+            pieces.append(_product(matrices, part, [input, *piece], recomputes=True))
+        results.append(array_ops.joined(pieces, 3))
     return array_ops.joined(results, 0)
 
 
@@ -173,7 +173,7 @@ def _product(matrices: Array, unfold: Callable[..., Array], moved: list[Array], 
     if recomputes:
         result = array_ops.recomputed_product(matrices, columns, *moved)
     else:
-        result = array_ops.product(matrices, columns(*moved))
+        result = products.by_filters(matrices, columns(*moved))
     if is_one_image:
         return array_ops.dense(array_ops.permuted(result.reshape(groups, filters, batch, height * width), 2, 0, 1, 3))
     return result

@@ -50,6 +50,7 @@ class Backend(abc.ABC):
     target_prefixes: tuple[str, ...]  # Its targets' names start with one of these.
     lookup_costs: LookupCosts
 
+    multiplies_matrices = False  # If so, a layer's large matrix products are ours, and not the array library's.
     has_streams = False  # If so, a launch only joins a queue, and its `context` is that stream.
     dlpack_devices: tuple[int, ...] = ()  # These are DLPack's numbers for the device's own memory, the usual first.
     busy_bytes = 0  # A call that moves less leaves the device idle, so timing it would time the launch.

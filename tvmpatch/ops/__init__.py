@@ -5,6 +5,7 @@ from .combine import Combine
 from .cost_volume import CostVolume
 from .extract import Extract
 from .l1_slope import L1Slope
+from .matrix_product import MatrixProduct
 from .moving import (
     AddToPairs,
     Attention,
@@ -43,6 +44,7 @@ __all__ = [
     "GridSample",
     "L1Slope",
     "Lookup",
+    "MatrixProduct",
     "NeighbourProducts",
     "PairsLookup",
     "Pyramid",

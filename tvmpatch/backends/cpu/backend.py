@@ -21,7 +21,8 @@ class Cpu(Backend):
     title = "the CPU"
     tvm_kind = "llvm"
     target_prefixes = "x86-64", "aarch64"
-    lookup_costs = LookupCosts(most_bytes=2**28, multiply=1.2, read=64)
+    lookup_costs = LookupCosts(most_bytes=2**28, multiply=1.7, read=128)
+    multiplies_matrices = True
     static_link_libraries = "gomp;pthread;m"
     bundle_note = "A call may allocate a few tiles per thread, and keeps up to four a thread for later calls."
 
