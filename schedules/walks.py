@@ -67,17 +67,23 @@ def scatter_loops(space: Space, stage: str, clear: Callable[[Loops], object]) ->
     return stage, {name: loops[name] for name in order if name in loops}
 
 
-def join(space: Space, outer: dict[str, list[Loop]], inner: dict[str, Loops]) -> tuple[list[Loop], dict[str, Loops]]:
-    """Make the `outer` loops of some stages one nest, in the place of the last stage's. This gives all the loops down
-    to the end of that nest, and the `inner` loops anew."""
+def join(space: Space, nests: dict[str, Loops], shared: str) -> tuple[list[Loop], dict[str, Loops]]:
+    """Make some stages' loops over the `shared` axes one nest, in the place of the last stage's.
+
+    This gives all the loops down to the end of that nest, and each stage's other loops anew.
+    """
     sch = space.sch
-    for stage in outer:
-        sch.reorder(*outer[stage], *inner[stage].values())
-    if len(outer) > 1:
-        sch.merge(*(loops[-1] for loops in outer.values()))
+    last = []
+    own_axes = {stage: [name for name in loops if name not in shared] for stage, loops in nests.items()}
+    for stage, loops in nests.items():
+        outer = [loops[name] for name in shared if name in loops]
+        sch.reorder(*outer, *(loops[name] for name in own_axes[stage]))
+        last.append(outer[-1])
+    if len(last) > 1:
+        sch.merge(*last)
     found = {}
-    for stage, names in inner.items():
-        loops = sch.get_loops(stage)
-        depth = len(loops) - len(names)
-        found[stage] = dict(zip(names, loops[depth:]))
-    return loops[:depth], found
+    for stage, names in own_axes.items():
+        every = sch.get_loops(stage)
+        depth = len(every) - len(names)
+        found[stage] = dict(zip(names, every[depth:]))
+    return every[:depth], found

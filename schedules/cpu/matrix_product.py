@@ -1,6 +1,7 @@
 """A dense matrix product on a CPU: see `tvmpatch.ops.matrix_product`."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,7 +47,7 @@ def panels(space: Space) -> None:
     sums = space.place("sums", panel)
     chunks = [sums[axis] for axis in space.summed("sums")]
     sch.reorder(*chunks, sums["r"], sums["v"], sums["u"])
-    vectorize(space, [sums["v"]], blocking.columns & -blocking.columns)
+    vectorize(space, [sums["v"]], math.gcd(blocking.columns, 4 * lanes))
     space.unroll(sums["u"])
     skip_missing_terms(space, [space.accumulate("parts", sums["v"])["t"]])
     sch.decompose_reduction("sums", chunks[0])

@@ -13,7 +13,20 @@ from tvmpatch.core.dtypes import DTYPES
 from tvmpatch.ops.moving.walks import Tiling
 from tvmpatch.ops.parts.roles import Role
 
-from ..primitives import Atomic, Bounded, Columns, Once, Optimistic, Rows, RunningPeak, Skips, Steps, Turns, WarpProduct
+from ..primitives import (
+    Atomic,
+    Bounded,
+    Columns,
+    Once,
+    Optimistic,
+    Primitive,
+    Rows,
+    RunningPeak,
+    Skips,
+    Steps,
+    Turns,
+    WarpProduct,
+)
 from ..space import Loop, Loops, Space, ceil_div, sized
 from ..walks import TILE_AXES, adds_to_bias, bias_tables, join, scatter_loops, sides_for, walks_of
 from .common import real_size, thread_each
@@ -23,7 +36,8 @@ from .warp_tiles import WARP_ROWS, fetch, grid_of_warps, in_registers, multiply,
 ATOMIC_TABLES = 32  # The atomic additions for the bias spread over about so many tables.
 MOST_IN_SUMS = 128  # So many of a thread's registers may hold sums with channels.
 MOST_HELD = 192  # So many may hold those and the rows' own channels.
-MARKS = {Role.PEAK: RunningPeak(), Role.CHUNK_TEST: Skips(), Role.SEEN_TOTAL: Optimistic()}  # These go on the rows.
+# These go on the loop over a stage's rows.
+MARKS: dict[str | None, Primitive] = {Role.PEAK: RunningPeak(), Role.CHUNK_TEST: Skips(), Role.SEEN_TOTAL: Optimistic()}
 
 
 def is_legal(space: Space) -> bool:
@@ -104,27 +118,30 @@ def _walk(space: Space, stages: list[str]) -> None:
     for loops in inner.values():
         _store(space, loops)
     for stage in reversed(others):
-        if space.role(stage) in (Role.COLUMN_COPY, Role.BOX_POSITIONS):
-            loops = space.place(stage, warp, "shared")
-            _steps(space, loops)
-            # Each thread keeps to one column, and so works out one pixel for all the tiles.
-            sharing = max(threads // (space.extent(loops["p"]) or 1), 2)
-            fetch(space, stage, loops["p"], loops.get("c"), sharing, _channels_of(space, stage))
-        elif space.role(stage) == Role.ROW_COPY:
-            _own_channels(space, stage, _terms_loop(space, stage) if reloads else warp)
-        else:
-            _on_fragments(space, stage, space.place(stage, warp, "local"), reloads)
+        _place(space, stage, warp, threads, reloads)
+
+
+def _place(space: Space, stage: str, warp: Loop, threads: int, reloads: bool) -> None:
+    """If a warp `reloads` its rows' channels, it reads them again for each chunk, as its registers are too few."""
+    role = space.role(stage)
+    if role in (Role.COLUMN_COPY, Role.BOX_POSITIONS):
+        loops = space.place(stage, warp, "shared")
+        _steps(space, loops)
+        # Each thread keeps to one column, and so works out one pixel for all the tiles.
+        sharing = max(threads // (space.extent(loops["p"]) or 1), 2)
+        fetch(space, stage, loops["p"], loops.get("c"), sharing, _channels_of(space, stage))
+    elif role == Role.ROW_COPY:
+        _own_channels(space, stage, _terms_loop(space, stage) if reloads else warp)
+    else:
+        _on_fragments(space, stage, space.place(stage, warp, "local"), reloads)
 
 
 def _join_ends(space: Space, ends: list[str]) -> tuple[list[Loop], dict[str, Loops]]:
     """Give a walk's scatters one nest of loops over the tiles and their warps."""
-    outer, inner = {}, {}
-    for end in ends:
-        stage, loops = scatter_loops(space, end, functools.partial(_pass, space))
-        warps, loops["j"] = space.sch.split(loops["j"], [None, WARP_ROWS])
-        outer[stage] = [*(loops.pop(name) for name in TILE_AXES if name in loops), warps]
-        inner[stage] = loops
-    return join(space, outer, inner)
+    nests = dict(scatter_loops(space, end, functools.partial(_pass, space)) for end in ends)
+    for loops in nests.values():
+        loops["w"], loops["j"] = space.sch.split(loops["j"], [None, WARP_ROWS])
+    return join(space, nests, f"{TILE_AXES}w")
 
 
 def _held(space: Space, stages: list[str], role: Role) -> int:
@@ -187,8 +204,8 @@ def _on_fragments(space: Space, stage: str, loops: Loops, reloads: bool) -> None
     if "j" not in loops:  # Every thread works out where the box lies.
         return
     if role == Role.DOTS:
-        steps = [space.sch.split(loops["c"], [None, _step(space)])] if reloads else [[loops["c"]]]
-        multiply(space, stage, steps[0], loops["p"], loops["j"], start=steps[0][0])
+        terms = space.sch.split(loops["c"], [None, _step(space)]) if reloads else [loops["c"]]
+        multiply(space, stage, terms, loops["p"], loops["j"], start=terms[0])
     elif role == Role.SUMS:
         space.sch.reorder(loops["m"], loops["p"], loops["c"], loops["j"])
         multiply(space, stage, [loops["p"]], loops["c"], loops["j"], start=loops["m"])

@@ -235,6 +235,7 @@ def test_a_blocks_lookups_add_into_one_gradient(block, monkeypatch):
 
 
 @pytest.mark.parametrize("batch", [1, 5])
+@pytest.mark.breadth
 def test_a_convolution_in_pieces_whose_offsets_come_from_its_input(batch, monkeypatch):
     def layer(x, weight):
         offset = torch.cat([x, x[:, :2]], 1)[..., ::2, :]
@@ -253,6 +254,7 @@ def test_a_convolution_in_pieces_whose_offsets_come_from_its_input(batch, monkey
 
 
 @pytest.mark.parametrize("shapes", ["(1, 64, 400, 400), (64, 64, 3, 3)", "(32, 512, 3, 3), (2048, 512, 3, 3)"])
+@pytest.mark.breadth
 def test_a_convolutions_training_needs_at_most_four_times_its_arrays(shapes, python):
     script = f"""
         import re, torch, tvmpatch

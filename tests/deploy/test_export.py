@@ -355,6 +355,7 @@ def test_a_cuda_bundle_builds_with_no_gpu(tmp_path, cli, root):
         tvmpatch.load(tmp_path / "gpu")["unfold"](np.ones((1, 3, 8, 8), "f"))
 
 
+@pytest.mark.breadth
 def test_the_benchmarks_bundle_is_small(root, tmp_path, cli):
     cli("export", root / "tvmpatch/bench/workloads.json", "-o", tmp_path / "all")
     assert len(json.loads((tmp_path / "all/manifest.json").read_text())["kernels"]) == 18

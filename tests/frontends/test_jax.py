@@ -23,6 +23,7 @@ def close(ours, theirs):
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.breadth
 def test_transformations_in_any_nesting(name):
     function, tensors = CALLS[name][0], inputs(name)
     with enable_x64(True):
@@ -87,6 +88,7 @@ def test_without_64_bit_types():
     assert tvmpatch.unfold(jnp.asarray(x), 2, out=out) is out and (out == tvmpatch.unfold(x, 2)).all()
 
 
+@pytest.mark.breadth
 def test_gradients_under_shard_map(python):
     """Each loss is compared with the same on one device. The inputs of a kernel vary alike, or only one does."""
     script = """

@@ -54,6 +54,7 @@ def every_name(x):
 
 
 @pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.breadth
 def test_every_name_in_onnx_at_other_sizes(dynamo):
     images = [torch.rand(shape) for shape in ((2, 8, 8, 10), (3, 8, 11, 7))]
     graph = exported(Calling(every_name), images[0], dynamo, (0, 2, 3))
@@ -105,7 +106,10 @@ def test_every_name_compiles_whole():
 @pytest.mark.parametrize("seed", range(120))
 def test_seeded_draws_in_onnx(seed):
     """The opsets lie on both sides of `GridSample` and `DeformConv`."""
-    kinds = *cases_moving.KINDS, *cases_moving.LAYERS
+    kinds = (
+        *cases_moving.KINDS,
+        *(kind for kind in cases_moving.LAYERS if kind != "matrix_product"),
+    )  # a graph has MatMul
     dtype = ("float32", "float64", "float32", "float16", "float32")[seed % 5]
     function, given, options = cases_moving.draw_call(seed, kinds[seed % len(kinds)], dtype)
     if function == "grid_sample":  # It becomes a bare `GridSample`, so a wild point is the runtime's affair.

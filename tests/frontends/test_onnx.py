@@ -82,6 +82,7 @@ def every_kind(x):
 
 
 @pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.breadth
 def test_every_kind_of_call_at_other_sizes(dynamo):
     inputs = [torch.rand(shape, dtype=torch.float64) for shape in ((2, 4, 8, 9), (1, 4, 13, 4))]
     graph = exported(Calling(every_kind), inputs[0], dynamo, (0, 2, 3))
@@ -90,6 +91,7 @@ def test_every_kind_of_call_at_other_sizes(dynamo):
 
 
 @pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.breadth
 def test_padding_that_depends_on_a_dynamic_size(dynamo):
     def function(x):
         windows = [(3, 2, "cover"), (2, 3, "cover"), (4, 4, "cover"), (3, 1, "cover"), (2, 3, "same"), (3, 2, "same")]

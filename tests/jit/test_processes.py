@@ -39,6 +39,7 @@ assert not {"torch._dynamo", "sympy", "tvm"} & set(sys.modules)
     python(START + WRAPS[library] + script)
 
 
+@pytest.mark.breadth
 def test_no_command_lets_z3_take_ctrl_c(fresh, python):
     """Z3 puts the handler back after each proof, but with SA_RESTART, which gives it away."""
     script = """

@@ -51,6 +51,7 @@ def test_a_missing_c_compiler_is_explained(fresh, monkeypatch):
 
 
 @pytest.mark.parametrize("libgomp", ["libgomp.so.1", "missing.so"])
+@pytest.mark.breadth
 def test_the_cc_extra_needs_no_system_compiler(libgomp, fresh, python):
     script = """
         import tvmpatch.compiler

@@ -93,6 +93,7 @@ WIDE = {  # a few queries of these fill shared memory, and one of the last overf
 
 
 @pytest.mark.parametrize("name", WIDE)
+@pytest.mark.breadth
 def test_a_wide_windows_work_is_in_proportion_to_its_taps(name, tmp_path, needs):
     """The general schedule works a score out again for each channel that it weighs."""
     needs("g++")

@@ -138,6 +138,7 @@ def test_wide_heads(channels, dtype, tmp_path):
         assert counts.compiled(listing, tmp_path)
 
 
+@pytest.mark.breadth
 def test_before_sm_80_the_same_tiles_take_plain_products(tmp_path, monkeypatch):
     monkeypatch.setattr("tvmpatch.schedules.cuda.hardware._capability", lambda _: 75)
     monkeypatch.setattr(emulator, "rounds_weights", lambda _: False)

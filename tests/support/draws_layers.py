@@ -12,7 +12,7 @@ import torch
 
 import tvmpatch
 from tests.support import oracle_layers, oracle_moving
-from tvmpatch.api import convolution, flow
+from tvmpatch.api import convolution, flow, products
 from tvmpatch.backends import BACKENDS, CPU
 from tvmpatch.frontends import arrays
 
@@ -120,6 +120,7 @@ def check(seed, device="cpu"):
     with (
         mock.patch.object(BACKENDS[device], "lookup_costs", rng.choice(((0, 0, 0), (2**28, 1e9, 0), CPU.lookup_costs))),
         mock.patch.object(convolution, "SMALL_COLUMNS", rng.choice((0, convolution.SMALL_COLUMNS))),
+        mock.patch.multiple(products, THIN=1, WORTH_A_KERNEL=rng.choice((1, products.WORTH_A_KERNEL))),
     ):
         tensors = {key: x.to(device, copy=True).requires_grad_() for key, x in given.items()}
         with torch.autocast(device, autocast) if autocast else contextlib.nullcontext():

@@ -56,6 +56,7 @@ def until(condition):
         time.sleep(0.1)
 
 
+@pytest.mark.breadth
 def test_tuning_and_carrying_on(cli, fresh, tmp_path):
     assert "default ms" in cli("tune", *INLINE, "--trials", 10, "--plot", tmp_path / "curve.png")
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
@@ -159,6 +160,7 @@ def test_the_report_says_where_the_time_is(cli, fresh, monkeypatch, tmp_path):
     assert re.search(rf"at most 10.0% of its time.*2 trials done.*{rows}", output, re.DOTALL), output
 
 
+@pytest.mark.breadth
 def test_ctrl_c_keeps_what_was_measured(fresh, tmp_path):
     main = "import signal, tvmpatch.cli; signal.signal(signal.SIGINT, signal.default_int_handler); tvmpatch.cli.main()"
     command = [sys.executable, "-c", main, "tune", *INLINE, "--minutes", "5"]
@@ -275,6 +277,7 @@ def test_tuning_through_a_tracker_survives_a_server_stopping(fresh, tmp_path):
             process.terminate()
 
 
+@pytest.mark.breadth
 def test_the_documented_server_measures_with_all_its_threads(tmp_path):
     import psutil
     from tvm.rpc import tracker
@@ -341,6 +344,7 @@ def test_an_unreachable_tracker_and_an_unrunnable_target(cli, fresh):
         assert "--rpc" in cli("tune", *INLINE, "--target", "aarch64", fails=True)
 
 
+@pytest.mark.breadth
 def test_a_kit_runs_with_no_compiler_and_its_report_is_adopted(cli, fresh, python, root, tmp_path):
     options = ["--candidates", 3, "--conformance", root / "tests/conformance", "--cases", 8]
     cli("kit", *INLINE, "-o", tmp_path / "kit", "--target", "cpu", *options)
@@ -364,6 +368,7 @@ def test_a_kit_runs_with_no_compiler_and_its_report_is_adopted(cli, fresh, pytho
     assert "wrong results" in cli("adopt", tmp_path / "report.json", fails=True)
 
 
+@pytest.mark.breadth
 def test_the_kernels_of_map_tiles_tune_from_a_recording(python, cli, fresh, tmp_path):
     script = "import numpy, tvmpatch; tvmpatch.map_tiles(abs, numpy.ones((1, 2, 8, 8)), 8, 4, weights=None)"
     python(script, TVMPATCH_RECORD="calls.json")

@@ -109,6 +109,7 @@ def test_recording_a_program(python, tmp_path):
     assert recorded[5].options["fill"] == -np.inf
 
 
+@pytest.mark.breadth
 def test_no_call_is_dropped_and_compile_prepares_them_all(python, root, tmp_path, fresh):
     script = """
         import sys, torch, tvmpatch, tvmpatch.torch

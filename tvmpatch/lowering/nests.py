@@ -103,7 +103,7 @@ def is_call(node: Any, name: str) -> bool:
 
 def conditions_of(total: tirx.BufferStore) -> list[Any]:
     """All that must hold for the term that a store adds to count."""
-    term = getattr(total.value, "b", None)
+    term: Any = getattr(total.value, "b", None)
     return conjuncts(term.args[0]) if is_call(term, "if_then_else") else []
 
 

@@ -36,7 +36,7 @@ def unconditional(body: tirx.Stmt) -> tirx.Stmt:
     return tvm_ffi.structural_map(body, (tirx.BufferStore, store))
 
 
-def checked(tiles: Sequence[tuple[Any, list[Any]]], kind: Any = tirx.ForKind.SERIAL) -> tuple[tirx.Stmt, Any]:
+def checked(tiles: Sequence[tuple[Any, Sequence[Any]]], kind: Any = tirx.ForKind.SERIAL) -> tuple[tirx.Stmt, Any]:
     """Statements that look through those tiles in loops of that kind, and then whether an element is not finite. Each
     tile comes with the first few indices of the part to look through."""
     failed = tirx.decl_buffer([integer(1)], "int32", "failed", scope="local")

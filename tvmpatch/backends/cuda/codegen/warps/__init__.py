@@ -10,7 +10,7 @@ As scheduled, a warp takes its 16 rows through one stage after another. Four ste
 
 from tvm import tirx
 
-from tvmpatch.lowering.nests import find_loop, last_store, rewrite_loops, sequence, substitute
+from tvmpatch.lowering.nests import barrier, find_loop, last_store, rewrite_loops, sequence, substitute
 from tvmpatch.lowering.retrying import checked, unconditional
 from tvmpatch.schedules.cuda.hardware import WARP
 from tvmpatch.schedules.primitives import Atomic, Optimistic, Warps
@@ -35,14 +35,15 @@ def _on_warps(warps: tirx.For) -> tirx.Stmt:
     walk = Walk.of(fragments.resized(pipeline.laid_out(steps.fused(warps.body), warps)))
     thread, same_thread = tirx.Var("thread", "int64"), tirx.Var("same_thread", "int64")
     body = _run(walk._replace(work=[*map(unconditional, walk.work)]), warps, thread)
-    sums = [(last_store(each).buffer, []) for each in walk.work if _holds(each, Optimistic)]
+    sums = [(last_store(each).buffer, ()) for each in walk.work if _holds(each, Optimistic)]
     if sums:
         check, has_failed = checked(sums, tirx.ForKind.UNROLLED)
         any_has_failed = tirx.call_extern("int32", "__syncthreads_or", has_failed.astype("int32")) > 0
         # If the compiler knew this number, it would keep addresses in registers from the first run for the second.
         number = tirx.Bind(same_thread, tirx.call_extern("int32", "thread_number").astype("int64") % MOST_THREADS)
         again = _run(walk._replace(work=[each for each in walk.work if not _holds(each, Atomic)]), warps, same_thread)
-        body = sequence(body, check, tirx.IfThenElse(any_has_failed, sequence(number, again), None))
+        # The last barrier frees the shared tiles, in case the block goes on to other rows.
+        body = sequence(body, check, tirx.IfThenElse(any_has_failed, sequence(number, again, barrier()), None))
     axis = grid_axis(thread, "threadIdx.x", warps.extent * WARP)
     return tirx.AttrStmt(axis, "thread_extent", axis.dom.extent, sequence(*walk.allocations, body))
 
