@@ -123,3 +123,20 @@ def test_every_rival_gets_used_pages(python):
 def test_unseen_shapes_are_new_each_time():
     first, second = ({entry.op for entry in suites.unseen(seed)} for seed in (1, 2))
     assert len(first) == 12 and len(first - second) >= 8
+
+
+@pytest.mark.breadth
+def test_the_rows_that_only_a_gpu_has_agree_with_their_baselines(monkeypatch):
+    """FlexAttention has no gradients on a CPU, and is slow to compile, so its mask is checked without the compiler."""
+    import torch
+
+    from tvmpatch.backends import CPU
+    from tvmpatch.bench import layers
+    from tvmpatch.bench.baselines import extensions
+
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    (row,) = layers.measure("flow", layers.layers.correlation([1, 4, 9, 12], 2, 2, "float16"), CPU, 1)
+    assert {"tvmpatch", "banded product"} <= set(row.training)
+    layer = layers.layers.neighbourhood_attention([1, 3, 5, 6, 2, 16], [2, 3, 4])
+    flex = extensions.neighbourhood_attention([3, 5, 6], [2, 3, 4])["FlexAttention"]
+    torch.testing.assert_close(flex(*layer.inputs), layer.ours(*layer.inputs))

@@ -17,19 +17,12 @@ from ..runtime.files import own_folder
 
 FORMAT = 1
 # A schedule's version is 1 until it drops a choice for some kernels. An earlier version's record keeps the others.
-SCHEDULE_VERSIONS = {"cpu/extract": 2, "cpu/combine": 3, "cpu/cost_volume": 2} | {
-    f"cuda/{name}": 2
-    for name in (
-        "extract",
-        "cut",
-        "combine",
-        "cost_volume",
-        "aggregate",
-        "lookup",
-        "sample",
-        "attention",
-        "attention_gradients",
-    )
+SCHEDULE_VERSIONS = {
+    **{f"cpu/{name}": 2 for name in ("extract", "cost_volume", "attention", "attention_gradients")},
+    "cpu/combine": 3,
+    **{f"cuda/{name}": 2 for name in ("extract", "cut", "combine", "cost_volume", "aggregate", "lookup", "sample")},
+    "cuda/attention": 3,
+    "cuda/attention_gradients": 3,
 }
 NEARBY = 2  # A record guides shapes whose every size is within this factor of its own.
 
