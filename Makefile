@@ -39,7 +39,7 @@ records: .venv/.test
 # For a GPU machine with no TVM: see docs/tuning.md.
 kit: .venv/.test
 	rm -rf build/kit
-	$(BIN)/tvmpatch kit -o build/kit --target cuda:$(ARCH) --conformance tests/conformance --candidates 5
+	$(BIN)/tvmpatch kit -o build/kit --target cuda:$(ARCH) --conformance tests/conformance --candidates 4
 	test $$(du -sb build/kit | cut -f1) -lt 40000000
 
 $(BIN)/python:
