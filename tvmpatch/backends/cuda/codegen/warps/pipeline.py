@@ -22,20 +22,20 @@ from tvmpatch.schedules.cuda.hardware import VECTOR_BYTES
 from tvmpatch.schedules.primitives import Asynchronous, Rows, Tasks
 
 from ..wide import is_shared
-from .steps import Walk
+from .steps import Program
 
 
-def laid_out(walk: Walk, warps: tirx.For) -> tirx.Stmt:
+def laid_out(program: Program, warps: tirx.For) -> tirx.Stmt:
     """Give each fetched tile its two halves, and each warp its own tiles. A line of a tile gets an odd number of
     vectors, so that 8 lines in a row meet in no bank."""
-    body = walk.body
-    for statement in (*walk.fetches, *walk.work):
+    body = program.body
+    for statement in (*program.fetches, *program.work):
         tiles = [store.buffer for store in found_in(statement, tirx.BufferStore) if is_shared(store.buffer)]
         if not tiles:
             continue
         leading = {}
         if find_loop(statement, Rows) is None:
-            leading[walk.loop.loop_var % 2] = 2
+            leading[program.loop.loop_var % 2] = 2
         if find_loop(statement, Tasks) is None:
             leading[warps.loop_var] = warps.extent.value
         *lines, length = map(int, tiles[0].shape)

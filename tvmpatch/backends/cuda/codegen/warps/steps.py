@@ -31,7 +31,7 @@ from .fragments import QUAD, in_any_row
 SLACK = 3  # A score may lie so far above the peak.
 
 
-class Walk(NamedTuple):
+class Program(NamedTuple):
     """A warp's statements, sorted by when they run."""
 
     allocations: list[tirx.Stmt]
@@ -43,7 +43,7 @@ class Walk(NamedTuple):
     after: list[tirx.Stmt]
 
     @classmethod
-    def of(cls, body: tirx.Stmt) -> "Walk":
+    def of(cls, body: tirx.Stmt) -> "Program":
         """A statement outside the `Steps` loops comes after them if it needs anything that they give."""
         allocations, others = _parted(tirx.stmt_list(body), lambda each: isinstance(each, tirx.AllocBuffer))
         loops, others = _parted(others, lambda each: isinstance(each, tirx.For) and Steps.marks(each))
@@ -68,23 +68,23 @@ class Walk(NamedTuple):
         return sequence(*self.allocations, *self.before, *self.starts, loop, *self.after)
 
 
-def fused(body: tirx.Stmt) -> Walk:
-    walk = Walk.of(body)
-    tests, work = _parted(walk.work, lambda each: find_loop(each, Skips) is not None)
-    walk = _with_running_peak(walk._replace(work=[*tests, *work]))
-    body = walk.body
-    for tile, axis in _tiles_of_steps(walk):
+def fused(body: tirx.Stmt) -> Program:
+    program = Program.of(body)
+    tests, work = _parted(program.work, lambda each: find_loop(each, Skips) is not None)
+    program = _with_running_peak(program._replace(work=[*tests, *work]))
+    body = program.body
+    for tile, axis in _tiles_of_steps(program):
         shape = [1 if i == axis else side for i, side in enumerate(tile.shape)]
         body = reshaped(body, tile, shape, functools.partial(_first_along, axis))
-    return Walk.of(body)
+    return Program.of(body)
 
 
-def _tiles_of_steps(walk: Walk) -> list[tuple[Any, int]]:
+def _tiles_of_steps(program: Program) -> list[tuple[Any, int]]:
     """The tiles that have a part for each step, and the axis that those lie along."""
     found = {}
-    for store in found_in(sequence(*walk.fetches, *walk.work), tirx.BufferStore):
+    for store in found_in(sequence(*program.fetches, *program.work), tirx.BufferStore):
         for axis, index in enumerate(store.indices):
-            if index.same_as(walk.loop.loop_var) and store.buffer.scope() != "global":
+            if index.same_as(program.loop.loop_var) and store.buffer.scope() != "global":
                 found[store.buffer.name] = store.buffer, axis
     return list(found.values())
 
@@ -93,13 +93,13 @@ def _first_along(axis: int, indices: list[Any]) -> list[Any]:
     return [integer(0) if i == axis else index for i, index in enumerate(indices)]
 
 
-def _with_running_peak(walk: Walk) -> Walk:
-    found = [i for i, each in enumerate(walk.work) if find_loop(each, RunningPeak)]
+def _with_running_peak(program: Program) -> Program:
+    found = [i for i, each in enumerate(program.work) if find_loop(each, RunningPeak)]
     if not found:
-        return walk
+        return program
     (place,) = found
-    peak = last_store(walk.work[place]).buffer
-    (start,), sums = _parted(walk.starts, lambda each: peak.name in _written(each))
+    peak = last_store(program.work[place]).buffer
+    (start,), sums = _parted(program.starts, lambda each: peak.name in _written(each))
     indices = last_store(start).indices
     top, factor = (tirx.decl_buffer(peak.shape, peak.dtype, name, scope="local") for name in ("top", "shrink"))
     old, new = (tirx.BufferLoad(tile, indices) for tile in (peak, top))
@@ -122,11 +122,11 @@ def _with_running_peak(walk: Walk) -> Walk:
     is_far_above = new > old + tirx.const(SLACK, peak.dtype)
     update = [
         for_each_row(top, old),
-        replaced(walk.work[place], peak, top, list, tirx.Evaluate(0)),
+        replaced(program.work[place], peak, top, list, tirx.Evaluate(0)),
         tirx.IfThenElse(in_any_row(find_loop(start, Rows), is_far_above.astype("int32")), rise, None),
     ]
-    allocations = [*walk.allocations, *map(tirx.AllocBuffer, (top, factor))]
-    return walk._replace(allocations=allocations, work=[*walk.work[:place], *update, *walk.work[place + 1 :]])
+    allocations = [*program.allocations, *map(tirx.AllocBuffer, (top, factor))]
+    return program._replace(allocations=allocations, work=[*program.work[:place], *update, *program.work[place + 1 :]])
 
 
 def _is_fetch(statement: tirx.Stmt) -> bool:
