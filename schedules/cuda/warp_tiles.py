@@ -12,7 +12,7 @@ from .hardware import VECTOR_BYTES, WARP, has_tensor_cores
 
 WARP_ROWS = 16
 BESIDE_TILES = 40  # A thread needs about so many registers besides its fragments.
-FOR_PLAIN_PRODUCTS = 24  # Without tensor cores, it needs so many more for the factors that it has loaded.
+FOR_PLAIN_PRODUCTS = 32  # Without tensor cores, it needs so many more for the factors that it has loaded.
 REGISTERS = 96, 128, 168, 255  # With each, one block of 128 threads less fits a multiprocessor.
 
 
