@@ -22,8 +22,9 @@ def finish_sums(space: Space) -> None:
     for stage in sch.get_child_blocks(sch.get_sblock("root")):
         block = sch.get(stage)
         named = _reduction_loops(space, stage)
-        is_a_warps = any(Warps.marks(sch.get(loop)) for loop in sch.get_loops(stage))  # Its registers have no room.
-        if is_a_warps or "scattered" in block.annotations or "sparse" in block.annotations:
+        # A warp's sums fill its registers, which leaves no room for the carries of a long sum.
+        is_in_a_warp = any(Warps.marks(sch.get(loop)) for loop in sch.get_loops(stage))
+        if is_in_a_warp or "scattered" in block.annotations or "sparse" in block.annotations:
             continue
         axes = [axis for axis, _ in named]
         loops = [loop for _, loop in named]

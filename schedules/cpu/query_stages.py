@@ -84,8 +84,8 @@ def goes_line_by_line(space: Space) -> bool:
 def _sums_line_by_line(space: Space, stage: str, task: Loop) -> None:
     loops = space.place(stage, task)
     *lines, along = (loops.pop(name) for name in space.summed(stage))
-    *others, queries, channels = loops["n"], loops["g"], loops["q"], loops["c"]
-    space.sch.reorder(*others, *lines, queries, along, channels)
+    channels = loops["c"]
+    space.sch.reorder(loops["n"], loops["g"], *lines, loops["q"], along, channels)
     vectorize(space, [channels], channel_lanes(space, space.extent(channels) or 1))
     space.sch.decompose_reduction(stage, lines[0])
     skip_missing_terms(space, [along])

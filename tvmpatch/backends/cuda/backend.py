@@ -75,9 +75,5 @@ class Cuda(Backend):
         """Atomic additions come in any order, so a scatter must do without them."""
         return op.repeatable
 
-    def fuses_gradients(self, op: Op) -> bool:
-        """Every operator that has `all_gradients` has a schedule for them here."""
-        return True
-
 
 CUDA = Cuda()

@@ -7,7 +7,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tvmpatch.lowering.nests import found_in, integer, sequence
+from tvmpatch.lowering.nests import found_in, integer, is_call, sequence
 
 
 def without_branches(body: tirx.Stmt) -> tirx.Stmt:
@@ -51,7 +51,7 @@ def loads_first(copies: list[tirx.Stmt]) -> tirx.Stmt:
 
 def _raw(value: Any, dtype: str) -> Any:
     """A value's one load, under the conditions that guard that load."""
-    guards = [each for each in found_in(value, tvm.ir.Call) if each.op.name.endswith("if_then_else") and _loads(each)]
+    guards = [each for each in found_in(value, tvm.ir.Call) if is_call(each, "if_then_else") and _loads(each)]
     raw = next(iter(_loads(value)), tirx.const(0, dtype))
     for guard in guards:  # The innermost comes first.
         sides = (raw, tirx.const(0, dtype)) if _loads(guard.args[1]) else (tirx.const(0, dtype), raw)

@@ -17,6 +17,7 @@ from tvmpatch.lowering.nests import (
     find_loop,
     found_in,
     integer,
+    is_call,
     last_store,
     nest,
     nested,
@@ -124,7 +125,7 @@ class _Registers:
 
     def _without_guard(self, call: Any) -> Any:
         """`if_then_else(test, run, 0)` needs no branch, as `load_lanes` takes the test and gives zeros if it fails."""
-        if not call.op.name.endswith("if_then_else"):
+        if not is_call(call, "if_then_else"):
             return call
         test, value, _ = call.args
         if any(_is_run(self.loop, load.source, load.indices) for load in found_in(value, tvm.ir.TensorLoad)):
